@@ -1,0 +1,148 @@
+"""What a network costs, counted by following its plan with shapes in place of tensors."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from nago.architecture.layers import Conv, Layers, Norm, Relu, count_params, plan_head, plan_stem, stage_size
+from nago.architecture.network import Architecture
+from nago.architecture.nodes import STEM, Node
+
+COSTS = ("params", "flops", "memory", "peak_memory")
+_MIB_PER_FLOAT = 4 / 2**20
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The costs of the plain float32 network for one image, without the auxiliary tower and DropPath.
+
+    `flops` counts two for each multiply-add of the convolutions and the classifier. `memory` is the MiB of
+    activations kept for the backward pass, and `peak_memory` the most MiB of them alive at once in inference.
+    """
+
+    params: int
+    flops: int
+    memory: float
+    peak_memory: float
+
+
+@dataclass(eq=False)
+class _Map:
+    """Stands for one tensor."""
+
+    width: int
+    side: int
+
+    @property
+    def size(self) -> int:
+        return self.width * self.side**2
+
+
+class _Tally:
+    """Totals by part of the network, which is "stem", a stage's number or "head"."""
+
+    def __init__(self, arch: Architecture) -> None:
+        self.params: Counter[str | int] = Counter()
+        self.flops: Counter[str | int] = Counter()
+        self.kept: Counter[str | int] = Counter()
+        self.peak: Counter[str | int] = Counter()
+        self._saved: set[_Map] = set()
+        self._part: str | int = "stem"
+        self._alive: Counter[_Map] = Counter()
+        self._alive_size = 0
+
+        image = self._hold(_Map(arch.channels, arch.image_size))
+        maps = {STEM: self._hold(self._run(plan_stem(arch.image_size, arch.channels, arch.widths[0]), image))}
+        for position, node in enumerate(arch.nodes):
+            self._part = node.stage
+            maps[node.id] = self._hold(self._node(arch, node, [maps[id] for id in node.inputs]))
+            self._release([maps[id] for id in node.inputs if arch.last_use[id] == position])
+        self._part = "head"
+        self._run(plan_head(maps[arch.output].width, arch.head_width), maps[arch.output])
+        self._save(_Map(2 * arch.head_width, 1))  # Dropout's mask and the classifier's input.
+        self.params["head"] += (arch.head_width + 1) * arch.classes
+        self.flops["head"] += 2 * arch.head_width * arch.classes
+
+    def _hold(self, x: _Map) -> _Map:
+        self._alive_size += 0 if self._alive[x] else x.size
+        self._alive[x] += 1
+        return x
+
+    def _release(self, maps: list[_Map]) -> None:
+        for x in maps:
+            self._alive[x] -= 1
+            self._alive_size -= 0 if self._alive[x] else x.size
+
+    def _touch(self, *maps: _Map) -> None:
+        """Note a moment at which `maps` exist beside those that are held."""
+        size = self._alive_size + sum(x.size for x in maps if not self._alive[x])
+        self.peak[self._part] = max(self.peak[self._part], size)
+
+    def _save(self, *maps: _Map) -> None:
+        """Autograd keeps a tensor once, however many steps need it."""
+        for x in maps:
+            if x not in self._saved:
+                self._saved.add(x)
+                self.kept[self._part] += x.size
+
+    def _run(self, layers: Layers, x: _Map) -> _Map:
+        self.params[self._part] += count_params(layers)
+        for layer in layers:
+            side = x.side if isinstance(layer, Norm | Relu) else -(-x.side // layer.stride)
+            y = _Map(layer.outputs if isinstance(layer, Conv) else x.width, side)
+            if isinstance(layer, Conv):
+                self.flops[self._part] += 2 * layer.weights * side**2
+            self._save(y if isinstance(layer, Relu) else x)
+            self._touch(x, y)
+            x = y
+        return x
+
+    def _node(self, arch: Architecture, node: Node, inputs: list[_Map]) -> _Map:
+        plan = arch.plan(node)
+        self.params[self._part] += plan.gates
+        inputs = [self._hold(self._run(adapter, x)) for adapter, x in zip(plan.adapters, inputs, strict=True)]
+        merged = self._hold(inputs[0] if len(inputs) == 1 else self._merge(node.merge, inputs))
+        self._release(inputs)
+        result = self._run(plan.body, merged)
+        self._release([merged])
+        return result
+
+    def _merge(self, merge: str, inputs: list[_Map]) -> _Map:
+        width, side = inputs[0].width, inputs[0].side
+        result = _Map(sum(x.width for x in inputs) if merge == "concat" else width, side)
+        if merge in ("sum", "attention"):
+            self._save(*inputs)
+        if merge == "attention":
+            self._save(_Map(3 * width, side))  # The shifted first input, the mask and the sum of the others.
+        scratch = {"concat": 0, "attention": 3}.get(merge, 1)
+        self._touch(result, _Map(scratch * width, side))
+        return result
+
+
+def count_costs(arch: Architecture) -> Costs:
+    tally = _Tally(arch)
+    memory, peak = tally.kept.total(), max(tally.peak.values())
+    return Costs(tally.params.total(), tally.flops.total(), memory * _MIB_PER_FLOAT, peak * _MIB_PER_FLOAT)
+
+
+def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
+    """A row for the stem, each stage and the head. `nodes` counts operations, and `size` is a side in pixels."""
+    tally, last = _Tally(arch), len(arch.widths) - 1
+    parts: list[tuple[str | int, int, int]] = [
+        ("stem", 0, arch.widths[0]),
+        *((stage, stage, width) for stage, width in enumerate(arch.widths)),
+        ("head", last, arch.head_width),
+    ]
+    return [
+        {
+            "stage": part,
+            "size": stage_size(arch.image_size, stage),
+            "width": width,
+            "cells": len({node.cell for node in arch.operations if node.stage == part}),
+            "nodes": sum(node.stage == part for node in arch.operations),
+            "params": tally.params[part],
+            "flops": tally.flops[part],
+            "memory": tally.kept[part] * _MIB_PER_FLOAT,
+        }
+        for part, stage, width in parts
+    ]

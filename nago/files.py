@@ -1,0 +1,155 @@
+"""Write files so that a crash leaves the old or the new one, and read them with their format version checked."""
+
+import json
+import os
+import socket
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from nago.errors import ConfigError, show
+
+MAX_JSON_BYTES = 16 * 2**20
+LOCK, _HOLDER, _PARTIAL = ".lock", ".holder", ".partial"
+
+
+def cache_folder() -> Path:
+    """Where decoded images, downloads and compiled kernels go. Everything in it can be made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nago"
+    return Path(os.environ.get("NAGO_CACHE") or default).expanduser()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a path beside `path` to write to, then flush that file to disk and rename it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write_bytes(path, json.dumps(record, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(content) > limit:
+        raise ConfigError(f"{path} is larger than the limit of {limit:,} bytes. Check that it is the right file.")
+    return content
+
+
+def _unique(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(entries)
+    if len(record) < len(entries):
+        seen: set[str] = set()
+        for key, _ in entries:
+            if key in seen:
+                raise ValueError(f"the key {show(key)} stands twice in {show(record)}")
+            seen.add(key)
+    return record
+
+
+def read_json(path: Path) -> Any:
+    content = read_bytes(path, MAX_JSON_BYTES)
+    try:
+        return json.loads(content, object_pairs_hook=_unique)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}. Repair or restore the file.") from error
+
+
+def stamp(kind: str, version: int) -> dict[str, Any]:
+    """The two keys that open every stored record."""
+    return {"format": f"nago-{kind}", "version": version}
+
+
+def unstamp(record: object, kind: str, version: int, place: object) -> dict[str, Any]:
+    """The rest of a stored record, once its stamp shows that this release can read it."""
+    if not isinstance(record, dict) or record.get("format") != f"nago-{kind}":
+        raise ConfigError(f'{place} is not a NAGO {kind}: it lacks "format": "nago-{kind}". Check the path.')
+    found = record.get("version")
+    if type(found) is not int or found < 1:
+        raise ConfigError(f"{place} has the format version {show(found)}, which must be a whole number from 1.")
+    if found > version:
+        raise ConfigError(f"{place} has format version {found}, and this NAGO reads up to {version}. Upgrade NAGO.")
+    return {key: value for key, value in record.items() if key not in ("format", "version")}
+
+
+@contextmanager
+def intact(place: object) -> Iterator[None]:
+    """Report missing keys and wrong types in a stored record as damage to `place`."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"{place} is damaged ({type(error).__name__}: {error}). Restore it from a copy.") from error
+
+
+def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuse to resume in `folder` with settings other than the stored ones, and name those that differ."""
+    wanted = json.loads(json.dumps(wanted))
+    changes = [
+        f"{key} was {show(stored.get(key))} and is now {show(wanted.get(key))}"
+        for key in {**wanted, **stored}
+        if stored.get(key) != wanted.get(key)
+    ]
+    if changes:
+        raise ConfigError(
+            f"{folder} was started with other settings: {'; '.join(changes)}. "
+            "Restore them to resume, or choose another --output."
+        )
+
+
+def refuse_foreign(folder: Path, marker: str) -> None:
+    """Refuse an output folder that is neither new, nor empty, nor ours as shown by the file `marker`."""
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"The output {folder} is a file. Name a folder.")
+    names = [entry.name for entry in folder.glob("[!.]*")]
+    if names and marker not in names:
+        raise ConfigError(f"{folder} holds other files, such as {min(names)}. Choose a new or empty --output.")
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The lock is the operating system's, so it ends with a killed process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / LOCK, thread_local=False)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        holder = (folder / _HOLDER).read_text() if (folder / _HOLDER).exists() else "another process"
+        raise ConfigError(f"{folder} is in use by {holder}. Wait for it, stop it, or choose another --output.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error
+    try:
+        for leftover in folder.glob(f".*{_PARTIAL}"):
+            leftover.unlink()
+        write_bytes(folder / _HOLDER, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        yield
+    finally:
+        (folder / _HOLDER).unlink(missing_ok=True)
+        lock.release()
+
+
+def relative(path: Path, folder: Path) -> str:
+    """How a file in `folder` refers to `path`, so that the two can move together."""
+    return os.path.relpath(path.resolve(), folder.resolve())

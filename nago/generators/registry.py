@@ -1,0 +1,204 @@
+"""What a graph model is, how it declares its search ranges, and how it is found by name."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass
+from typing import Any, Protocol, TypeVar
+
+import networkx as nx
+import numpy as np
+
+from nago import values
+from nago.errors import ConfigError, PluginError, show
+
+ENTRY_POINTS = "nago.graph_models"
+_MODELS: dict[str, type] = {}
+_Class = TypeVar("_Class", bound=type)
+
+
+class GraphModel(Protocol):
+    """A frozen dataclass that draws graphs. All of its chance comes from `rng`."""
+
+    def sample(self, rng: np.random.Generator) -> nx.Graph: ...
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a search may give one setting: `choices`, or else `low` to `high` inclusive."""
+
+    low: float = 0
+    high: float = 0
+    integer: bool = False
+    log: bool = False
+    choices: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.choices)) or f"{self.low:g}..{self.high:g}"
+
+    def read(self, name: str, value: object) -> Any:
+        """`value`, which may be text, as this kind of setting. A number may lie outside the range."""
+        if not self.choices:
+            return (values.integer if self.integer else values.number)(name, value)
+        names = {str(choice): choice for choice in self.choices}
+        return names[values.choice(name, str(value) if isinstance(value, int | float) else value, names)]
+
+
+def tunable(
+    low: float | None = None,
+    high: float | None = None,
+    *,
+    log: bool = False,
+    choices: Sequence[Any] = (),
+    default: Any = MISSING,
+) -> Any:
+    """Declare a graph model's field as searchable, from `low` to `high` inclusive or among `choices`.
+
+    The field's annotation, `int` or `float`, decides whether the numbers are whole.
+    """
+    if choices and low is None and high is None:
+        if not all(isinstance(choice, str | int | float) for choice in choices):
+            raise PluginError(f"tunable takes text, numbers and booleans as choices, but got {show(choices)}.")
+        span = Range(choices=tuple(choices))
+    elif choices or low is None or high is None or not low <= high or (log and low <= 0):
+        raise PluginError(
+            f"tunable needs either choices or low <= high, with low above 0 for log=True, but got {low} and {high}."
+        )
+    else:
+        span = Range(low, high, isinstance(low, int) and isinstance(high, int), log)
+    return dataclasses.field(default=default, metadata={"range": span})
+
+
+def _annotation(spec: dataclasses.Field[Any]) -> str:
+    return getattr(spec.type, "__name__", str(spec.type))
+
+
+def ranges(model: type) -> dict[str, Range]:
+    """The searchable fields of a graph model."""
+    return {
+        spec.name: dataclasses.replace(span, integer={"int": True, "float": False}.get(_annotation(spec), span.integer))
+        for spec in dataclasses.fields(model)
+        if (span := spec.metadata.get("range"))
+    }
+
+
+def register_graph_model(name: str) -> Callable[[_Class], _Class]:
+    """Make a graph model known as `name` to flags, YAML files and search spaces."""
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name == "none":
+        raise PluginError(f'A graph model needs a name such as "skip_chain" in lower case, but got {show(name)}.')
+
+    def register(model: _Class) -> _Class:
+        label = f"Graph model {name!r} ({model.__qualname__})"
+        if "__dataclass_fields__" not in vars(model) or not vars(model)["__dataclass_params__"].frozen:
+            raise PluginError(f"{label} must be frozen. Put @dataclass(frozen=True) below @register_graph_model.")
+        if not callable(getattr(model, "sample", None)):
+            raise PluginError(f"{label} needs a method sample(self, rng) that returns a networkx graph.")
+        if any(spec.name in ("model", "merge") for spec in dataclasses.fields(model)):
+            raise PluginError(f"{label} may not have a field called 'model' or 'merge'. Rename it.")
+        # The same class may come again, from a notebook cell or a file that runs twice.
+        taken = _MODELS.get(name, model)
+        if taken is not model and (taken.__qualname__ != model.__qualname__ or is_built_in(taken)):
+            raise PluginError(f"{label}: that name is taken by {taken.__module__}.{taken.__qualname__}. Pick another.")
+        _MODELS[name] = model
+        model._nago_name = name  # type: ignore[attr-defined]
+        return model
+
+    return register
+
+
+def is_built_in(model: type) -> bool:
+    return model.__module__.startswith("nago.")
+
+
+def name_of(model: type) -> str:
+    """The registered name, or the class's own for a model that is only used from Python."""
+    return str(vars(model).get("_nago_name", model.__qualname__))
+
+
+@functools.cache
+def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
+    return {entry.name: entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def graph_model_names() -> list[str]:
+    """Those registered, and those that installed packages offer."""
+    return list({**_MODELS, **_entry_points()})
+
+
+def graph_model(name: object) -> type:
+    """The class of that name. An installed plug-in is imported only when it is asked for."""
+    found = values.choice("graph model", name, graph_model_names(), "A model of your own needs --plugin FILE.")
+    if found not in _MODELS:
+        entry = _entry_points()[found]
+        try:
+            loaded = entry.load()
+        except Exception as error:
+            raise PluginError(f"The plug-in {found!r} ({entry.value}) failed to load: {error!r}.") from error
+        if found not in _MODELS and isinstance(loaded, type):
+            register_graph_model(found)(loaded)
+        if found not in _MODELS:
+            raise PluginError(f"The plug-in {entry.value} does not register a graph model called {found!r}.")
+    return _MODELS[found]
+
+
+def split_spec(level: str, spec: object) -> tuple[type, dict[str, Any]]:
+    """The class and the given fields of `ws:n=8,k=5`, of `{"model": "ws", "n": 8}`, of a class or of an instance."""
+    if isinstance(spec, type):
+        return graph_model(name_of(spec)), {}
+    if dataclasses.is_dataclass(spec):
+        return graph_model(name_of(type(spec))), dataclasses.asdict(spec)
+    if isinstance(spec, Mapping) and "model" in spec:
+        name, given = spec["model"], {key: value for key, value in spec.items() if key != "model"}
+    elif isinstance(spec, str):
+        name, _, text = spec.partition(":")
+        given = values.pairs(level, text) if text.strip() else {}
+    else:
+        raise ConfigError(f"{level} must be a graph model such as ws:n=8,k=5,p=0.6, but is {show(spec)}.")
+    model = graph_model(name)
+    given = values.keywords(f"field of {name_of(model)}", given, [field.name for field in dataclasses.fields(model)])
+    return model, {key: read_field(model, key, value, f"{level}_{key}") for key, value in given.items()}
+
+
+def read_field(model: type, field: str, value: object, label: str) -> Any:
+    """`value`, which may be text, as the type that the field declares."""
+    if span := ranges(model).get(field):
+        return span.read(label, value)
+    readers: dict[str, Callable[[str, object], object]] = {
+        "int": values.integer,
+        "float": values.number,
+        "bool": values.boolean,
+    }
+    reader = readers.get(next(_annotation(spec) for spec in dataclasses.fields(model) if spec.name == field))
+    return reader(label, value) if reader else value
+
+
+def build_model(model: type, given: Mapping[str, Any]) -> GraphModel:
+    missing = [
+        spec.name
+        for spec in dataclasses.fields(model)
+        if spec.init and spec.name not in given and spec.default is MISSING and spec.default_factory is MISSING
+    ]
+    name = name_of(model)
+    if missing:
+        raise ConfigError(f"Graph model {name!r} lacks {', '.join(missing)}. Write {name}:{missing[0]}=VALUE.")
+    try:
+        built: GraphModel = model(**given)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise PluginError(f"Graph model {name!r} refused {show(dict(given))}: {error!r}.") from error
+    return built
+
+
+def describe_model(model: GraphModel) -> dict[str, Any]:
+    """The JSON form that `split_spec` reads. A field that JSON cannot hold is noted as text."""
+    given = dataclasses.fields(model) if dataclasses.is_dataclass(model) else ()
+    entries = {spec.name: getattr(model, spec.name) for spec in given if spec.init}
+    return {"model": name_of(type(model))} | {key: _plain(value) for key, value in entries.items()}
+
+
+def _plain(value: object) -> object:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if value is None or isinstance(value, str | int | float) else show(value)

@@ -1,0 +1,149 @@
+"""Read settings as users type them. Flags, YAML and keyword arguments all pass through here."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from nago.errors import ConfigError, show, unknown
+
+MAX_SEED = 2**64 - 1
+_NUMBER = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([kmgb]?)", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3}){2,}")  # With one comma, 1,500 could also mean 1.5.
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
+
+
+def _exact(name: str, value: object) -> Decimal:
+    if isinstance(value, str):
+        text = value.strip()
+        if match := _NUMBER.fullmatch(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text):
+            return Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
+    elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return Decimal(int(value))
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+        return Decimal(float(value))
+    raise ConfigError(f"{name} must be a number such as 12, 0.5, 4e6 or 4M, but is {show(value)}.")
+
+
+def _within(name: str, value: object, low: float, high: float) -> Decimal:
+    exact = _exact(name, value)
+    if not low <= float(exact) <= high or not math.isfinite(exact):
+        rule = f"at least {low:,}" if high == math.inf else f"between {low:,} and {high:,}"
+        raise ConfigError(f"{name} must be {rule}, but is {show(value)}.")
+    return exact
+
+
+def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`. Text may read `0.5`, `4e6`, `4_000_000` or `4M`."""
+    return float(_within(name, value, low, high))
+
+
+def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    """Like `number`, and whole."""
+    exact = _within(name, value, low, high)
+    if exact != int(exact):
+        raise ConfigError(f"{name} must be a whole number, but is {show(value)}.")
+    return int(exact)
+
+
+def positive(name: str, value: object, high: float = math.inf) -> float:
+    """Like `number`, and above zero."""
+    result = number(name, value, 0, high)
+    if result == 0:
+        raise ConfigError(f"{name} must be above 0, but is {show(value)}.")
+    return result
+
+
+def rate(name: str, value: object) -> float:
+    """A number from 0 up to, but not including, 1."""
+    result = number(name, value, 0, 1)
+    if result == 1:
+        raise ConfigError(f"{name} must be below 1, but is {show(value)}.")
+    return result
+
+
+def seed(value: object) -> int:
+    return integer("seed", value, 0, MAX_SEED)
+
+
+def boolean(name: str, value: object) -> bool:
+    word = str(value).strip().lower() if isinstance(value, str | int) else ""
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ConfigError(f"{name} must be true or false, but is {show(value)}.")
+    return word in ("true", "yes", "on", "1")
+
+
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise ConfigError(f"{name} must be a path, but is {show(value)}.")
+    return Path(os.path.expanduser(value))
+
+
+def find(value: object, names: Iterable[str]) -> str | None:
+    """The name that `value` spells, whatever its case, spaces, hyphens and underscores."""
+
+    def fold(text: str) -> str:
+        return re.sub(r"[-_\s]", "", text).lower()
+
+    known = list(names)
+    if not isinstance(value, str):
+        return None
+    return value if value in known else next((name for name in known if fold(name) == fold(value)), None)
+
+
+def choice(kind: str, value: object, names: Iterable[str], remedy: str = "") -> str:
+    """Like `find`, but an unknown name is an error."""
+    known = list(names)
+    if (name := find(value, known)) is None:
+        raise unknown(kind, value, known, remedy)
+    return name
+
+
+def items(value: object, separators: str = ",") -> list[Any]:
+    """A list from a sequence, from text such as `a, b`, or from a single value."""
+    if isinstance(value, str):
+        return [part.strip() for part in re.split(f"[{separators}]", value) if part.strip()]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+
+
+def pairs(name: str, value: object) -> dict[str, Any]:
+    """A dict from a mapping, from text such as `a=1,b=2`, or from a list of such texts or of pairs."""
+    if isinstance(value, Mapping):
+        return {str(key): entry for key, entry in value.items()}
+    result: dict[str, Any] = {}
+    # A comma separates two entries only where a `key=` follows it, so that a value may be a list.
+    for entry in re.split(r",(?=[^,=]*=)", value) if isinstance(value, str) else items(value):
+        if isinstance(entry, str) and entry.count("=") == 1:
+            found = dict([tuple(part.strip() for part in entry.split("="))])
+        elif isinstance(entry, tuple) and len(entry) == 2:
+            found = {str(entry[0]): entry[1]}
+        elif isinstance(entry, Mapping) or (isinstance(entry, str) and "=" in entry and entry != value):
+            found = pairs(name, entry)
+        else:
+            raise ConfigError(f"{name} takes entries of the form key=value, but got {show(entry)}.")
+        if twice := found.keys() & result.keys():
+            raise ConfigError(f"{name} gives {min(twice)} twice. Keep one.")
+        result |= found
+    return result
+
+
+def keywords(kind: str, given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """`given` with each key spelled as in `names`. An unknown or repeated key is an error."""
+    known = list(names)
+    result: dict[str, Any] = {}
+    for key, value in given.items():
+        name = choice(kind, key, known)
+        if name in result:
+            raise ConfigError(f"The {kind} {name} is given twice. Keep one.")
+        result[name] = value
+    return result
+
+
+def settle(frozen: object, **fields: object) -> None:
+    """Store checked values on a frozen dataclass, from its `__post_init__`."""
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)
