@@ -1,0 +1,96 @@
+"""The modules of a network, which hold the weights, and their plain execution."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from nago.architecture import Node
+from nago.architecture.layers import Conv, Layers, NodePlan, Norm, Pool, Relu
+from nago.architecture.nodes import MEAN
+
+
+def _module(layer: Conv | Norm | Relu | Pool) -> nn.Module:
+    match layer:
+        case Conv(inputs, outputs, kernel, stride, groups):
+            return nn.Conv2d(inputs, outputs, kernel, stride, (kernel[0] // 2, kernel[1] // 2), 1, groups, bias=False)
+        case Norm(width):
+            return nn.BatchNorm2d(width)
+        case Pool(kernel, stride):
+            padding = kernel // 2 if stride == 1 else 0
+            return nn.AvgPool2d(kernel, stride, padding, ceil_mode=stride > 1, count_include_pad=False)
+        case Relu():
+            return nn.ReLU()
+
+
+def build(layers: Layers) -> nn.Sequential:
+    return nn.Sequential(*map(_module, layers))
+
+
+def aux_tower(width: int, classes: int) -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.ReLU(), nn.AdaptiveAvgPool2d(2)),
+        *(nn.Conv2d(width, 128, 1, bias=False), nn.BatchNorm2d(128), nn.ReLU()),
+        *(nn.Conv2d(128, 768, 2, bias=False), nn.BatchNorm2d(768), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(768, classes)),
+    )
+
+
+def drop_path_scales(inputs: int, images: int, rate: Tensor) -> Tensor:
+    """(inputs, images): 0 where an input is dropped, and else what makes its expectation 1. One always stays."""
+    draws = torch.rand(inputs, images, device=rate.device)
+    kept = (draws >= rate) | (draws == draws.amax(0))
+    return kept / (1 - rate + rate**inputs / inputs)
+
+
+def _scaled(x: Tensor, weight: Tensor) -> Tensor:
+    return x * weight.to(x.dtype).view(-1, 1, 1, 1)
+
+
+def _total(terms: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, terms)
+
+
+class NodeModule(nn.Module):
+    """One node: an adapter for each input, the merge, and the operation."""
+
+    def __init__(self, node: Node, plan: NodePlan) -> None:
+        super().__init__()
+        self.merge = node.merge
+        # Attention's first input is the mask. It carries no signal, so DropPath leaves it alone.
+        self.droppable = len(node.inputs) - (node.merge == "attention")
+        self.adapters = nn.ModuleDict({str(i): build(layers) for i, layers in enumerate(plan.adapters) if layers})
+        self.gates = nn.Parameter(torch.ones(plan.gates)) if plan.gates else None
+        self.body = build(plan.body)
+
+    def weights(self, keep: Tensor | None, device: torch.device) -> Tensor:
+        """(inputs, 1) or (inputs, images): the factor of each input of a sum or a mean."""
+        if self.gates is None:
+            weights = torch.full((self.droppable, 1), 1 / self.droppable, dtype=torch.float64, device=device)
+        else:
+            weights = self.gates.sigmoid()[:, None]
+        return weights if keep is None else weights * keep
+
+    def merged(self, inputs: Sequence[Tensor], keep: Tensor | None) -> Tensor:
+        if len(inputs) == 1:
+            return inputs[0]
+        if self.merge == "concat":
+            return torch.cat(list(inputs if keep is None else map(_scaled, inputs, keep)), dim=1)
+        if self.merge == MEAN and keep is None:
+            return _total(inputs) / len(inputs)
+        if self.merge != "attention":
+            return _total(list(map(_scaled, inputs, self.weights(keep, inputs[0].device))))
+        gates = self.weights(None, inputs[0].device)
+        others = _total(list(map(_scaled, inputs[1:], gates[1:] if keep is None else gates[1:] * keep)))
+        low, high = inputs[0].amin((1, 2, 3), keepdim=True), inputs[0].amax((1, 2, 3), keepdim=True)
+        mask = (inputs[0] - low) / (high - low + 1e-4)
+        return (gates[0, 0] + mask) * others
+
+    def forward(self, inputs: Sequence[Tensor], keep: Tensor | None = None) -> Tensor:
+        """`keep` is this merge's `drop_path_scales`."""
+        adapted = [self.adapters[str(i)](x) if str(i) in self.adapters else x for i, x in enumerate(inputs)]
+        merged = self.merged(adapted, keep)
+        del adapted
+        result: Tensor = self.body(merged)
+        return result

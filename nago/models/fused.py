@@ -1,0 +1,136 @@
+"""Tuned execution of the same modules: BatchNorm's affine map, the weighted sum and ReLU become one step.
+
+A BatchNorm only measures its input. The result stays *pending*, as the raw map with a scale and a shift, until a
+convolution or a pool needs real numbers. So neither normalised maps nor partial sums are written or kept.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from nago.architecture.nodes import MEAN
+from nago.models.blocks import NodeModule
+from nago.models.kernels import Kernels
+
+
+def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype).contiguous(memory_format=torch.channels_last)
+
+
+class _Normalize(torch.autograd.Function):
+    """Returns `z` itself and its affine. The gradient that comes back for it is that of the *normalised* map."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, gamma: Tensor, beta: Tensor, norm: Any, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        affine = kernels.normalize(z, gamma, beta, (norm.running_mean, norm.running_var), norm.momentum, norm.eps)
+        norm.num_batches_tracked.add_(1)
+        ctx.kernels = kernels
+        ctx.save_for_backward(z, affine)
+        ctx.mark_non_differentiable(affine)
+        return z.view_as(z), affine
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        z, affine = ctx.saved_tensors
+        return *ctx.kernels.normalize_backward(_dense(grad, z.dtype), z, affine), None, None
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, relu: bool, affines: Any, weights: Tensor | None, *xs: Tensor) -> Tensor:
+        result = kernels.mix(xs, affines, weights, relu)
+        ctx.kernels, ctx.affines = kernels, affines
+        ctx.save_for_backward(result if relu else None, weights, *xs)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rectified, weights, *xs = ctx.saved_tensors
+        grads, d_weights = ctx.kernels.mix_backward(_dense(grad, xs[0].dtype), rectified, xs, ctx.affines, weights)
+        return None, None, None, d_weights, *grads
+
+
+class Pending:
+    """A weighted sum of maps, each with an affine or None, that has not been computed yet."""
+
+    def __init__(self, terms: Sequence[tuple[Tensor, Tensor | None]], weights: Tensor | None = None) -> None:
+        self.terms, self.weights = terms, weights
+        self.computed: dict[bool, Tensor] = {}  # By whether ReLU followed. Siblings share these.
+
+
+def _fusable(layer: nn.Module) -> bool:
+    """Not a norm that a user has frozen or replaced."""
+    return type(layer) is nn.BatchNorm2d and layer.training and layer.track_running_stats and layer.momentum is not None
+
+
+class Fused:
+    """Runs modules on pending maps. `dtype` is that of the feature maps."""
+
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+        self._kernels, self._dtype = kernels, dtype
+        self._exact = torch.promote_types(dtype, torch.float32)
+
+    def wrap(self, x: Tensor) -> Pending:
+        return Pending([(x, None)])
+
+    def unwrap(self, value: Pending, relu: bool = False) -> Tensor:
+        if relu not in value.computed:
+            x, affine = value.terms[0]
+            if value.weights is None and affine is None:
+                value.computed[relu] = x.relu() if relu else x
+            else:
+                xs = [_dense(x, self._dtype) for x, _ in value.terms]
+                affines = [self._identity(x) if affine is None else affine for x, affine in value.terms]
+                value.computed[relu] = _Mix.apply(self._kernels, relu, affines, value.weights, *xs)
+        return value.computed[relu]
+
+    def _identity(self, x: Tensor) -> Tensor:
+        return torch.eye(4, 1, dtype=self._exact, device=x.device).repeat(1, x.shape[1])
+
+    def layers(self, layers: Iterable[nn.Module], value: Pending) -> Pending:
+        for layer in layers:
+            if type(layer) is nn.ReLU:
+                value = self.wrap(self.unwrap(value, relu=True))
+                continue
+            x = self.unwrap(value)
+            if _fusable(layer) and x.numel() > x.shape[1] == layer.num_features:
+                z = _dense(x, self._dtype)
+                value = Pending([_Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)])
+            else:
+                value = self.wrap(layer(x))
+        return value
+
+    def node(self, module: NodeModule, inputs: Sequence[Pending], keep: Tensor | None) -> Pending:
+        adapters: Any = module.adapters
+        inputs = [self.layers(adapters[str(i)], x) if str(i) in adapters else x for i, x in enumerate(inputs)]
+        if len(inputs) == 1:
+            merged = inputs[0]
+        elif module.merge in ("sum", MEAN):
+            terms = [x.terms[0] if x.weights is None else (self.unwrap(x), None) for x in inputs]
+            if any(x.shape != terms[0][0].shape for x, _ in terms):  # Native code would read past the smaller one.
+                raise RuntimeError(f"A merge got maps of different shapes: {[tuple(x.shape) for x, _ in terms]}.")
+            merged = Pending(terms, module.weights(keep, terms[0][0].device).to(self._exact).contiguous())
+        else:
+            merged = self.wrap(module.merged([self.unwrap(x) for x in inputs], keep))
+        return self.layers(module.body, merged)
+
+
+class Plain:
+    """The interface of `Fused`, by ordinary module calls."""
+
+    def wrap(self, x: Tensor) -> Tensor:
+        return x
+
+    def unwrap(self, value: Tensor) -> Tensor:
+        return value
+
+    def layers(self, layers: nn.Sequential, value: Tensor) -> Any:
+        return layers(value)
+
+    def node(self, module: NodeModule, inputs: Sequence[Tensor], keep: Tensor | None) -> Any:
+        return module(inputs, keep)

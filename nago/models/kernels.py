@@ -1,0 +1,89 @@
+"""The four steps of fused execution, written with PyTorch's operators.
+
+Feature maps are channels-last. An `affine` is (4, channels): BatchNorm's scale and shift, then the batch's mean
+and inverse deviation. `weights` is (inputs, 1) or (inputs, images), or None for one input that counts in full.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def _rows(x: Tensor) -> Tensor:
+    """(images, height, width x channels). Long rows keep the vector units busy, which a few channels do not."""
+    return x.permute(0, 2, 3, 1).flatten(2)
+
+
+def _maps(rows: Tensor, like: Tensor) -> Tensor:
+    return rows.to(like.dtype).unflatten(2, (like.shape[3], like.shape[1])).permute(0, 3, 1, 2)
+
+
+def _per_channel(rows: Tensor, channels: int) -> Tensor:
+    return rows.sum((0, 1)).view(-1, channels).sum(0)
+
+
+class Kernels:
+    def normalize(
+        self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float
+    ) -> Tensor:
+        """The affine that normalises `z`. Updates the running mean and variance."""
+        channels, width = z.shape[1], z.shape[3]
+        rows, count = _rows(z).to(gamma.dtype), z.numel() // channels
+        mean = _per_channel(rows, channels) / count
+        variance = _per_channel((rows - mean.repeat(width)).square_(), channels) / count
+        running[0].lerp_(mean, momentum)
+        running[1].lerp_(variance * (count / (count - 1)), momentum)
+        inverse = (variance + eps).rsqrt()
+        scale = gamma * inverse
+        return torch.stack([scale, torch.addcmul(beta, mean, scale, value=-1), mean, inverse])
+
+    def normalize_backward(self, grad: Tensor, z: Tensor, affine: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `z`, gamma and beta, given that of the normalised map."""
+        channels, width = z.shape[1], z.shape[3]
+        scale, _, mean, inverse = affine
+        rows, centred = _rows(grad).to(affine.dtype), _rows(z).to(affine.dtype) - mean.repeat(width)
+        d_beta, d_gamma = _per_channel(rows, channels), _per_channel(rows * centred, channels) * inverse
+        share = scale * (-channels / z.numel())
+        slope, offset, direct = torch.stack([share * inverse * d_gamma, share * d_beta, scale]).repeat(1, width)
+        return _maps(centred.mul_(slope).add_(offset).addcmul_(rows, direct), z), d_gamma, d_beta
+
+    def mix(self, xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, relu: bool) -> Tensor:
+        """The weighted sum of `xs`, each after its affine, and then ReLU if asked."""
+        maps = torch.stack(list(affines))[:, :2, None, None].repeat(1, 1, 1, 1, xs[0].shape[3])
+        if weights is not None:
+            maps = maps * weights[:, None, :, None, None]
+        total = torch.addcmul(maps[:, 1].sum(0), _rows(xs[0]), maps[0, 0])
+        for i in range(1, len(xs)):
+            total.addcmul_(_rows(xs[i]), maps[i, 0])
+        return _maps(total.relu_() if relu else total, xs[0])
+
+    def mix_backward(
+        self,
+        grad: Tensor,
+        rectified: Tensor | None,
+        xs: Sequence[Tensor],
+        affines: Sequence[Tensor],
+        weights: Tensor | None,
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The gradients of the inputs after their affines, and of `weights`. `rectified` is the result of a ReLU."""
+        if rectified is not None:
+            grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
+        if weights is None:
+            return [grad], None
+        maps = torch.stack(list(affines))[:, :2, None].repeat(1, 1, 1, grad.shape[3])
+        rows = _rows(grad).to(maps.dtype)
+        dots = torch.stack([(rows * _rows(x)).sum(1) for x in xs])
+        d_weights = torch.addcmul(dots * maps[:, 0], rows.sum(1), maps[:, 1]).sum(2).sum_to_size(weights.shape)
+        return [_maps(rows * weight[:, None, None], grad) for weight in weights], d_weights
+
+
+@functools.cache
+def torch_compiled() -> Kernels:
+    """The same steps through `torch.compile`, once for each fan-in and whatever the shapes. Torch caches them."""
+    kernels = Kernels()
+    for name in "normalize", "normalize_backward", "mix", "mix_backward":
+        compiled = torch.compile(getattr(kernels, name), dynamic=True)
+        setattr(kernels, name, torch._dynamo.config.patch(recompile_limit=128)(compiled))
+    return kernels

@@ -1,0 +1,173 @@
+"""The network as an nn.Module."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nago import values
+from nago.architecture import Architecture
+from nago.architecture.layers import plan_head, plan_stem
+from nago.architecture.nodes import STEM
+from nago.errors import ConfigError, show
+from nago.models import kernels, native
+from nago.models.blocks import NodeModule, aux_tower, build, drop_path_scales
+from nago.models.fused import Fused, Plain
+
+
+class Network(nn.Module):
+    """Takes normalised (images, channels, height, width) and gives float32 logits. See `create_model`.
+
+    A model that was trained carries `class_names`, and the `mean` and `std` of its input, for pixels in 0..1.
+    """
+
+    drop_rate: Tensor
+    class_names: tuple[str, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    def __init__(
+        self, arch: Architecture, tuned: bool, aux: bool, drop_path: float, compiled: bool, low_memory: bool
+    ) -> None:
+        super().__init__()
+        self.arch, self.tuned, self.compiled, self.low_memory = arch, tuned, compiled, low_memory
+        self.stem = build(plan_stem(arch.image_size, arch.channels, arch.widths[0]))
+        self.nodes = nn.ModuleDict({str(node.id): NodeModule(node, arch.plan(node)) for node in arch.nodes})
+        self.head = build(plan_head(arch.shapes[arch.output][0], arch.head_width))
+        self.classifier = nn.Sequential(nn.Dropout(0.2), nn.Linear(arch.head_width, arch.classes))
+        self._initialise(self)
+        # The tower comes last, so that a seed gives the same main network with and without it.
+        self.aux = self._initialise(aux_tower(arch.shapes[arch.aux_input][0], arch.classes)) if aux else None
+        self.register_buffer("drop_rate", torch.zeros(()), persistent=False)
+        self._drops = False
+        self.set_drop_path(drop_path)
+        if tuned:
+            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @staticmethod
+    def _initialise(part: nn.Module) -> nn.Module:
+        for module in part.modules():
+            if isinstance(module, nn.Conv2d):
+                # Kaiming-normal by fan-out. PyTorch's own function ignores groups.
+                fan_out = module.out_channels // module.groups * math.prod(module.kernel_size)
+                nn.init.normal_(module.weight, std=math.sqrt(2 / fan_out))
+        return part
+
+    def set_drop_path(self, rate: float) -> None:
+        """Set DropPath's rate. It lives in a tensor, so a captured step sees the change."""
+        rate = values.rate("drop_path", rate)
+        self._drops |= rate > 0
+        self.drop_rate.fill_(rate)
+
+    def is_compiled(self) -> bool:
+        """Whether training runs compiled steps: that was asked for, and they could be built."""
+        return self.tuned and self.compiled and (self.drop_rate.is_cuda or native.load() is not None)
+
+    def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """The logits; in training with the tower, the logits and the tower's."""
+        run = self._execution(images)
+        if self.tuned:
+            images = images.contiguous(memory_format=torch.channels_last)
+        tower = self.aux if self.training else None
+        keeps = {
+            int(id): drop_path_scales(module.droppable, len(images), self.drop_rate)
+            for id, module in cast(Mapping[str, NodeModule], self.nodes).items()
+            if self.training and self._drops and module.droppable > 1
+        }
+        count = len(self.arch.nodes)
+        last_use = self.arch.last_use | ({self.arch.aux_input: count} if tower else {})
+        if self.low_memory and self.training and torch.is_grad_enabled():
+            maps = self._run_in_segments(run, run.unwrap(run.layers(self.stem, run.wrap(images))), keeps, last_use)
+        else:
+            maps = self._run(run, {STEM: run.layers(self.stem, run.wrap(images))}, range(count), keeps, last_use)
+        features = run.unwrap(run.layers(self.head, maps[self.arch.output])).mean((2, 3))
+        logits = _at_least_float32(self.classifier(features))
+        return (logits, _at_least_float32(tower(run.unwrap(maps[self.arch.aux_input])))) if tower else logits
+
+    def _execution(self, images: Tensor) -> Any:
+        """Fused steps serve training. Evaluation, and so export, stays with standard operators."""
+        if not (self.tuned and self.training) or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return Plain()
+        device, stored = images.device.type, self.drop_rate.dtype
+        if device not in ("cpu", "cuda") or stored not in (torch.float32, torch.float64):
+            return Plain()
+        mixed = torch.is_autocast_enabled(device) and stored == torch.float32
+        dtype = torch.get_autocast_dtype(device) if mixed else stored
+        if device == "cuda":  # Uncompiled, cuDNN's BatchNorm needs fewer launches than our steps.
+            return Fused(kernels.torch_compiled(), dtype) if self.compiled else Plain()
+        return Fused((self.compiled and dtype in native.DTYPES and native.load()) or kernels.Kernels(), dtype)
+
+    def _run(
+        self, run: Any, maps: dict[int, Any], positions: range, keeps: Mapping[int, Tensor], last_use: Mapping[int, int]
+    ) -> dict[int, Any]:
+        """Run the nodes at `positions`, and let go of each map after its last use."""
+        for position in positions:
+            node = self.arch.nodes[position]
+            maps[node.id] = run.node(self.nodes[str(node.id)], [maps[id] for id in node.inputs], keeps.get(node.id))
+            for id in node.inputs:
+                if last_use[id] == position:
+                    del maps[id]
+        return maps
+
+    def _run_in_segments(
+        self, run: Any, stem: Tensor, keeps: Mapping[int, Tensor], last_use: Mapping[int, int]
+    ) -> dict[int, Any]:
+        """Keep only the maps between segments. The backward pass computes the others again, a segment at a time."""
+
+        def segment(positions: range, inputs: dict[int, Tensor]) -> dict[int, Tensor]:
+            maps = self._run(run, {id: run.wrap(x) for id, x in inputs.items()}, positions, keeps, last_use)
+            return {id: run.unwrap(value) for id, value in maps.items()}
+
+        count, maps = len(self.arch.nodes), {STEM: stem}
+        for start in range(0, count, math.isqrt(count)):
+            positions = range(start, min(count, start + math.isqrt(count)))
+            again = _statistics_kept(nn.ModuleList(self.nodes[str(self.arch.nodes[i].id)] for i in positions))
+            maps = checkpoint(
+                *(segment, positions, maps),
+                use_reentrant=False,
+                preserve_rng_state=False,
+                context_fn=lambda again=again: (contextlib.nullcontext(), again),
+            )
+        return {id: run.wrap(x) for id, x in maps.items()}
+
+
+@contextlib.contextmanager
+def _statistics_kept(part: nn.Module) -> Iterator[None]:
+    """Let BatchNorms update copies of their statistics, so that a repeated forward pass counts once."""
+    kept = [(module, name, buffer) for module in part.modules() for name, buffer in module.named_buffers(recurse=False)]
+    for module, name, buffer in kept:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in kept:
+            setattr(module, name, buffer)
+
+
+def _at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def create_model(
+    arch: Architecture,
+    tuned: bool = True,
+    aux: bool = False,
+    drop_path: float = 0.0,
+    *,
+    compile: bool = False,
+    low_memory: bool = False,
+) -> Network:
+    """Build `arch` with fresh weights, drawn from torch's generator as any module's are.
+
+    `tuned` runs channels-last and fuses steps in training. The weights and results are those of the plain model,
+    which is the one to use for second derivatives and for hooks on BatchNorm or ReLU. `compile` compiles the fused
+    steps on first use, and `low_memory` computes most activations again in place of keeping them. With `aux`, the
+    model returns `(logits, tower's logits)` in training.
+    """
+    if not isinstance(arch, Architecture):
+        raise ConfigError(f"create_model needs an Architecture, but got {show(arch)}. See Architecture.load.")
+    return Network(arch, tuned, aux, drop_path, compile, low_memory)
