@@ -1,0 +1,60 @@
+"""Augment a whole batch at once on its device. Batches are (images, side, side, channels) in 0..1."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def _uniform(x: Tensor, generator: torch.Generator, low: float = 0, high: float = 1) -> Tensor:
+    """One number for each image."""
+    return torch.empty(len(x), device=x.device).uniform_(low, high, generator=generator)
+
+
+def shift_and_flip(x: Tensor, pad: int, generator: torch.Generator) -> Tensor:
+    """Pad with black, crop back to size at a random place, and mirror half of the images."""
+    side = x.shape[1]
+    steps = torch.arange(side, device=x.device)
+    top, left = torch.randint(2 * pad + 1, (2, len(x), 1), generator=generator, device=x.device)
+    columns = left + torch.where(_uniform(x, generator)[:, None] < 0.5, steps.flip(0), steps)
+    images = torch.arange(len(x), device=x.device)[:, None, None]
+    return F.pad(x, (0, 0, pad, pad, pad, pad))[images, (top + steps)[:, :, None], columns[:, None, :]]
+
+
+def cut_out(x: Tensor, length: int, generator: torch.Generator) -> Tensor:
+    """Zero a square about a random pixel of each image. It may reach over the edge."""
+    starts = torch.randint(x.shape[1], (2, len(x), 1), generator=generator, device=x.device) - length // 2
+    offsets = torch.arange(x.shape[1], device=x.device) - starts
+    rows, columns = (offsets >= 0) & (offsets < length)
+    return x * ~(rows[:, :, None] & columns[:, None, :])[..., None]
+
+
+def resized_crop(x: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """8% to 100% of the area, at an aspect from 3:4 to 4:3, resized to `size` and mirrored for half of the images."""
+    area, aspect = _uniform(x, generator, 0.08, 1), _uniform(x, generator, -math.log(4 / 3), math.log(4 / 3)).exp()
+    width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
+    across, down = (1 - width) * _uniform(x, generator, -1, 1), (1 - height) * _uniform(x, generator, -1, 1)
+    mirror, zero = torch.where(_uniform(x, generator) < 0.5, -1.0, 1.0), torch.zeros_like(width)
+    theta = torch.stack([width * mirror, zero, across, zero, height, down], dim=1).view(-1, 2, 3)
+    grid = F.affine_grid(theta, [len(x), x.shape[3], size, size], align_corners=False)
+    return F.grid_sample(x.permute(0, 3, 1, 2), grid, padding_mode="border", align_corners=False).permute(0, 2, 3, 1)
+
+
+def colour_jitter(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Brightness, contrast and saturation by up to 0.4, then hue by up to 0.2 of a turn about the grey axis."""
+
+    def blend(x: Tensor, neutral: Tensor | float) -> Tensor:
+        return (neutral + _uniform(x, generator, 0.6, 1.4).view(-1, 1, 1, 1) * (x - neutral)).clamp(0, 1)
+
+    def grey(x: Tensor) -> Tensor:
+        return 0.299 * x[..., :1] + 0.587 * x[..., 1:2] + 0.114 * x[..., 2:]
+
+    x = blend(x, 0.0)
+    if x.shape[3] != 3:
+        return blend(x, x.mean((1, 2, 3), keepdim=True))
+    x = blend(x, grey(x).mean((1, 2, 3), keepdim=True))
+    x = blend(x, grey(x))
+    angle = _uniform(x, generator, -0.4 * math.pi, 0.4 * math.pi).view(-1, 1, 1, 1)
+    axis = x.mean(3, keepdim=True)
+    return (axis + angle.cos() * (x - axis) + angle.sin() * (x.roll(1, 3) - x.roll(-1, 3)) / math.sqrt(3)).clamp(0, 1)

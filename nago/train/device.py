@@ -1,0 +1,106 @@
+"""Choose the device and the precision, and set the process up for speed."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from nago.errors import ConfigError
+from nago.train.settings import Execution
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise ConfigError(f"device is {name}, but PyTorch sees {count} GPUs. Use --device cpu, or check the driver.")
+    return torch.device("cuda", index if ":" in name else torch.cuda.current_device())
+
+
+def pick_dtype(execution: Execution, device: torch.device) -> torch.dtype:
+    """The type of feature maps. Left to us it is a 16-bit one only where the device has units for it."""
+    if execution.precision != "auto":
+        dtype: torch.dtype = getattr(torch, execution.precision)
+        return dtype
+    if not execution.tuned:
+        return torch.float32
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+    # oneDNN also claims bfloat16 where it only emulates it, more slowly than float32.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
+    # Each weight is used once a step, so a cache of casts would gain nothing, and CUDA graphs forbid one.
+    mixed = dtype != torch.float32
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("DefaultCPUAllocator", "std::bad_alloc", "_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def free_host_memory() -> int:
+    """The bytes that this process may still take, within the limit of its job or container (cgroup v2)."""
+    free, root = [psutil.virtual_memory().available], Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
+        for folder in group, *group.parents:
+            with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+                free.append(int((root / folder / "memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return int(min(free))
+
+
+@contextlib.contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
+    """Stop glibc from handing each step's activations back to the kernel, which must then zero them page by page."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # glibc no longer adapts its thresholds by itself, so they are left at the values that it adapts up to.
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def prepared(device: torch.device, tuned: bool) -> Iterator[None]:
+    """Process-wide settings for one run. They and torch's random state are put back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.callback(torch.cuda.empty_cache)
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
+        elif tuned and platform.libc_ver()[0] == "glibc":
+            stack.enter_context(_keeping_freed_memory())
+        yield
+
+
+def seed_torch(device: torch.device, seed: int) -> None:
+    """Seed the generators that `prepared` forked, and no others."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

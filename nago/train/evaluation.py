@@ -1,0 +1,82 @@
+"""Score a trained network."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from nago import files
+from nago.architecture import Architecture, count_costs
+from nago.data import DataInfo, Dataset, Split, load_dataset
+from nago.data.batches import Batches
+from nago.data.sources import Source
+from nago.errors import ConfigError, TrainingError, show
+from nago.models import Network
+from nago.train import device as devices
+from nago.train.run import MANIFEST, Run, follow
+from nago.train.settings import Execution
+from nago.train.weights import load_model
+
+
+def check_fits(arch: Architecture, info: DataInfo, name: object) -> None:
+    if (arch.channels, arch.classes) != (info.channels, info.classes):
+        raise ConfigError(
+            f"The network takes {arch.channels} channels and gives {arch.classes} classes, but {name} has "
+            f"{info.channels} and {info.classes}. Choose another --dataset, or sample for this one with "
+            "nago sample --dataset."
+        )
+
+
+def held_out(data: Dataset) -> Split:
+    if not data.test:
+        raise ConfigError(f"{data.name} has no images to test on. Add a test folder, or more images to each class.")
+    return data.test
+
+
+def score(model: Network, split: Split, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Accuracy (0..1) and mean loss. A batch is sized to take about 256 MiB."""
+    batch_size = max(1, min(128, int(256 / count_costs(model.arch).peak_memory)))
+    batches = Batches(split, model.arch.image_size, model.mean, model.std, device)
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    model.to(device).eval()
+    with torch.no_grad(), devices.autocast(device, dtype):
+        for images, labels in batches.in_order(batch_size):
+            logits = model(images if model.tuned else images.contiguous())
+            totals += torch.stack([(logits.argmax(1) == labels).sum(), F.cross_entropy(logits, labels, reduction="sum")])
+    if not totals.isfinite().all():
+        raise TrainingError("Training diverged: the network's outputs are not finite. Lower --learning-rate.")
+    right, loss = totals.tolist()
+    return {"test_accuracy": right / len(split), "test_loss": loss / len(split), "test_images": len(split)}
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    dataset: Source | Dataset | None = None,
+    *,
+    data_dir: Source | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Score a run on the test split of `dataset`, by default the one it was trained on. Classes match by name."""
+    execution, stored = Execution(device, precision), Run.existing(run)
+    where, model, manifest = devices.pick_device(execution.device), load_model(run), stored.manifest()
+    with files.intact(stored.folder / MANIFEST):
+        dataset = dataset or follow(manifest["dataset"], stored.folder)
+        data_dir = data_dir or follow(manifest["data_dir"], stored.folder)
+    if dataset is None:
+        raise ConfigError(f"{stored.folder} was trained on arrays. Give the dataset to score it on.")
+    data = load_dataset(dataset, data_dir=data_dir, image_size=model.arch.image_size)
+    labels = {name: label for label, name in enumerate(model.class_names)}
+    if strange := [name for name in data.class_names if name not in labels]:
+        raise ConfigError(
+            f"{data.name} has the classes {show(strange)}, which the run does not know; it has "
+            f"{show(list(labels))}. Choose another --dataset."
+        )
+    check_fits(model.arch, replace(data.info, classes=model.arch.classes), data.name)
+    test = held_out(data)
+    test = replace(test, labels=np.array([labels[name] for name in data.class_names])[test.labels])
+    with devices.prepared(where, tuned=True):
+        return score(model, test, where, devices.pick_dtype(execution, where)) | {"dataset": data.name, "split": data.split}

@@ -1,0 +1,85 @@
+"""One SGD step. It has fixed shapes and reads nothing back to the host, so that it can be captured."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nago.models import Network
+from nago.train.device import autocast
+from nago.train.settings import Recipe
+
+
+class Step:
+    """`totals` sums the loss and the right answers over all images. A batch is run in `splits` parts."""
+
+    def __init__(self, model: Network, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.splits = model, 1
+        self.totals = torch.zeros(2, dtype=torch.float64, device=device)
+        self._recipe, self._device, self._dtype = recipe, device, dtype
+        self._params = list(model.parameters())
+        self._optimizer = torch.optim.SGD(
+            self._params,
+            lr=torch.zeros((), device=device) if model.tuned else 0.0,
+            momentum=recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            fused=model.tuned or None,
+        )
+        # Made now, so that the first step is like every other, and each has its parameter's memory layout.
+        self._momentum = {name: torch.zeros_like(param) for name, param in model.named_parameters()}
+        for param, buffer in zip(self._params, self._momentum.values(), strict=True):
+            self._optimizer.state[param]["momentum_buffer"] = buffer
+        self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self._scaler.scale(torch.zeros((), device=device))  # Creates its tensors.
+
+    def set_rate(self, rate: float) -> None:
+        group = self._optimizer.param_groups[0]
+        group["lr"] = group["lr"].fill_(rate) if self.model.tuned else rate
+
+    def __call__(self, images: Tensor, labels: Tensor) -> None:
+        self._optimizer.zero_grad()
+        images = images if self.model.tuned else images.contiguous()
+        for x, y in zip(images.tensor_split(self.splits), labels.tensor_split(self.splits), strict=True):
+            with autocast(self._device, self._dtype):
+                output = self.model(x)
+            logits, tower = output if isinstance(output, tuple) else (output, None)
+            loss = F.cross_entropy(logits, y, reduction="sum")
+            self.totals += torch.stack([loss.detach(), (logits.argmax(1) == y).sum()])
+            if tower is not None:
+                loss = loss + self._recipe.aux_weight * F.cross_entropy(tower, y, reduction="sum")
+            torch.autograd.backward(self._scaler.scale(loss / len(labels)))
+        self._scaler.unscale_(self._optimizer)
+        if self._recipe.grad_clip:
+            torch.nn.utils.clip_grad_norm_(self._params, self._recipe.grad_clip, foreach=self.model.tuned or None)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+
+    def release(self) -> None:
+        """Let go of what a step that failed part of the way left behind."""
+        self._optimizer.zero_grad()
+        if self._scaler.is_enabled():
+            self._scaler._per_optimizer_states.clear()
+
+    def _tensors(self) -> dict[str, dict[str, Any]]:
+        scaler = self._scaler
+        return {
+            "model": self.model.state_dict(),
+            "momentum": self._momentum,
+            "scaler": {"scale": scaler._scale, "good_steps": scaler._growth_tracker} if scaler.is_enabled() else {},
+        }
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """A copy on the CPU of all that steps change. It is the same for plain and tuned execution."""
+        return {
+            group: {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
+            for group, tensors in self._tensors().items()
+        }
+
+    def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
+        """Copy a state in. Every tensor stays where it is, as a captured step needs."""
+        for group, tensors in self._tensors().items():
+            if group != "scaler" or state[group]:  # The precision may have changed since.
+                for name, x in tensors.items():
+                    x.copy_(state[group][name])
+        self.totals.zero_()
