@@ -22,6 +22,10 @@ def stored_size(image_size: int) -> int:
     return image_size if image_size <= SMALL_IMAGE else round(image_size * 256 / 224)
 
 
+def usual_augment(image_size: int) -> str:
+    return "crop" if image_size <= SMALL_IMAGE else "photo"
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
     """`images` is uint8 (count, side, side, channels) and `labels` (count,). `rows` picks some without a copy."""
@@ -72,6 +76,12 @@ class DataInfo:
     channels: int
     classes: int
     train_images: int
+    augment: str
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The arguments of `Generator.sample` that suit the data."""
+        return {"image_size": self.image_size, "channels": self.channels, "classes": self.classes}
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +115,7 @@ class Dataset:
             self,
             class_names=tuple(map(str, self.class_names)),
             image_size=image_size,
-            augment=self.augment or ("crop" if image_size <= SMALL_IMAGE else "photo"),
+            augment=self.augment or usual_augment(image_size),
             fingerprint=self.fingerprint or self._hash(),
         )
 
@@ -116,7 +126,7 @@ class Dataset:
 
     @property
     def info(self) -> DataInfo:
-        return DataInfo(self.image_size, self.train.images.shape[3], len(self.class_names), len(self.train))
+        return DataInfo(self.image_size, self.train.images.shape[3], len(self.class_names), len(self.train), self.augment)
 
     @cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -12,15 +12,15 @@ from PIL import Image
 from nago import files, values
 from nago.architecture.nodes import MAX_IMAGE_SIZE
 from nago.data import cache, folder
-from nago.data.dataset import DataInfo, Dataset, Split, stored_size
+from nago.data.dataset import DataInfo, Dataset, Split, stored_size, usual_augment
 from nago.data.images import square
 from nago.errors import ConfigError, show, unknown
 
 Source = str | os.PathLike[str]
 BUILT_IN = {
-    "digits": DataInfo(image_size=8, channels=1, classes=10, train_images=1433),
-    "cifar10": DataInfo(image_size=32, channels=3, classes=10, train_images=50_000),
-    "cifar100": DataInfo(image_size=32, channels=3, classes=100, train_images=50_000),
+    "digits": DataInfo(image_size=8, channels=1, classes=10, train_images=1433, augment="none"),
+    "cifar10": DataInfo(image_size=32, channels=3, classes=10, train_images=50_000, augment="crop"),
+    "cifar100": DataInfo(image_size=32, channels=3, classes=100, train_images=50_000, augment="crop"),
 }
 _HELD_OUT = "80/20 of each class"
 
@@ -58,7 +58,8 @@ def describe_dataset(dataset: Source | Dataset, image_size: int | None = None) -
     listing = _training_files(source)
     counts = Counter(file.label for file in listing.files).values()
     count = sum(counts) if folder.find_splits(source)[1] else sum(max(1, n * 4 // 5) for n in counts)
-    return DataInfo(size or cache.cached_own_size(listing, write=False), 3, len(counts), count)
+    size = size or cache.cached_own_size(listing, write=False)
+    return DataInfo(size, 3, len(counts), count, usual_augment(size))
 
 
 def load_dataset(

@@ -174,14 +174,15 @@ def read_field(model: type, field: str, value: object, label: str) -> Any:
     return reader(label, value) if reader else value
 
 
+def required(model: type) -> list[str]:
+    """The fields that have no default."""
+    specs = dataclasses.fields(model)
+    return [spec.name for spec in specs if spec.init and spec.default is MISSING and spec.default_factory is MISSING]
+
+
 def build_model(model: type, given: Mapping[str, Any]) -> GraphModel:
-    missing = [
-        spec.name
-        for spec in dataclasses.fields(model)
-        if spec.init and spec.name not in given and spec.default is MISSING and spec.default_factory is MISSING
-    ]
     name = name_of(model)
-    if missing:
+    if missing := [field for field in required(model) if field not in given]:
         raise ConfigError(f"Graph model {name!r} lacks {', '.join(missing)}. Write {name}:{missing[0]}=VALUE.")
     try:
         built: GraphModel = model(**given)

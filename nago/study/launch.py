@@ -1,0 +1,186 @@
+"""Start, resume or only plan a search."""
+
+import contextlib
+import inspect
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from nago import files, values
+from nago.data import BUILT_IN, DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.engines import ENGINES
+from nago.errors import ConfigError, show
+from nago.optimizers.schedules import bracket_plan
+from nago.study import journal
+from nago.study.candidates import Known
+from nago.study.driver import drive
+from nago.study.manifest import MANIFEST, Manifest, keep_plugins
+from nago.study.request import CHANGEABLE_KEYS, Request, search_keywords
+from nago.study.results import planned
+from nago.study.study import Study
+from nago.study.tasks import Function, FunctionTask, Task, TrainingTask
+from nago.train.run import follow, refer
+from nago.train.settings import RECIPE_KEYS
+from nago.trial import State, Trial
+
+OnTrial = Callable[[Study, Trial], object]
+OnStep = Callable[[Trial, int, int], object]
+
+
+def search(
+    dataset: Any = None,
+    *,
+    task: Function | None = None,
+    known: Known | None = None,
+    on_trial: OnTrial | None = None,
+    on_step: OnStep | None = None,
+    **settings: Any,
+) -> Study:
+    """Run a search to its end, or resume the one in `output`. `settings` are the flags of `nago search`.
+
+    `task(config, budget, seed)` stands in for training, and returns a number or a dict of metrics; objectives are
+    minimised. With it, `space` may be any ConfigurationSpace. `known(config)` gives metrics that need no training.
+    `on_trial(study, trial)` hears of each start and end, and `on_step(trial, done, total)` of each training step.
+    Without `output`, the study goes into a new folder in `runs/`.
+    """
+    _check_callable("task", task, "config, budget, seed")
+    _check_callable("known", known, "config")
+    request = Request(settings | {"dataset": dataset}, training=task is None, has_known=known is not None)
+    data = None if task else _load(request)
+    with _open(request, data, known) as study:
+        work: Task
+        if task:
+            work = FunctionTask(task)
+        else:
+            assert data is not None
+            work = _training_task(request, study, data, on_step)
+        drive(study, work, ENGINES[request.engine](), on_trial)
+    return study
+
+
+def create_study(*, known: Known | None = None, **settings: Any) -> Study:
+    """Start or resume a study for a loop of your own around `ask` and `tell`. Close it, or use it in a `with`."""
+    _check_callable("known", known, "config")
+    return _open(Request(settings, training=False, has_known=known is not None), None, known)
+
+
+def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, Any]:
+    """The settings that resume a study of real training, with `changes` to those that may change."""
+    folder, changes = values.path("study", study), search_keywords(changes)
+    manifest = Manifest.read(folder)
+    if fixed := [key for key in changes if key not in (*CHANGEABLE_KEYS, "dataset")]:
+        raise ConfigError(f"{fixed[0]} cannot change when {folder} resumes. Leave it out, or start a new study.")
+    if manifest.settings["task"] != "training" or not (manifest.dataset or "dataset" in changes):
+        raise ConfigError(f"{folder} was started from Python on a task or arrays of your own. Run that program again.")
+    stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", "dataset")}
+    stored |= {"dataset": follow(manifest.dataset, folder), "data_dir": follow(manifest.data_dir, folder)}
+    stored |= {"image_size": manifest.settings["shape"]["image_size"], "space": manifest.blueprint, "output": folder}
+    return stored | changes
+
+
+def resume(
+    study: str | os.PathLike[str], *, on_trial: OnTrial | None = None, on_step: OnStep | None = None, **changes: Any
+) -> Study:
+    """Go on with a study from its folder alone. `changes` may set limits, the engine, the device and data paths."""
+    return search(on_trial=on_trial, on_step=on_step, **stored_settings(study, **changes))
+
+
+def plan_search(**settings: Any) -> dict[str, Any]:
+    """Check the settings of `search`, and say what it would do. Nothing is written, decoded or downloaded."""
+    task, known = settings.pop("task", None), settings.pop("known", None)
+    request = Request(settings, training=task is None, has_known=known is not None)
+    manifest = request.manifest(_describe(request))
+    if request.folder:
+        files.refuse_foreign(request.folder, MANIFEST)
+        if request.stored and _has_trials(request.folder):
+            files.refuse_changes(request.folder, request.stored.frozen() | {"dataset": None}, manifest.frozen())
+    budgets, blueprint = request.budgets, manifest.blueprint
+    plan = planned(budgets, request.stop)
+    return manifest.settings | {
+        "space": blueprint.name if blueprint else None,
+        "max_params": blueprint.fixed["max_params"] if blueprint else None,
+        "ranges": {key: str(span) for key, span in blueprint.ranges.items()} if blueprint else {},
+        "limits": request.limits,
+        "brackets": [list(bracket_plan(budgets, bracket).values()) for bracket in range(len(budgets))],
+        "trials": None if plan is None else len(plan),
+        "total_epochs": None if plan is None else sum(plan),
+        "max_hours": request.stop.get("max_hours"),
+    }
+
+
+def _check_callable(name: str, function: Any, arguments: str) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+            if function is not None:
+                inspect.signature(function).bind(*arguments.split())
+    except TypeError:
+        raise ConfigError(f"{name} must be a function of ({arguments}), but is {show(function)}.") from None
+
+
+def _describe(request: Request) -> DataInfo:
+    default = "digits" if request.training else "cifar10"  # For a task of one's own, the shape that `sample` assumes.
+    return describe_dataset(request.given.get("dataset", default), request.given.get("image_size"))
+
+
+def _load(request: Request) -> Dataset:
+    """The training split alone."""
+    from nago.train.device import pick_device
+
+    given = request.given
+    pick_device(request.execution.device)
+    dataset = given.get("dataset", "digits")
+    if request.folder:
+        files.refuse_foreign(request.folder, MANIFEST)
+    if not isinstance(dataset, Dataset) and locate(dataset) in BUILT_IN:
+        request.manifest(_describe(request))  # Refuses bad settings before a download.
+    return load_dataset(dataset, data_dir=given.get("data_dir"), image_size=given.get("image_size"), test=False)
+
+
+def _training_task(request: Request, study: Study, data: Dataset, on_step: OnStep | None) -> TrainingTask:
+    from nago.train.device import pick_device
+
+    settings, execution = study.manifest.settings, request.execution
+    if execution.compile is None:  # On a CPU one build serves every trial, so even short ones repay it.
+        execution = replace(execution, compile=pick_device(execution.device).type == "cpu")
+    recipe = {key: value for key, value in settings.items() if key in RECIPE_KEYS}
+    data = data.for_search(settings["train_size"], settings["val_size"], request.seed)
+    return TrainingTask(study, data, recipe | asdict(execution), request.keep_checkpoints, on_step)
+
+
+def _has_trials(folder: Path) -> bool:
+    return any(event.state is not State.REJECTED for event in journal.read(folder / journal.JOURNAL))
+
+
+def _open(request: Request, data: Dataset | None, known: Known | None) -> Study:
+    from nago.search_spaces.space import SearchSpace
+
+    manifest, given = request.manifest(data.info if data else _describe(request)), request.given
+    if not (folder := request.folder):
+        Path("runs").mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("search-%Y%m%d-%H%M%S-"), dir="runs"))
+    files.refuse_foreign(folder, MANIFEST)
+    if data:
+        dataset = given.get("dataset", "digits")
+        manifest = replace(
+            manifest,
+            settings=manifest.settings | {"dataset": data.fingerprint},
+            dataset=refer(None if isinstance(dataset, Dataset) else locate(dataset), folder),
+            data_dir=refer(values.path("data_dir", given["data_dir"]) if "data_dir" in given else None, folder),
+        )
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(files.writing_to(folder))
+        stored = Manifest.read(folder) if (folder / MANIFEST).exists() else None
+        if stored and _has_trials(folder):
+            files.refuse_changes(folder, stored.frozen(), manifest.frozen())
+        elif not stored or stored.frozen() != manifest.frozen():  # No work is lost if a study starts afresh.
+            (folder / journal.JOURNAL).unlink(missing_ok=True)
+        if not stored:
+            manifest.write(folder)  # First, since it marks the folder as a study.
+        plugins = keep_plugins(folder, request.plugins) or (stored.plugins if stored else [])
+        replace(manifest, plugins=plugins).write(folder)
+        space = None if request.of_generators else SearchSpace(request.space)
+        return Study(folder, known, request.optimizer, space).open(lock.pop_all())

@@ -1,0 +1,183 @@
+"""A study that can be asked and told. It owns ids, seeds and stopping."""
+
+import contextlib
+import copy
+import math
+import os
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+
+from nago import files, seeds, values
+from nago.errors import ConfigError
+from nago.optimizers import METHODS, Optimizer
+from nago.optimizers.cost_model import CostModel
+from nago.optimizers.methods import Scheduled
+from nago.study import journal
+from nago.study.candidates import Known, judge
+from nago.study.manifest import Manifest
+from nago.study.metrics import UnusableResult, plain_metrics, require_finite
+from nago.study.results import Results
+from nago.trial import Proposal, State, Trial
+
+if TYPE_CHECKING:
+    from nago.search_spaces.space import SearchSpace
+
+MAX_REJECTIONS = 200
+"""In a row. After that, the limits are taken to be out of reach."""
+_SCREENED = 50
+
+
+class Study(Results):
+    """A folder with one writer. The first `ask` or `tell` takes its lock, and `close` gives it back."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        known: Known | None = None,
+        method: type[Optimizer] | None = None,
+        space: "SearchSpace | None" = None,
+    ) -> None:
+        super().__init__(folder)
+        self._known, self._method, self._space = known, method, space
+        self._lock: contextlib.ExitStack | None = None
+
+    def open(self, lock: contextlib.ExitStack | None = None) -> Self:
+        """Become the writer, and tell the optimizer all stored events. `lock` hands over one that is already held."""
+        from nago.search_spaces.space import SearchSpace
+
+        if self._lock:
+            return self
+        with lock or contextlib.ExitStack() as stack:
+            if not lock:
+                stack.enter_context(files.writing_to(self.folder))
+                self.manifest = Manifest.read(self.folder)
+                self.manifest.load_plugins(self.folder)
+            space = self._space or (
+                SearchSpace.of_generators(self.manifest.blueprint)
+                if self.manifest.blueprint
+                else SearchSpace.from_dict(self.manifest.space["configspace"])
+            )
+            if self._method:
+                self._optimizer = self._method(space, self.budgets, self.objectives)
+            else:
+                name = values.choice("method", self.manifest.settings["method"], METHODS, "Pass your class as method.")
+                self._optimizer = Scheduled(space, self.budgets, self.objectives, METHODS[name].proposer)
+            self._costs = CostModel(space, self.manifest.limits)
+            self._journal = journal.Writer(self.folder / journal.JOURNAL)
+            self._reset([])
+            with files.intact(self.folder / journal.JOURNAL):
+                for event in self._journal.events:
+                    self._hear(event)
+            self._unfinished = [trial.id for trial in self.trials if trial.state is State.RUNNING]
+            self._started: dict[int, float] = {}
+            self._lock = stack.pop_all()
+        return self
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _hear(self, event: Trial) -> None:
+        self._note(event)
+        self._optimizer.tell(event)
+        self._costs.tell(event)
+
+    def _record(self, event: Trial) -> Trial:
+        self._journal.append(event)
+        self._hear(event)
+        return copy.deepcopy(event)
+
+    def ask(self) -> Trial:
+        """The next trial, already written down. Those that an earlier process left unfinished come first.
+
+        This knows no end: `next_trial` does.
+        """
+        trial = self._next({})
+        assert trial is not None
+        return trial
+
+    def next_trial(self) -> Trial | None:
+        """Like `ask`, but None once `trials`, `total_epochs` or `max_hours` is reached."""
+        return self._next(self.open().manifest.stop)
+
+    def _next(self, stop: dict[str, float]) -> Trial | None:
+        self.open()
+        if self._unfinished:
+            trial = copy.deepcopy(self._trials[self._unfinished.pop(0)])
+        elif len(self._trials) >= stop.get("trials", math.inf) or self.seconds >= stop.get("max_hours", math.inf) * 3600:
+            return None
+        elif admitted := self._admit(stop.get("total_epochs", math.inf) - self.epochs):
+            trial = self._record(admitted)
+        else:
+            return None
+        self._started[trial.id] = time.monotonic()
+        return trial
+
+    def _admit(self, epochs_left: float) -> Trial | None:
+        id, seed = max(self._trials, default=-1) + 1, self.manifest.settings["seed"]
+        for _ in range(MAX_REJECTIONS):
+            proposal = self._propose(seeds.derive(seed, "ask", id, len(self.rejections)))
+            if proposal.budget > epochs_left:
+                return None
+            verdict = judge(self.manifest, self._known, proposal.config, seeds.derive(seed, "trial", id))
+            trial = Trial(**copy.deepcopy(vars(proposal)), id=id, seed=verdict.seed, metrics=verdict.metrics)
+            if not verdict.reason:
+                return trial
+            self._record(replace(trial, state=State.REJECTED, error=verdict.reason))
+        lowest = "".join(
+            f" The lowest {name} seen is {min(found):.4g}."
+            for name in self.manifest.limits
+            if (found := [event.metrics[name] for event in self.rejections + self.trials if name in event.metrics])
+        )
+        raise ConfigError(
+            f"{MAX_REJECTIONS} proposals in a row were turned away, the last because: {self.rejections[-1].error}."
+            f"{lowest} Raise the --limit, or change --max-params."
+        )
+
+    def _propose(self, seed: int) -> Proposal:
+        """The first proposal that is predicted to keep the limits, or else the one that comes nearest."""
+        tried = []
+        for attempt in range(_SCREENED):
+            proposal = self._optimizer.ask(seeds.stream(seed, attempt))
+            if proposal.parent is not None or (excess := self._costs.excess(proposal.config)) <= 0:
+                return proposal
+            tried.append((excess, attempt, proposal))
+        return min(tried)[2]
+
+    def tell(
+        self, trial: Trial | int, metrics: object = None, *, error: str | None = None, cost: float | None = None
+    ) -> Trial:
+        """End a trial with its metrics, or with the `error` that it failed with. A second result is ignored.
+
+        Metrics that cannot be stored, and an objective that is missing or not finite, fail the trial.
+        `cost` is in seconds, and by default the time since the trial was handed out.
+        """
+        running = self.open().trial(trial.id if isinstance(trial, Trial) else trial)
+        if running.state is not State.RUNNING:
+            return running
+        found = running.metrics
+        if error is None:
+            try:
+                found = found | plain_metrics(metrics, self.objectives[0])
+                require_finite(found, self.objectives)
+            except UnusableResult as unusable:
+                error = str(unusable)
+        if cost is None:
+            cost = time.monotonic() - self._started.pop(running.id, time.monotonic())
+        self._unfinished = [id for id in self._unfinished if id != running.id]
+        state, error = (State.DONE, None) if error is None else (State.FAILED, str(error))
+        cost = values.number("cost", cost, 0)
+        return self._record(replace(running, state=state, metrics=found, error=error, cost=cost, finished=time.time()))
+
+
+def load_study(folder: str | os.PathLike[str]) -> Study:
+    """Open a study as it stands now, finished or not, without disturbing a search that is running."""
+    return Study(folder)
