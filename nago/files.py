@@ -137,7 +137,9 @@ def writing_to(folder: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         holder = (folder / _HOLDER).read_text() if (folder / _HOLDER).exists() else "another process"
-        raise ConfigError(f"{folder} is in use by {holder}. Wait for it, stop it, or choose another --output.") from None
+        raise ConfigError(
+            f"{folder} is in use by {holder}. Wait for it, stop it, or choose another --output."
+        ) from None
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error
     try:

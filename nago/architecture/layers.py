@@ -119,7 +119,9 @@ def plan_head(width: int, head_width: int) -> Layers:
 
 def outer_params(image_size: int, channels: int, classes: int, first: int, last: int, head_width: int) -> int:
     """The parameters outside the nodes: stem, head and classifier."""
-    return count_params(plan_stem(image_size, channels, first) + plan_head(last, head_width)) + (head_width + 1) * classes
+    return (
+        count_params(plan_stem(image_size, channels, first) + plan_head(last, head_width)) + (head_width + 1) * classes
+    )
 
 
 def stage_size(image_size: int, stage: int) -> int:

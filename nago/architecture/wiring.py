@@ -80,7 +80,9 @@ def _running_order(by_id: dict[int, Node]) -> list[Node]:
         )
         cycle = [*nx.shortest_path(graph, target, source), target]
         route = " -> ".join(map(str, cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]))
-        raise ConfigError(f"node {target}: its input {source} closes the cycle {route}. Remove an edge of it.") from None
+        raise ConfigError(
+            f"node {target}: its input {source} closes the cycle {route}. Remove an edge of it."
+        ) from None
 
 
 def checked_order(nodes: Sequence[Node], widths: Sequence[int], output: int) -> tuple[Node, ...]:

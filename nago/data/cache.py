@@ -41,7 +41,9 @@ def _locked(home: Path) -> filelock.FileLock:
     try:
         home.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(f"Cannot write the cache {home}: {error.strerror}. Set NAGO_CACHE to another folder.") from error
+        raise ConfigError(
+            f"Cannot write the cache {home}: {error.strerror}. Set NAGO_CACHE to another folder."
+        ) from error
     return filelock.FileLock(home / files.LOCK)
 
 

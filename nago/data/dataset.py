@@ -126,7 +126,9 @@ class Dataset:
 
     @property
     def info(self) -> DataInfo:
-        return DataInfo(self.image_size, self.train.images.shape[3], len(self.class_names), len(self.train), self.augment)
+        return DataInfo(
+            self.image_size, self.train.images.shape[3], len(self.class_names), len(self.train), self.augment
+        )
 
     @cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -136,7 +138,9 @@ class Dataset:
         counts = [np.bincount(images[..., channel].ravel(), minlength=256) for channel in range(images.shape[3])]
         levels = np.arange(256) / 255
         means = [np.average(levels, weights=count) for count in counts]
-        stds = [np.average((levels - mean) ** 2, weights=count) ** 0.5 for mean, count in zip(means, counts, strict=True)]
+        stds = [
+            np.average((levels - mean) ** 2, weights=count) ** 0.5 for mean, count in zip(means, counts, strict=True)
+        ]
         return tuple(round(float(mean), 5) for mean in means), tuple(round(float(std), 5) or 1.0 for std in stds)
 
     def subset(self, train_size: int | None, seed: int) -> Self:

@@ -127,6 +127,11 @@ def graph_model_names() -> list[str]:
     return list({**_MODELS, **_entry_points()})
 
 
+def plugged_in() -> list[str]:
+    """The names of the users' own models that have been loaded."""
+    return [name for name, model in _MODELS.items() if not is_built_in(model)]
+
+
 def graph_model(name: object) -> type:
     """The class of that name. An installed plug-in is imported only when it is asked for."""
     found = values.choice("graph model", name, graph_model_names(), "A model of your own needs --plugin FILE.")

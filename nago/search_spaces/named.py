@@ -55,7 +55,9 @@ def _model_ranges(model: type, level: str, stages: int, small: bool, flat: bool)
         if flat and models.is_built_in(model):
             low, high = _RNAG_NODES[small]
         elif small:
-            high = max(low, min(high, _RNAG_NODES[True][1] if flat else max(_SMALL_NODES[level], stages * (level == "top"))))
+            high = max(
+                low, min(high, _RNAG_NODES[True][1] if flat else max(_SMALL_NODES[level], stages * (level == "top")))
+            )
         spans["n"] = replace(nodes, low=min(max(low, stages), high) if level == "top" else low, high=high)
     return spans
 
@@ -122,7 +124,9 @@ class _Changes:
             values.choice(f"key of {space}", key, dict.fromkeys(self._keys), "--dry-run lists the keys of a space.")
 
 
-def make_blueprint(space: object, image_size: int, given: Mapping[str, Any], earlier: Blueprint | None = None) -> Blueprint:
+def make_blueprint(
+    space: object, image_size: int, given: Mapping[str, Any], earlier: Blueprint | None = None
+) -> Blueprint:
     """The space of that name, changed by the SPACE_KEYS in `given`.
 
     `earlier` is that of a study which resumes. Plug-ins that were installed since it began do not join it.

@@ -76,7 +76,9 @@ class SearchSpace:
 
     def __init__(self, configuration_space: CS.ConfigurationSpace) -> None:
         if not isinstance(configuration_space, CS.ConfigurationSpace) or not len(configuration_space):
-            raise ConfigError(f"space must be a name or a ConfigurationSpace with keys, not {show(configuration_space)}.")
+            raise ConfigError(
+                f"space must be a name or a ConfigurationSpace with keys, not {show(configuration_space)}."
+            )
         self.configuration_space = copy.deepcopy(configuration_space)
         self.dimensions = [Dimension.of(parameter) for parameter in self.configuration_space.values()]
 

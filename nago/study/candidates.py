@@ -20,9 +20,7 @@ DRAWS = 20
 """How many samples of one generator may be turned away in a row."""
 
 
-def generator_costs(
-    generator: Generator, samples: int = COST_SAMPLES, seed: int = 0, **shape: int
-) -> dict[str, float]:
+def generator_costs(generator: Generator, samples: int = COST_SAMPLES, seed: int = 0, **shape: int) -> dict[str, float]:
     """Each counted cost as the mean over seeded samples. `shape` is `image_size`, `channels` and `classes`."""
     counted = [count_costs(generator.sample(seeds.derive(seed, "cost", i), **shape)) for i in range(samples)]
     return {name: statistics.fmean(getattr(costs, name) for costs in counted) for name in COSTS}

@@ -39,7 +39,9 @@ def plain_metrics(result: object, objective: str) -> dict[str, Any]:
 def require_finite(metrics: Mapping[str, Any], names: Sequence[str]) -> None:
     for name in names:
         if name not in metrics:
-            raise UnusableResult(f"The result lacks {name!r}; it has {show(list(metrics))}. Return it, or set objectives.")
+            raise UnusableResult(
+                f"The result lacks {name!r}; it has {show(list(metrics))}. Return it, or set objectives."
+            )
         if not isinstance(metrics[name], int | float) or not math.isfinite(metrics[name]):
             detail = "" if metrics[name] is None else f": {show(metrics[name])}"
             raise UnusableResult(f"{name!r} is not a finite number{detail}.")

@@ -52,7 +52,9 @@ class Request:
         self.training, self.space = training, given.get("space", "hnag")
         self.of_generators = isinstance(self.space, str | Blueprint)
         if training and not self.of_generators:
-            raise ConfigError(f"space is {show(self.space)}, not a name. A ConfigurationSpace needs a function as task.")
+            raise ConfigError(
+                f"space is {show(self.space)}, not a name. A ConfigurationSpace needs a function as task."
+            )
         unused = (*(() if training else _TRAINING_KEYS), *(() if self.of_generators else SPACE_KEYS))
         if idle := [key for key in unused if key in given]:
             raise ConfigError(f"{idle[0]} has no effect with a space or a task of your own. Remove it.")

@@ -5,6 +5,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from nago.optimizers.schedules import planned_budgets
 from nago.study import journal
 from nago.study.candidates import breach, sample_within
 from nago.study.manifest import Manifest
+from nago.train.run import follow
 from nago.trial import State, Trial
 
 MAX_SAMPLES = 100_000
@@ -105,14 +107,22 @@ class Results:
     def best_generator(self) -> Generator:
         return self.generator(self.best().id)
 
-    def sample(self, n: int = 1, *, seed: int = 0, trial: int | None = None, **shape: int) -> list[Architecture]:
+    def data_source(self) -> tuple[str | Path | None, str | Path | None]:
+        """The `dataset` and `data_dir` that the study trained on. Arrays and a task of one's own have none."""
+        return follow(self.manifest.dataset, self.folder), follow(self.manifest.data_dir, self.folder)
+
+    def sample(
+        self, n: int = 1, *, seed: int = 0, trial: int | None = None, max_params: float | None = None, **shape: int
+    ) -> list[Architecture]:
         """Networks from the generator of `trial`, by default the best.
 
-        They have the study's image size, channels and classes, and keep its limits, unless `shape` gives others.
+        They have the study's size, image size, channels and classes, unless `max_params` or `shape` gives others.
+        Only with the study's own do they keep its limits.
         """
         generator = self.best_generator() if trial is None else self.generator(trial)
         own = self.manifest.settings["shape"]
-        limits = self.manifest.limits if own | shape == own else {}
+        limits = self.manifest.limits if own | shape == own and max_params is None else {}
+        generator = generator if max_params is None else replace(generator, max_params=max_params)
         indices, seed = range(values.integer("n", n, 1, MAX_SAMPLES)), values.seed(seed)
         return [sample_within(generator, own | shape, limits, sample_seeds(seed, index)) for index in indices]
 

@@ -112,7 +112,9 @@ class Study(Results):
         self.open()
         if self._unfinished:
             trial = copy.deepcopy(self._trials[self._unfinished.pop(0)])
-        elif len(self._trials) >= stop.get("trials", math.inf) or self.seconds >= stop.get("max_hours", math.inf) * 3600:
+        elif (
+            len(self._trials) >= stop.get("trials", math.inf) or self.seconds >= stop.get("max_hours", math.inf) * 3600
+        ):
             return None
         elif admitted := self._admit(stop.get("total_epochs", math.inf) - self.epochs):
             trial = self._record(admitted)

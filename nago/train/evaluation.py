@@ -45,7 +45,9 @@ def score(model: Network, split: Split, device: torch.device, dtype: torch.dtype
     with torch.no_grad(), devices.autocast(device, dtype):
         for images, labels in batches.in_order(batch_size):
             logits = model(images if model.tuned else images.contiguous())
-            totals += torch.stack([(logits.argmax(1) == labels).sum(), F.cross_entropy(logits, labels, reduction="sum")])
+            totals += torch.stack(
+                [(logits.argmax(1) == labels).sum(), F.cross_entropy(logits, labels, reduction="sum")]
+            )
     if not totals.isfinite().all():
         raise TrainingError("Training diverged: the network's outputs are not finite. Lower --learning-rate.")
     right, loss = totals.tolist()
@@ -79,4 +81,7 @@ def evaluate(
     test = held_out(data)
     test = replace(test, labels=np.array([labels[name] for name in data.class_names])[test.labels])
     with devices.prepared(where, tuned=True):
-        return score(model, test, where, devices.pick_dtype(execution, where)) | {"dataset": data.name, "split": data.split}
+        return score(model, test, where, devices.pick_dtype(execution, where)) | {
+            "dataset": data.name,
+            "split": data.split,
+        }

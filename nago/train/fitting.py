@@ -60,20 +60,12 @@ def fit(
     gets each epoch's metrics once they are stored, and `on_step` the steps done and the steps in all.
     Raises TrainingError if the run diverges or cannot fit in memory.
     """
-    settings = values.keywords("training setting", settings, RECIPE_KEYS + EXECUTION_KEYS)
-    given, execution, seed = checked_recipe(settings), Execution.among(settings), values.seed(seed)
     arch = arch if isinstance(arch, Architecture) else Architecture.load(arch)
-    device = devices.pick_device(execution.device)
-    run = None if output is None else Run(values.path("output", output))
+    seed, run = values.seed(seed), None if output is None else Run(values.path("output", output))
     if run:
         files.refuse_foreign(run.folder, MANIFEST)
-    source = None if isinstance(dataset, Dataset) else locate(dataset)
-    if isinstance(source, str):  # Before a download.
-        check_fits(arch, describe_dataset(source), source)
-    data = load_dataset(dataset, data_dir=data_dir, image_size=arch.image_size).subset(train_size, seed)
-    check_fits(arch, data.info, data.name)
-    held_out(data)
-    recipe = Recipe.suited(given, data.augment, data.image_size, len(data.train))
+    data, recipe, execution = prepare(arch, dataset, data_dir, train_size, seed, **settings)
+    device, source = devices.pick_device(execution.device), None if isinstance(dataset, Dataset) else locate(dataset)
     manifest = {
         "settings": asdict(recipe) | {"seed": seed, "dataset": data.fingerprint, "train_size": len(data.train)},
         "class_names": data.class_names,
@@ -90,12 +82,16 @@ def fit(
                 return Result(model, stored["result"], stored["history"], run.folder)
         try:
             with devices.prepared(device, execution.tuned):
-                checkpoint, how = _train(Loop(arch, data, recipe, execution, device, seed), recipe, run, on_epoch, on_step)
+                checkpoint, how = _train(
+                    Loop(arch, data, recipe, execution, device, seed), recipe, run, on_epoch, on_step
+                )
                 model = weights.trained_model(arch, checkpoint["model"], manifest, execution.tuned)
                 metrics = score(model, held_out(data), device, devices.pick_dtype(execution, device))
         except (RuntimeError, MemoryError) as error:
             if devices.is_out_of_memory(error):
-                raise TrainingError(f"Out of memory on {devices.device_name(device)}. Use a smaller network.") from error
+                raise TrainingError(
+                    f"Out of memory on {devices.device_name(device)}. Use a smaller network."
+                ) from error
             raise
         history = checkpoint["history"]
         metrics |= {
@@ -113,6 +109,26 @@ def fit(
             weights.save_weights(run, checkpoint["model"])
             run.write_metrics(history, metrics)
     return Result(model.cpu(), metrics, history, run.folder if run else None)
+
+
+def prepare(
+    arch: Architecture,
+    dataset: Source | Dataset = "digits",
+    data_dir: Source | None = None,
+    train_size: int | None = None,
+    seed: int = 0,
+    **settings: Any,
+) -> tuple[Dataset, Recipe, Execution]:
+    """Load the data and check all that `fit` would be given, the quick checks first."""
+    settings = values.keywords("training setting", settings, RECIPE_KEYS + EXECUTION_KEYS)
+    given, execution = checked_recipe(settings), Execution.among(settings)
+    devices.pick_device(execution.device)
+    if not isinstance(dataset, Dataset) and isinstance(name := locate(dataset), str):  # Before a download.
+        check_fits(arch, describe_dataset(name), name)
+    data = load_dataset(dataset, data_dir=data_dir, image_size=arch.image_size).subset(train_size, seed)
+    check_fits(arch, data.info, data.name)
+    held_out(data)
+    return data, Recipe.suited(given, data.augment, data.image_size, len(data.train)), execution
 
 
 def _train(
@@ -139,4 +155,8 @@ def _train(
         if on_epoch:
             on_epoch(dict(metrics))
     precision = str(loop.dtype).removeprefix("torch.")
-    return loop.checkpoint, {"precision": precision, "compiled": loop.model.is_compiled(), "cuda_graph": loop.is_replayed}
+    return loop.checkpoint, {
+        "precision": precision,
+        "compiled": loop.model.is_compiled(),
+        "cuda_graph": loop.is_replayed,
+    }

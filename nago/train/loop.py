@@ -60,7 +60,9 @@ class Loop:
 
     def epoch(self, on_step: Callable[[int], None]) -> dict[str, Any]:
         """Run the next epoch. If a batch does not fit, start that epoch again with the batch in twice the parts."""
-        while self._run is None and self._device.type == "cpu" and self._needed / self._step.splits > free_host_memory():
+        while (
+            self._run is None and self._device.type == "cpu" and self._needed / self._step.splits > free_host_memory()
+        ):
             self._split_further()
         while True:
             try:
@@ -87,7 +89,9 @@ class Loop:
         if self._step.splits >= most:
             raise TrainingError("Out of memory, even for two images at once. Use --low-memory or a smaller network.")
         self._step.splits = min(2 * self._step.splits, most)
-        log.warning("A batch of %d does not fit in memory. Running it in %d parts.", self._recipe.batch_size, self._step.splits)
+        log.warning(
+            "A batch of %d does not fit in memory. Running it in %d parts.", self._recipe.batch_size, self._step.splits
+        )
 
     def _try_epoch(self, epoch: int, on_step: Callable[[int], None]) -> dict[str, Any]:
         recipe, step, started = self._recipe, self._step, time.perf_counter()

@@ -68,7 +68,9 @@ class Run:
             return {"history": list(stored["history"]), "result": stored["result"] and dict(stored["result"])}
 
     def write_metrics(self, history: list[dict[str, Any]], result: Mapping[str, Any] | None = None) -> None:
-        files.write_json(self.folder / METRICS, files.stamp("metrics", VERSION) | {"result": result, "history": history})
+        files.write_json(
+            self.folder / METRICS, files.stamp("metrics", VERSION) | {"result": result, "history": history}
+        )
 
     def drop_weights(self) -> None:
         for name in CHECKPOINT, WEIGHTS:

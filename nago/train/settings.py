@@ -71,7 +71,9 @@ class Recipe:
         }
         recipe = cls(**defaults | chosen)
         if recipe.warmup_epochs >= epochs:
-            raise ConfigError(f"warmup_epochs is {recipe.warmup_epochs:g}, which leaves none of {epochs} epochs. Lower it.")
+            raise ConfigError(
+                f"warmup_epochs is {recipe.warmup_epochs:g}, which leaves none of {epochs} epochs. Lower it."
+            )
         return recipe
 
     def rate_at(self, step: int, steps_per_epoch: int) -> float:

@@ -1,0 +1,40 @@
+"""What the experiments share."""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+HERE = Path(__file__).parent
+NAGO = [sys.executable, "-m", "nago"]
+
+
+def nago_json(*words: object) -> Any:
+    """Run a `nago` command, and return what it prints with --json."""
+    return json.loads(subprocess.run([*NAGO, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    return {"mean": statistics.fmean(values), "std": statistics.stdev(values), "count": len(values)}
+
+
+def record(name: str, result: Mapping[str, Any]) -> None:
+    """Print a result, and keep it in results/ with what it was measured on."""
+    machine = {
+        "cpu": torch.backends.cpu.get_cpu_capability(),
+        "bfloat16_units": torch.cpu._is_avx512_bf16_supported(),
+        "cores": psutil.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "torch": torch.__version__,
+    }
+    rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.4g}"))
+    text = json.dumps({"machine": machine} | rounded, indent=2)
+    (HERE / "results" / f"{name}.json").write_text(text + "\n")
+    print(text)

@@ -1,0 +1,82 @@
+from .architecture import Architecture, Costs, Node, count_costs, stage_costs
+from .architecture.drawing import draw
+from .benchmark import bench
+from .data import Dataset, Split, describe_dataset, load_dataset
+from .errors import ConfigError, NagoError, PluginError, SearchError, TrainingError
+from .generators import (
+    BA,
+    BENCHMARK_GENERATORS,
+    ER,
+    WS,
+    Chain,
+    Complete,
+    Generator,
+    GraphModel,
+    check_graph_model,
+    load_plugin,
+    register_graph_model,
+    tunable,
+)
+from .models import create_model
+from .optimizers import Optimizer
+from .search_spaces.space import SearchSpace
+from .study import Study, create_study, load_study, plan_search, resume, search
+from .study.candidates import generator_costs
+from .train.evaluation import evaluate
+from .train.fitting import Result, fit
+from .train.latency import measure_latency
+from .train.settings import Execution, Recipe
+from .train.weights import load_model
+from .trial import Proposal, State, Trial
+
+__version__: str
+__all__ = [
+    "BA",
+    "BENCHMARK_GENERATORS",
+    "ER",
+    "WS",
+    "Architecture",
+    "Chain",
+    "Complete",
+    "ConfigError",
+    "Costs",
+    "Dataset",
+    "Execution",
+    "Generator",
+    "GraphModel",
+    "NagoError",
+    "Node",
+    "Optimizer",
+    "PluginError",
+    "Proposal",
+    "Recipe",
+    "Result",
+    "SearchError",
+    "SearchSpace",
+    "Split",
+    "State",
+    "Study",
+    "TrainingError",
+    "Trial",
+    "bench",
+    "check_graph_model",
+    "count_costs",
+    "create_model",
+    "create_study",
+    "describe_dataset",
+    "draw",
+    "evaluate",
+    "fit",
+    "generator_costs",
+    "load_dataset",
+    "load_model",
+    "load_plugin",
+    "load_study",
+    "measure_latency",
+    "plan_search",
+    "register_graph_model",
+    "resume",
+    "search",
+    "stage_costs",
+    "tunable",
+]

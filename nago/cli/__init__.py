@@ -1,0 +1,45 @@
+"""The `nago` command. It parses, calls the API and prints; the work is imported only once a command runs."""
+
+from typing import Annotated
+
+import typer
+
+import nago
+from nago.cli import flags, inspecting, listing, sampling, searching, training
+from nago.cli.command import command
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"nago {nago.__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _about(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    """Search a generator of neural networks, then sample and train networks from it.
+
+    Start with: nago search --dataset digits --space hnag-small --max-epochs 4 --trials 12
+    """
+
+
+app.command("search")(
+    command(searching.search, flags.DATA, flags.SEARCH, flags.GENERATOR, flags.RECIPE, flags.EXECUTION)
+)
+app.command("status")(command(searching.status))
+app.command("sample")(command(sampling.sample, flags.SHAPE, flags.GENERATOR))
+app.command("train")(command(training.train, flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION))
+app.command("eval")(command(training.evaluate, flags.EVAL))
+app.command("info")(command(inspecting.info))
+app.command("draw")(command(inspecting.draw))
+app.command("bench")(command(training.bench, flags.BENCH))
+app.command("list")(command(listing.listing))
+app.command("check-plugin")(command(listing.check_plugin))
+
+
+def main() -> None:
+    app(prog_name="nago")

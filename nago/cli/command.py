@@ -1,0 +1,85 @@
+"""What every command shares: its flags, `--json`, and how it ends."""
+
+import contextlib
+import functools
+import inspect
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+from rich.console import RenderableType
+
+from nago.cli import console
+from nago.cli.flags import Flag
+from nago.errors import ConfigError, NagoError
+
+
+@dataclass(frozen=True)
+class Report:
+    """A command's result, as JSON and for people, and the command to run next."""
+
+    data: object
+    shown: Sequence[RenderableType]
+    next: str
+
+
+def _parameter(name: str, kind: Any, option: Any, default: object = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+
+
+def _option(flag: Flag) -> inspect.Parameter:
+    name = flag.key.replace("_", "-")
+    if flag.value is None:
+        return _parameter(flag.key, bool | None, typer.Option(f"--{name}/--no-{name}", help=flag.help))
+    text = f"{flag.help} May be repeated." if flag.repeats else flag.help
+    kind = list[str] | None if flag.repeats else str | None
+    return _parameter(flag.key, kind, typer.Option(f"--{name}", metavar=flag.value, help=text))
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.say(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+
+
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    """Keep standard output for the result, and turn the errors that are meant for users into a message and a status."""
+    log, handler = logging.getLogger("nago"), _Handler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (NagoError, OSError) as error:
+        console.say(f"Error: {error}")
+        raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
+    except KeyboardInterrupt:
+        console.say("Stopped. Run the same command again to go on.")
+        raise typer.Exit(130) from None
+    finally:
+        log.removeHandler(handler)
+
+
+def command(function: Callable[..., Report], *groups: Sequence[Flag]) -> Callable[..., None]:
+    """`function` as a command for Typer. The flags of `groups` that are given reach it as its `**settings`."""
+
+    @functools.wraps(function)
+    def run(as_json: bool, **given: Any) -> None:
+        with _running():
+            report = function(**{key: value for key, value in given.items() if value not in (None, [])})
+        if as_json:
+            print(json.dumps(report.data, indent=2))
+        else:
+            console.show(report.shown)
+        print(f"Next: {report.next}", file=sys.stderr if as_json else sys.stdout)
+
+    own = [spec for spec in inspect.signature(function).parameters.values() if spec.kind is not spec.VAR_KEYWORD]
+    as_json = _parameter("as_json", bool, typer.Option("--json", help="Print the result as one JSON value."), False)
+    parameters = [*own, *(_option(flag) for group in groups for flag in group), as_json]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {spec.name: spec.annotation for spec in parameters}
+    return run

@@ -1,0 +1,71 @@
+"""Print for people. Users' text is never read as markup, and is quoted in commands."""
+
+import datetime
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column, Table
+
+_LOG_WIDTH = 200
+_errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def say(text: str) -> None:
+    """A line of progress, on standard error and above any bars."""
+    _errors.print(text, soft_wrap=True)
+
+
+def show(parts: Iterable[RenderableType]) -> None:
+    out = Console(markup=False, emoji=False, highlight=False)
+    if not out.is_terminal:
+        out.width = _LOG_WIDTH
+    for part in parts:
+        out.print(part, soft_wrap=isinstance(part, str))
+
+
+def bars() -> Progress:
+    """Progress bars, each with a `note` beside it. A log file gets none."""
+    return Progress(
+        *(TextColumn("{task.description}", markup=False), BarColumn(20), TaskProgressColumn()),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=_errors,
+        transient=True,
+        refresh_per_second=2,
+        disable=not _errors.is_terminal,
+    )
+
+
+def text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{key}={text(entry)}" for key, entry in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(text, value))
+    if type(value) is int or (isinstance(value, float) and abs(value) >= 1000):
+        return f"{value:,.0f}"
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def duration(seconds: float | None) -> str:
+    return "unknown" if seconds is None else str(datetime.timedelta(seconds=round(min(seconds, 1e12))))
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    """A column for each key of the first row."""
+    columns = [
+        Column(name, justify="right" if isinstance(value, int | float) else "left", overflow="fold")
+        for name, value in rows[0].items()
+    ]
+    result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        result.add_row(*(text(row.get(name)) for name in rows[0]))
+    return result
+
+
+def call(*words: object, **options: object) -> str:
+    """A `nago` command that can be pasted into a shell. Options that are None are left out."""
+    flags = [(f"--{key.replace('_', '-')}", str(value)) for key, value in options.items() if value is not None]
+    return shlex.join(["nago", *map(str, words), *(word for flag in flags for word in flag)])

@@ -1,0 +1,99 @@
+"""The flags that stand for settings of the API. Their values stay text, since the API reads and checks them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Flag:
+    """`value` names what follows the flag. Without one, it is a switch that also has a `--no-` form."""
+
+    key: str
+    value: str | None
+    help: str
+    repeats: bool = False
+
+
+_DATASET = Flag("dataset", "NAME|FOLDER", "digits (the default), cifar10, cifar100, or a folder of images.")
+_DATA_DIR = Flag("data_dir", "DIR", "Where CIFAR lies, or is downloaded to. Default: the cache.")
+_IMAGE_SIZE = Flag("image_size", "N", "The side of the images in pixels. Default: to suit the data.")
+_SEED = Flag("seed", "N", "Fixes all chance. Default: 0.")
+_BATCH_SIZE = Flag("batch_size", "N", "Images a step. Default: 96.")
+_DEVICE = Flag("device", "NAME", "auto (the default), cpu, cuda or cuda:N.")
+_PRECISION = Flag("precision", "NAME", "auto (the default), float32, bfloat16 or float16.")
+
+DATA = (_DATASET, _DATA_DIR, Flag("train_size", "N", "Train on a stratified subset of N images."), _SEED)
+SHAPE = (
+    Flag("dataset", "NAME|FOLDER", "Suit the networks to this data set. Default: the study's, or else CIFAR-10."),
+    *(_DATA_DIR, _IMAGE_SIZE),
+    Flag("channels", "N", "The channels of the images."),
+    Flag("classes", "N", "The number of classes."),
+    _SEED,
+)
+SEARCH = (
+    Flag("output", "DIR", "The study's folder. Default: runs/search."),
+    _IMAGE_SIZE,
+    Flag("val_size", "N", "Training images set aside to score trials on. Default: a fifth, at most 5,000."),
+    Flag("space", "NAME", "What to search; see nago list spaces. Default: hnag."),
+    Flag("stages", "N", "The number of stages. Default: 3."),
+    Flag("pin", "KEY=VALUE", "Fix a key of the space, such as mid_n=1.", repeats=True),
+    Flag("range", "KEY=LOW..HIGH", "Change a key's range, such as top_n=3..6.", repeats=True),
+    Flag("method", "NAME", "See nago list methods. Default: bohb."),
+    Flag("objective", "NAME", "What to minimise. Default: val_error.", repeats=True),
+    Flag("limit", "COST=N", "Turn away networks over a counted cost, such as flops=1e9.", repeats=True),
+    Flag("min_epochs", "N", "The smallest budget. Default: a quarter of the largest."),
+    Flag("max_epochs", "N", "The largest budget. Default: 120."),
+    Flag("eta", "X", "The factor between budgets. Default: 2."),
+    Flag("budgets", "N,N,...", "The budgets in epochs, in place of the three flags above."),
+    Flag("trials", "N", "Stop after N trainings, promotions included. Default: 100."),
+    Flag("total_epochs", "N", "Stop before the budgets add up to more than N."),
+    Flag("max_hours", "X", "Start no trial once all trials have taken this long."),
+    Flag("engine", "NAME", "Where trials run: inline."),
+    Flag("keep_checkpoints", None, "Keep the weights of finished trials. Default: no."),
+)
+GENERATOR = (
+    Flag("top", "MODEL", "The graph of cells, such as ws:n=8,k=5,p=0.6; see nago list graphs."),
+    Flag("mid", "MODEL", "The graph of blocks in a cell, or none."),
+    Flag("bottom", "MODEL", "The graph of operations in a block, or none."),
+    Flag("max_params", "N", "The most parameters, such as 4e6 or 4M."),
+    Flag("stage_ratios", "X,X,...", "Each stage's share of the cells. Default: 1,1,1."),
+    Flag("channel_ratios", "X,X,...", "The stages' relative widths. Default: 1,2,4."),
+    Flag("ops", "ODDS", "Operations, such as conv3x3=3,pool3x3=1. Default: conv3x3."),
+    Flag("separable", "X", "The chance that a convolution is depthwise-separable. Default: 0."),
+    *(
+        Flag(f"{level}_merge", "ODDS", f"sum (the default), concat or attention at the {level} level, or their odds.")
+        for level in ("top", "mid", "bottom")
+    ),
+    Flag("downsample", "NAME", "Between stages: pool (the default) or conv."),
+    Flag("plugin", "FILE|MODULE", "Load graph models of your own.", repeats=True),
+)
+TRAIN = (Flag("epochs", "N", "Default: 600, and 20 for digits."),)
+RECIPE = (
+    _BATCH_SIZE,
+    Flag("learning_rate", "X", "The peak rate. This and the next eight default to suit the data and the run's length."),
+    Flag("warmup_epochs", "X", "The length of the linear warm-up."),
+    Flag("momentum", "X", "SGD's momentum."),
+    Flag("weight_decay", "X", "SGD's weight decay."),
+    Flag("grad_clip", "X", "The largest norm of the gradient; 0 turns clipping off."),
+    Flag("augment", "NAME", "none, flip, crop or photo."),
+    Flag("cutout", "N", "The side of the square that is cut out, in pixels."),
+    Flag("drop_path", "X", "The rate that DropPath rises to."),
+    Flag("aux_weight", "X", "The weight of the auxiliary tower's loss."),
+)
+EXECUTION = (
+    *(_DEVICE, _PRECISION),
+    Flag("tuned", None, "--no-tuned runs the plain float32 reference."),
+    Flag("compile", None, "Compile the fused steps. Default: where the run repays it."),
+    Flag("low_memory", None, "Compute activations again in place of keeping them."),
+)
+EVAL = (
+    Flag("dataset", "NAME|FOLDER", "The data set to score on. Default: the one that the run trained on."),
+    *(_DATA_DIR, _DEVICE, _PRECISION),
+)
+BENCH = (
+    Flag("generator", "NAME", "paper, median or large. Default: all three.", repeats=True),
+    Flag("path", "NAME", "plain, uncompiled, tuned, low_memory or convolutions. Default: all.", repeats=True),
+    Flag("batch_size", "N", "Default: 32 on a CPU, 96 on a GPU."),
+    Flag("steps", "N", "The steps to time. Default: 3 on a CPU, 20 on a GPU."),
+    Flag("max_params", "N", "Default: 4M."),
+    *(_DEVICE, _PRECISION),
+)

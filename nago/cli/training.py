@@ -1,0 +1,155 @@
+"""nago train, nago eval and nago bench."""
+
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import nago
+from nago import files, values
+from nago.cli import console
+from nago.cli.command import Report
+from nago.cli.sampling import Trial, trial_id
+from nago.errors import ConfigError, TrainingError
+
+if TYPE_CHECKING:
+    from nago.architecture import Architecture
+
+SUMMARY, SUMMARY_VERSION = "summary.json", 1
+
+
+def train(
+    sources: Annotated[list[str], typer.Argument(help="Architecture files, a folder of them, or a study.")],
+    n: Annotated[
+        str | None, typer.Option("-n", "--n", metavar="N", help="How many samples of a study. Default: 1.")
+    ] = None,
+    trial: Trial = None,
+    output: Annotated[
+        str, typer.Option(metavar="DIR", help="The run's folder, or the parent of several.")
+    ] = "runs/final",
+    **settings: Any,
+) -> Report:
+    """Train networks and score them on the test split. The same command again resumes."""
+    from nago.study.manifest import MANIFEST
+
+    paths, folder = [values.path("architecture", source) for source in sources], values.path("output", output)
+    seed = values.seed(settings.pop("seed", 0))
+    if len(paths) == 1 and (paths[0] / MANIFEST).is_file():
+        study = nago.load_study(paths[0])
+        shape = nago.describe_dataset(settings["dataset"]).shape if "dataset" in settings else {}
+        if all(shape.get(key) == study.manifest.settings["shape"][key] for key in ("channels", "classes")):
+            shape = {}  # The study's own image size holds.
+        drawn = study.sample(values.integer("n", n or 1), seed=seed, trial=trial_id(trial), **shape)
+        archs = {f"sample-{seed + index}": arch for index, arch in enumerate(drawn)}
+        dataset, data_dir = study.data_source()
+        if dataset is None and "dataset" not in settings:
+            raise ConfigError(f"{study.folder} does not name a data set. Give --dataset.")
+        settings = {"dataset": dataset, "data_dir": data_dir} | settings
+    elif n or trial:
+        raise ConfigError("-n and --trial choose samples of a study. Leave them out, or give one study.")
+    else:
+        archs = _load(paths)
+    if len(archs) > 1:
+        return _train_several(archs, folder, seed, settings)
+    metrics = _fit(*archs.values(), folder, seed, settings)
+    return Report(metrics, [_score(metrics), f"The run is in {folder}."], console.call("eval", folder))
+
+
+def _load(paths: list[Path]) -> dict[str, "Architecture"]:
+    """The networks, each under a name for its run."""
+    from nago.train.run import ARCHITECTURE
+
+    found: list[Path] = []
+    for path in paths:
+        inside = sorted(path.glob(ARCHITECTURE)) or sorted(path.glob("[!.]*.json"))
+        if path.is_dir() and not inside:
+            raise ConfigError(f"{path} is neither a study nor a folder of .json architectures. Run nago sample first.")
+        found += inside or [path]
+    names = Counter(path.stem for path in found)
+    return {
+        path.stem if max(names.values()) == 1 else f"{index}-{path.stem}": nago.Architecture.load(path)
+        for index, path in enumerate(found)
+    }
+
+
+def _train_several(archs: dict[str, "Architecture"], folder: Path, seed: int, settings: dict[str, Any]) -> Report:
+    from nago.train.fitting import prepare
+
+    files.refuse_foreign(folder, SUMMARY)
+    for arch in {(arch.image_size, arch.channels, arch.classes): arch for arch in archs.values()}.values():
+        prepare(arch, **settings)
+    runs: list[dict[str, Any]] = []
+    failed: dict[str, str] = {}
+    with files.writing_to(folder):
+        if not (folder / SUMMARY).exists():
+            files.write_json(folder / SUMMARY, files.stamp("summary", SUMMARY_VERSION) | {"count": 0})
+        for index, (name, arch) in enumerate(archs.items()):
+            console.say(f"Training {name}, {index + 1} of {len(archs)}.")
+            try:
+                runs.append(_fit(arch, folder / name, seed + index, settings))
+            except TrainingError as error:
+                console.say(failed.setdefault(name, f"{name} failed: {error}"))
+        if not runs:
+            raise TrainingError(f"All {len(archs)} runs failed.")
+        accuracies = [run["test_accuracy"] for run in runs]
+        mean, spread = statistics.fmean(accuracies), statistics.stdev(accuracies) if len(runs) > 1 else None
+        summary = {"test_accuracy": mean, "test_accuracy_std": spread, "count": len(runs)}
+        summary |= {"test_images": runs[0]["test_images"], "runs": runs, "failed": failed}
+        files.write_json(folder / SUMMARY, files.stamp("summary", SUMMARY_VERSION) | summary | {"runs": list(archs)})
+    rows = [{key: run[key] for key in ("output", "test_accuracy", "train_seconds")} for run in runs]
+    deviation = "" if spread is None else f" ± {spread:.2%}"
+    line = f"Test accuracy {mean:.2%}{deviation} (mean and standard deviation of {len(runs)} runs)."
+    return Report(summary, [console.table(rows), *failed.values(), line], console.call("eval", runs[0]["output"]))
+
+
+def _fit(arch: "Architecture", folder: Path, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
+    first: dict[str, float] = {}
+    with console.bars() as bars:
+        bar = bars.add_task("train", total=None, note="")
+
+        def on_step(done: int, total: int) -> None:
+            now = time.monotonic()
+            steps, seconds = done - first.setdefault("done", done), now - first.setdefault("time", now)
+            left = console.duration((total - done) * seconds / steps if steps > 0 else None)
+            bars.update(bar, completed=done, total=total, note=f"time left {left}")
+
+        def on_epoch(epoch: dict[str, Any]) -> None:
+            console.say(
+                f"Epoch {epoch['epoch']}: loss {epoch['train_loss']:.4f}, training accuracy {epoch['train_accuracy']:.2%}, "
+                f"{epoch['images_per_second']:,.0f} images/s, {bars.tasks[0].fields['note']}"
+            )
+
+        result = nago.fit(arch, seed=seed, output=folder, on_step=on_step, on_epoch=on_epoch, **settings)
+    return result.metrics | {"output": str(folder)}
+
+
+def _score(metrics: dict[str, Any]) -> str:
+    return (
+        f"Test accuracy {metrics['test_accuracy']:.2%} on {metrics['test_images']:,} images of {metrics['dataset']} "
+        f"(split: {metrics['split']})."
+    )
+
+
+def evaluate(run: Annotated[str, typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
+    """Score a trained run on a test split."""
+    metrics = nago.evaluate(run, **settings)
+    return Report(metrics, [_score(metrics)], console.call("info", run, "--latency"))
+
+
+def bench(**settings: Any) -> Report:
+    """Time training on this device: plain, tuned, and the convolutions alone as the practical limit."""
+
+    def on_row(row: dict[str, Any]) -> None:
+        console.say(f"{row['generator']}, {row['path']}: {row['images_per_second']:.1f} images/s")
+
+    generators, paths = settings.pop("generator", None), settings.pop("path", None)
+    result = nago.bench(generators, paths, on_row=on_row, **settings)
+    headings = {"images_per_second": "images/s", "peak_memory": "peak MiB", "setup_seconds": "set-up s"}
+    rows = [{headings.get(key, key): value for key, value in row.items()} for row in result["rows"]]
+    heading = f"{result['device']}, torch {result['torch']}, batch {result['batch_size']}"
+    ratios = ", ".join(f"{name} {ratio:.2f}" for name, ratio in result["speedups"].items())
+    means = f"Times the plain speed, as geometric means: {ratios}." if ratios else ""
+    return Report(result, [heading, console.table(rows), means], console.call("search", "--dry-run", dataset="cifar10"))
