@@ -118,7 +118,8 @@ def pairs(name: str, value: object) -> dict[str, Any]:
     # A comma separates two entries only where a `key=` follows it, so that a value may be a list.
     for entry in re.split(r",(?=[^,=]*=)", value) if isinstance(value, str) else items(value):
         if isinstance(entry, str) and entry.count("=") == 1:
-            found = dict([tuple(part.strip() for part in entry.split("="))])
+            key, _, text = entry.partition("=")
+            found: dict[str, Any] = {key.strip(): text.strip()}
         elif isinstance(entry, tuple) and len(entry) == 2:
             found = {str(entry[0]): entry[1]}
         elif isinstance(entry, Mapping) or (isinstance(entry, str) and "=" in entry and entry != value):

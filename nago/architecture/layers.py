@@ -126,4 +126,4 @@ def outer_params(image_size: int, channels: int, classes: int, first: int, last:
 
 def stage_size(image_size: int, stage: int) -> int:
     """The side of a stage's feature maps, in pixels."""
-    return -(-image_size // (2**stage * (1 if image_size < LARGE_IMAGE else 4)))
+    return -(-image_size // ((1 if image_size < LARGE_IMAGE else 4) << stage))

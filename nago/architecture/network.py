@@ -126,7 +126,8 @@ class Architecture:
             for index, entry in enumerate(body["nodes"]):
                 named = isinstance(entry, dict) and "id" in entry
                 _check_keys(Node, entry, f"node {show(entry['id'])}: " if named else f"nodes[{index}]: ")
-            return cls(**body | {"nodes": tuple(Node(**entry) for entry in body["nodes"])})
+            body["nodes"] = tuple(Node(**entry) for entry in body["nodes"])
+            return cls(**body)
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from None
 

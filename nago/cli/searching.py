@@ -29,7 +29,8 @@ def search(
     **flags: Any,
 ) -> Report:
     """Search for a good generator. The same command again resumes. Flags override the YAML file."""
-    settings = {"output": "runs/search"} | _settings(config, flags)
+    settings = _settings(config, flags)
+    settings.setdefault("output", "runs/search")
     if dry_run:
         plan = nago.plan_search(**settings)
         rows = [{"setting": key, "value": value} for key, value in plan.items() if key != "ranges" and value]

@@ -54,7 +54,7 @@ def train(
         archs = _load(paths)
     if len(archs) > 1:
         return _train_several(archs, folder, seed, settings)
-    metrics = _fit(*archs.values(), folder, seed, settings)
+    metrics = _fit(archs.popitem()[1], folder, seed, settings)
     return Report(metrics, [_score(metrics), f"The run is in {folder}."], console.call("eval", folder))
 
 
@@ -118,7 +118,7 @@ def _fit(arch: "Architecture", folder: Path, seed: int, settings: dict[str, Any]
 
         def on_epoch(epoch: dict[str, Any]) -> None:
             console.say(
-                f"Epoch {epoch['epoch']}: loss {epoch['train_loss']:.4f}, training accuracy {epoch['train_accuracy']:.2%}, "
+                f"Epoch {epoch['epoch']}: loss {epoch['train_loss']:.4f}, accuracy {epoch['train_accuracy']:.2%}, "
                 f"{epoch['images_per_second']:,.0f} images/s, {bars.tasks[0].fields['note']}"
             )
 

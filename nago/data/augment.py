@@ -27,7 +27,7 @@ def cut_out(x: Tensor, length: int, generator: torch.Generator) -> Tensor:
     starts = torch.randint(x.shape[1], (2, len(x), 1), generator=generator, device=x.device) - length // 2
     offsets = torch.arange(x.shape[1], device=x.device) - starts
     rows, columns = (offsets >= 0) & (offsets < length)
-    return x * ~(rows[:, :, None] & columns[:, None, :])[..., None]
+    return x.masked_fill((rows[:, :, None] & columns[:, None, :])[..., None], 0)
 
 
 def resized_crop(x: Tensor, size: int, generator: torch.Generator) -> Tensor:

@@ -120,7 +120,7 @@ class Dataset:
         )
 
     def _hash(self) -> str:
-        digest = hashlib.sha256(np.ascontiguousarray(self.train.images))
+        digest = hashlib.sha256(np.ascontiguousarray(self.train.images).data)
         digest.update(self.train.labels.tobytes() + self.train.rows.tobytes())
         return digest.hexdigest()[:16]
 

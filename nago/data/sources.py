@@ -13,7 +13,7 @@ from nago import files, values
 from nago.architecture.nodes import MAX_IMAGE_SIZE
 from nago.data import cache, folder
 from nago.data.dataset import DataInfo, Dataset, Split, stored_size, usual_augment
-from nago.data.images import square
+from nago.data.images import SUFFIXES, square
 from nago.errors import ConfigError, show, unknown
 
 Source = str | os.PathLike[str]
@@ -28,7 +28,7 @@ _HELD_OUT = "80/20 of each class"
 def locate(dataset: object) -> str | Path:
     """A built-in name, or an existing folder. Text that could be either is refused."""
     path, name = values.path("dataset", dataset), values.find(dataset, BUILT_IN)
-    if name and path.is_dir() and any(file.suffix.lower() in folder.SUFFIXES for file in _samples(path)):
+    if name and path.is_dir() and any(file.suffix.lower() in SUFFIXES for file in _samples(path)):
         raise ConfigError(
             f"{dataset} is both a built-in data set and a folder of images here. Write ./{dataset} for the folder, "
             "or run from another folder for the built-in one."

@@ -153,7 +153,7 @@ def split_spec(level: str, spec: object) -> tuple[type, dict[str, Any]]:
     if isinstance(spec, type):
         return graph_model(name_of(spec)), {}
     if dataclasses.is_dataclass(spec):
-        return graph_model(name_of(type(spec))), dataclasses.asdict(spec)
+        return graph_model(name_of(type(spec))), dataclasses.asdict(spec)  # type: ignore[arg-type]
     if isinstance(spec, Mapping) and "model" in spec:
         name, given = spec["model"], {key: value for key, value in spec.items() if key != "model"}
     elif isinstance(spec, str):
@@ -200,7 +200,7 @@ def build_model(model: type, given: Mapping[str, Any]) -> GraphModel:
 
 def describe_model(model: GraphModel) -> dict[str, Any]:
     """The JSON form that `split_spec` reads. A field that JSON cannot hold is noted as text."""
-    given = dataclasses.fields(model) if dataclasses.is_dataclass(model) else ()
+    given: Sequence[Any] = dataclasses.fields(model) if dataclasses.is_dataclass(model) else []
     entries = {spec.name: getattr(model, spec.name) for spec in given if spec.init}
     return {"model": name_of(type(model))} | {key: _plain(value) for key, value in entries.items()}
 

@@ -55,6 +55,20 @@ class _Mix(torch.autograd.Function):
         return None, None, None, d_weights, *grads
 
 
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, kernels: Any) -> Any:
+        ctx.kernels = kernels
+        ctx.save_for_backward(x, weight)
+        return kernels.convolve(x, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return *ctx.kernels.convolve_backward(_dense(grad, x.dtype), x, weight), None
+
+
 class Pending:
     """A weighted sum of maps, each with an affine or None, that has not been computed yet."""
 
@@ -101,6 +115,8 @@ class Fused:
             if _fusable(layer) and x.numel() > x.shape[1] == layer.num_features:
                 z = _dense(x, self._dtype)
                 value = Pending([_Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)])
+            elif x.dtype == self._dtype and self._kernels.convolves(layer, x):
+                value = self.wrap(_Convolve.apply(_dense(x, self._dtype), layer.weight, self._kernels))
             else:
                 value = self.wrap(layer(x))
         return value

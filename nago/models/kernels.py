@@ -8,7 +8,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _maps(rows: Tensor, like: Tensor) -> Tensor:
-    return rows.to(like.dtype).unflatten(2, (like.shape[3], like.shape[1])).permute(0, 3, 1, 2)
+    return torch.unflatten(rows.to(like.dtype), 2, (like.shape[3], like.shape[1])).permute(0, 3, 1, 2)
 
 
 def _per_channel(rows: Tensor, channels: int) -> Tensor:
@@ -25,6 +25,10 @@ def _per_channel(rows: Tensor, channels: int) -> Tensor:
 
 
 class Kernels:
+    def convolves(self, layer: nn.Module, x: Tensor) -> bool:
+        """Whether these kernels have a `convolve` that does the work of `layer` on `x`, and faster."""
+        return False
+
     def normalize(
         self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float
     ) -> Tensor:

@@ -194,10 +194,11 @@ void mix_backward(const Shape& s, const Terms& terms, const T* grad, const T* re
   std::vector<double> dots(l.count * terms.count);
 #pragma omp parallel num_threads(l.threads)
   {
-    std::vector<float> local(l.row);
+    // Each input's products add up along a whole row, since one running sum would stall the vector units.
+    std::vector<float> local((1 + terms.count) * l.row);
     float* g = local.data();
 #pragma omp for schedule(static)
-    for (i64 piece = 0; piece < l.count; ++piece)
+    for (i64 piece = 0; piece < l.count; ++piece) {
       l.rows(piece, [&](i64 at, i64 n) {
         const T* gate = rectified ? rectified : grad;
         const float floor = rectified ? 0.f : -INFINITY;
@@ -214,12 +215,18 @@ void mix_backward(const Shape& s, const Terms& terms, const T* grad, const T* re
           if (!d_weights) continue;
           const T* x = static_cast<const T*>(terms.xs[i]) + at;
           const float *a = scales[i].data(), *b = shifts[i].data();
-          float dot = 0;
-#pragma omp simd reduction(+ : dot)
-          for (i64 j = 0; j < n; ++j) dot += g[j] * (a[j] * load(x[j]) + b[j]);
-          dots[piece * terms.count + i] += dot;
+          float* products = g + (1 + i) * l.row;
+#pragma omp simd
+          for (i64 j = 0; j < n; ++j) products[j] += g[j] * (a[j] * load(x[j]) + b[j]);
         }
       });
+      for (i64 i = 0; d_weights && i < terms.count; ++i) {
+        float *products = g + (1 + i) * l.row, dot = 0;
+#pragma omp simd reduction(+ : dot)
+        for (i64 j = 0; j < l.row; ++j) dot += products[j], products[j] = 0;
+        dots[piece * terms.count + i] = dot;
+      }
+    }
   }
   if (!d_weights) return;
   std::vector<double> sums(terms.count * terms.columns);

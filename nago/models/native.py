@@ -1,9 +1,10 @@
-"""Build native.cpp once into the shared cache, and call it."""
+"""Build the C++ kernels once into the shared cache, and call it."""
 
 import ctypes
 import functools
 import hashlib
 import logging
+import math
 import os
 import platform
 import shlex
@@ -12,19 +13,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nago import files
 from nago.models.kernels import Kernels
 
 DTYPES = (torch.float32, torch.bfloat16)
-_SOURCE = Path(__file__).with_suffix(".cpp")
+_SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "winograd.cpp")]
 _FLAGS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-trapping-math"]
 # Named instruction sets and not -march=native, since the nodes of a cluster share the cache.
 _VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"],
     "AVX2": ["-mavx2", "-mfma"],
 }
+_MAX_FILTERS = 2**19
 log = logging.getLogger(__name__)
 
 
@@ -59,6 +61,7 @@ class NativeKernels(Kernels):
 
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
+        self._library.nago_convolve_scratch.restype = ctypes.c_int64
 
     def normalize(
         self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float
@@ -93,18 +96,62 @@ class NativeKernels(Kernels):
         )
         return grads, d_weights
 
+    def convolves(self, layer: nn.Module, x: Tensor) -> bool:
+        if type(layer) is not nn.Conv2d or x.dtype != torch.float32 or layer.bias is not None:
+            return False
+        images, inputs, height, width = x.shape
+        weight, tiles = layer.weight, images * math.ceil(height / 4) * math.ceil(width / 4)
+        return (
+            (layer.stride, layer.padding, layer.dilation, layer.padding_mode) == ((1, 1), (1, 1), (1, 1), "zeros")
+            and (weight.shape[1:], layer.groups, weight.dtype) == ((inputs, 3, 3), 1, torch.float32)
+            and weight.is_contiguous(memory_format=torch.channels_last)
+            # Transforming the filter must be repaid by the tiles, and every thread needs a transformed copy.
+            and min(height, width) > 2
+            and tiles >= max(16, 8 * torch.get_num_threads())
+            and inputs * len(weight) <= _MAX_FILTERS
+        )
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A 3x3 convolution in float32, with stride 1 and padding 1."""
+        outputs, inputs, row, column = weight.stride()
+        return self._convolve(x, len(weight), (inputs, outputs, row, column), weight, None, None)
+
+    def convolve_backward(self, grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and `weight`, which must be dense."""
+        outputs, inputs, row, column = weight.stride()
+        d_weight, mirrored = torch.empty_like(weight), (outputs, inputs, -row, -column)
+        return self._convolve(grad, x.shape[1], mirrored, weight[:, :, 2, 2], x, d_weight[:, :, 2, 2]), d_weight
+
+    def _convolve(
+        self,
+        x: Tensor,
+        outputs: int,
+        strides: Sequence[int],
+        first_tap: Tensor,
+        other: Tensor | None,
+        d_tap: Tensor | None,
+    ) -> Tensor:
+        images, inputs, height, width = x.shape
+        shape = (ctypes.c_int64 * 10)(images, height, width, inputs, outputs, torch.get_num_threads(), *strides)
+        result = torch.empty(images, outputs, height, width, dtype=x.dtype, memory_format=torch.channels_last)
+        scratch = x.new_empty(self._library.nago_convolve_scratch(shape, other is not None))
+        self._library.nago_convolve(shape, *map(_at, (x, first_tap, result, other, d_tap, scratch)))
+        return result
+
 
 @functools.cache
 def load() -> NativeKernels | None:
     """The kernels, built now if the cache lacks them. None, after one warning, where they cannot be built."""
     compiler = os.environ.get("CXX") or "c++"
     flags = [*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
-    key = repr((compiler, flags, platform.machine(), platform.libc_ver())).encode() + _SOURCE.read_bytes()
+    key = repr((compiler, flags, platform.machine(), platform.libc_ver())).encode() + b"".join(
+        map(Path.read_bytes, _SOURCES)
+    )
     library = files.cache_folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
     try:
         if not library.exists():
             with files.replacing(library) as partial:
-                command = [*shlex.split(compiler), *flags, str(_SOURCE), "-o", str(partial)]
+                command = [*shlex.split(compiler), *flags, *map(str, _SOURCES), "-o", str(partial)]
                 subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
         return NativeKernels(library)
     except (OSError, subprocess.SubprocessError) as error:

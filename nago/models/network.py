@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -46,7 +46,7 @@ class Network(nn.Module):
         self._drops = False
         self.set_drop_path(drop_path)
         if tuned:
-            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.to(memory_format=torch.channels_last)
 
     @staticmethod
     def _initialise(part: nn.Module) -> nn.Module:
@@ -69,7 +69,7 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """The logits; in training with the tower, the logits and the tower's."""
-        run = self._execution(images)
+        run = self.execution(images)
         if self.tuned:
             images = images.contiguous(memory_format=torch.channels_last)
         tower = self.aux if self.training else None
@@ -88,9 +88,10 @@ class Network(nn.Module):
         logits = _at_least_float32(self.classifier(features))
         return (logits, _at_least_float32(tower(run.unwrap(maps[self.arch.aux_input])))) if tower else logits
 
-    def _execution(self, images: Tensor) -> Any:
+    def execution(self, images: Tensor) -> Any:
         """Fused steps serve training. Evaluation, and so export, stays with standard operators."""
-        if not (self.tuned and self.training) or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if traced or not (self.tuned and self.training):
             return Plain()
         device, stored = images.device.type, self.drop_rate.dtype
         if device not in ("cpu", "cuda") or stored not in (torch.float32, torch.float64):
@@ -125,26 +126,35 @@ class Network(nn.Module):
         count, maps = len(self.arch.nodes), {STEM: stem}
         for start in range(0, count, math.isqrt(count)):
             positions = range(start, min(count, start + math.isqrt(count)))
-            again = _statistics_kept(nn.ModuleList(self.nodes[str(self.arch.nodes[i].id)] for i in positions))
+            again = _StatisticsKept([self.nodes[str(self.arch.nodes[i].id)] for i in positions])
             maps = checkpoint(
                 *(segment, positions, maps),
                 use_reentrant=False,
                 preserve_rng_state=False,
-                context_fn=lambda again=again: (contextlib.nullcontext(), again),
+                context_fn=again.contexts,
             )
         return {id: run.wrap(x) for id, x in maps.items()}
 
 
-@contextlib.contextmanager
-def _statistics_kept(part: nn.Module) -> Iterator[None]:
-    """Let BatchNorms update copies of their statistics, so that a repeated forward pass counts once."""
-    kept = [(module, name, buffer) for module in part.modules() for name, buffer in module.named_buffers(recurse=False)]
-    for module, name, buffer in kept:
-        setattr(module, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for module, name, buffer in kept:
+class _StatisticsKept:
+    """Lets BatchNorms update copies of their statistics, so that a repeated forward pass counts once.
+
+    It is entered anew by each backward pass.
+    """
+
+    def __init__(self, parts: list[nn.Module]) -> None:
+        modules = [module for part in parts for module in part.modules()]
+        self._kept = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
+
+    def contexts(self) -> tuple[object, object]:
+        return contextlib.nullcontext(), self
+
+    def __enter__(self) -> None:
+        for module, name, buffer in self._kept:
+            setattr(module, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for module, name, buffer in self._kept:
             setattr(module, name, buffer)
 
 
@@ -164,7 +174,7 @@ def create_model(
     """Build `arch` with fresh weights, drawn from torch's generator as any module's are.
 
     `tuned` runs channels-last and fuses steps in training. The weights and results are those of the plain model,
-    which is the one to use for second derivatives and for hooks on BatchNorm or ReLU. `compile` compiles the fused
+    which is the one to use for second derivatives and for hooks on its layers. `compile` compiles the fused
     steps on first use, and `low_memory` computes most activations again in place of keeping them. With `aux`, the
     model returns `(logits, tower's logits)` in training.
     """

@@ -180,7 +180,7 @@ def make_blueprint(
 def _fixed_settings(settings: Mapping[str, Any], stages: object) -> dict[str, Any]:
     """The generator's settings apart from its graph models, checked and in their JSON form."""
     count = None if stages is None else values.integer("stages", stages, 1, MAX_STAGES)
-    equal = {"stage_ratios": [1] * count} if count else {}
+    equal: dict[str, Any] = {"stage_ratios": [1] * count} if count else {}
     record = Generator(Chain(1), **equal | dict(settings)).to_dict()
     if count not in (None, len(record["stage_ratios"])):
         raise ConfigError(f"stages is {count}, but stage_ratios has {len(record['stage_ratios'])} entries. Give one.")

@@ -28,7 +28,8 @@ def _parse(path: Path) -> tuple[list[Trial], int]:
             with files.intact(place):
                 record = files.unstamp(record, "trial", VERSION, place)
                 typed = {"state": State(record["state"]), "id": int(record["id"]), "budget": int(record["budget"])}
-                events.append(Trial(**record | typed | {key: dict(record[key]) for key in ("config", "metrics")}))
+                record |= typed | {key: dict(record[key]) for key in ("config", "metrics")}
+                events.append(Trial(**record))
         length += len(line)
     return events, length
 

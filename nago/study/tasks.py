@@ -74,7 +74,7 @@ class TrainingTask:
             arch = manifest.blueprint.generator(trial.config).sample(trial.seed, **manifest.settings["shape"])
         # The warm-up is set for the full budget, and takes the same share of a shorter one.
         warmup = self._settings["warmup_epochs"] * trial.budget / self._study.budgets[-1]
-        settings = dict(self._settings) | {"epochs": trial.budget, "warmup_epochs": warmup}
+        settings: dict[str, Any] = dict(self._settings) | {"epochs": trial.budget, "warmup_epochs": warmup}
 
         def on_step(done: int, total: int) -> None:
             if self._on_step:

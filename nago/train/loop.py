@@ -21,8 +21,8 @@ from nago.train.device import free_host_memory, is_out_of_memory, pick_dtype, se
 from nago.train.settings import Execution, Recipe
 from nago.train.step import Step
 
-COMPILE_FROM_MIB = 50_000
-"""The activations, summed over a run, from which compiling on a CPU is the default: some 100 s on two cores."""
+COMPILE_FROM_MIB = 4_000
+"""The activations, summed over a run, from which compiling on a CPU is the default. Two cores save the build's time."""
 log = logging.getLogger(__name__)
 
 

@@ -59,7 +59,7 @@ class Recipe:
         batch_size = chosen["batch_size"] = min(chosen.get("batch_size", 96), images)
         short = epochs < 30
         augment = chosen.setdefault("augment", "flip" if epochs < 10 and augment != "none" else augment)
-        defaults = {
+        defaults: dict[str, Any] = {
             "learning_rate": (0.15 if short else 0.025) * batch_size / 96,
             "warmup_epochs": 0.15 * epochs if short else 0.0,
             "momentum": 0.9,
@@ -105,7 +105,7 @@ class Execution:
             device=device,
             precision=values.choice("precision", self.precision, PRECISIONS),
             tuned=values.boolean("tuned", self.tuned),
-            compile=None if self.compile in (None, "auto") else values.boolean("compile", self.compile),
+            compile=None if str(self.compile) in ("None", "auto") else values.boolean("compile", self.compile),
             low_memory=values.boolean("low_memory", self.low_memory),
         )
 
