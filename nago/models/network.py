@@ -146,7 +146,7 @@ class _StatisticsKept:
         modules = [module for part in parts for module in part.modules()]
         self._kept = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
 
-    def contexts(self) -> tuple[object, object]:
+    def contexts(self) -> tuple[Any, Any]:
         return contextlib.nullcontext(), self
 
     def __enter__(self) -> None:

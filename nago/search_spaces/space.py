@@ -13,8 +13,11 @@ from ConfigSpace.exceptions import ForbiddenValueError
 from ConfigSpace.hyperparameters import IntegerHyperparameter, NumericalHyperparameter
 from ConfigSpace.util import deactivate_inactive_hyperparameters
 
+from nago import values
 from nago.errors import ConfigError, show
+from nago.generators import Generator
 from nago.search_spaces.blueprint import Blueprint
+from nago.search_spaces.named import SPACE_KEYS, make_blueprint
 from nago.trial import Config
 
 
@@ -74,13 +77,19 @@ class Dimension:
 class SearchSpace:
     """A config is a dict of plain JSON values. It lacks the keys whose conditions do not hold."""
 
-    def __init__(self, configuration_space: CS.ConfigurationSpace) -> None:
+    def __init__(self, configuration_space: CS.ConfigurationSpace, blueprint: Blueprint | None = None) -> None:
         if not isinstance(configuration_space, CS.ConfigurationSpace) or not len(configuration_space):
             raise ConfigError(
                 f"space must be a name or a ConfigurationSpace with keys, not {show(configuration_space)}."
             )
         self.configuration_space = copy.deepcopy(configuration_space)
+        self._blueprint = blueprint
         self.dimensions = [Dimension.of(parameter) for parameter in self.configuration_space.values()]
+
+    @classmethod
+    def named(cls, name: str, image_size: int = 32, **settings: Any) -> Self:
+        """A space of generators, such as "hnag". `settings` are as for `search`: `pins`, `ranges`, `max_params`, ..."""
+        return cls.of_generators(make_blueprint(name, image_size, values.keywords("setting", settings, SPACE_KEYS)))
 
     @classmethod
     def of_generators(cls, blueprint: Blueprint) -> Self:
@@ -96,7 +105,12 @@ class SearchSpace:
                 space.add(CS.Float(key, (span.low, span.high), log=span.log))
         for key, (chooser, model) in blueprint.conditions().items():
             space.add(CS.EqualsCondition(space[key], space[chooser], model))
-        return cls(space)
+        return cls(space, blueprint)
+
+    def generator(self, config: Config) -> Generator:
+        if not self._blueprint:
+            raise ConfigError("This space is your own, and its configs are not generators. See SearchSpace.named.")
+        return self._blueprint.generator(config)
 
     def to_dict(self) -> dict[str, Any]:
         """ConfigSpace's own format, less the version of the library, which may differ on resuming."""
