@@ -11,7 +11,9 @@ FULL_HEAD = 1280
 
 def head_width(max_params: int, classes: int) -> int:
     """1280 from 2 M parameters on, and in proportion below. The classifier gets at most a quarter of the limit."""
-    return max(4, min(FULL_HEAD, FULL_HEAD * max_params // 2_000_000, max_params // (4 * classes)))
+    # In a tiny network a larger share, since dropout on a handful of features would keep it from learning.
+    share = max(FULL_HEAD * max_params // 2_000_000, min(32, max_params // 200))
+    return max(4, min(FULL_HEAD, share, max_params // (4 * classes)))
 
 
 def measure(nodes: Sequence[Node], widths: Sequence[int], downsample: str) -> tuple[dict[int, int], int]:

@@ -1,0 +1,33 @@
+# `make demo` and `make test` set up .venv on first use. VENV names another environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO ?= runs/demo
+
+.PHONY: demo test test-gpu
+
+demo: $(VENV)/.installed
+	$(BIN)/nago search examples/digits.yaml --output $(DEMO)/search
+	$(BIN)/nago sample $(DEMO)/search --output $(DEMO)/archs
+	$(BIN)/nago train $(DEMO)/archs/sample-0.json --dataset digits --output $(DEMO)/final
+
+test: $(VENV)/.installed-extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2 $(PYTEST_FLAGS)
+
+test-gpu: $(VENV)/.installed-extras
+	$(BIN)/pytest -m gpu --require gpu
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.installed-extras: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,57 @@
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+from typer.testing import CliRunner
+
+from nago.cli import app
+from nago.generators import registry
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+NEEDS = {
+    "gpu": (torch.cuda.is_available, "no CUDA device"),
+    "cifar": (lambda: os.path.isdir(os.environ.get("NAGO_CIFAR10", "")), "NAGO_CIFAR10 names no folder"),
+    "compiler": (lambda: shutil.which("c++") and sys.platform == "linux", "no c++ on Linux"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require", action="append", default=[], choices=list(NEEDS), help="Fail where these would skip.")
+
+
+def pytest_runtest_setup(item):
+    for name, (present, reason) in NEEDS.items():
+        if item.get_closest_marker(name) and not present():
+            (pytest.fail if name in item.config.getoption("require") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_and_one_thread(tmp_path_factory):
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NAGO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_plugins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_MODELS", dict(registry._MODELS))
+
+
+@pytest.fixture
+def cli():
+    """Run a command in this process, and check its exit status."""
+
+    def run(*words, status=0):
+        result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+from helpers import DIGITS_ARCH, VARIED, python
+from properties import images_for
+
+import nago
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("precision", ["auto", "float16", "float32"])
+@pytest.mark.parametrize("extra", [{}, {"drop_path": 0.2, "aux_weight": 0.4}, {"compile": True}, {"low_memory": True}])
+def test_the_step_is_replayed_and_learns(precision, extra):
+    result = nago.fit(DIGITS_ARCH, epochs=8, device="cuda", precision=precision, **extra)
+    assert result.metrics["cuda_graph"]
+    assert result.test_accuracy > 0.9
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_tuned_logits_and_gradients_equal_the_plain_ones(compile):
+    arch, found = VARIED.sample(), []
+    for options in {"tuned": False}, {"compile": compile}:
+        torch.manual_seed(0)
+        model = nago.create_model(arch, **options).to("cuda", torch.float64)
+        logits = model(images_for(arch, 4).to("cuda", torch.float64))
+        found.append([logits, *torch.autograd.grad(logits.square().sum(), list(model.parameters()))])
+    torch.testing.assert_close(*found)
+
+
+def test_no_step_waits_for_the_device():
+    def on_step(done, total):
+        torch.cuda.set_sync_debug_mode("error" if done < total else "default")
+
+    try:
+        assert nago.fit(DIGITS_ARCH, epochs=1, augment="crop", cutout=2, device="cuda", on_step=on_step).history
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_checkpoint_from_the_gpu_resumes_without_one():
+    with pytest.raises(ZeroDivisionError):
+        nago.fit(DIGITS_ARCH, epochs=6, device="cuda", output="run", on_epoch=lambda epoch: 1 / (epoch["epoch"] - 3))
+    code = "import nago; print(nago.fit('run/architecture.json', epochs=6, output='run').test_accuracy)"
+    assert float(python(code, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})) > 0.9
