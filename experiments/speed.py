@@ -63,7 +63,7 @@ def memory(baseline: str) -> dict[str, Any]:
     return result
 
 
-def speed(baseline: str, rounds: int) -> dict[str, Any]:
+def speed(baseline: str, rounds: int, precision: str) -> dict[str, Any]:
     """The baseline draws new graphs each time, and machines are noisy, so it and NAGO take turns."""
     device, batch = ("cuda", 96) if torch.cuda.is_available() else ("cpu", 32)
     rows, ratios = {}, {}
@@ -71,7 +71,7 @@ def speed(baseline: str, rounds: int) -> dict[str, Any]:
         command = [sys.executable, baseline, "--batch", str(batch), "--device", device]
         rates = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["images_per_second"]
         found = [{"generator": name, "path": "baseline", "images_per_second": rate} for name, rate in rates.items()]
-        found += nago.bench(batch_size=batch, on_row=print)["rows"]
+        found += nago.bench(batch_size=batch, precision=precision, on_row=print)["rows"]
         for row in found:
             rows.setdefault(row["path"], {}).setdefault(row["generator"], []).append(row)
         for path in rows:
@@ -93,5 +93,9 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["speed", "memory"])
     parser.add_argument("--baseline", required=True)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--precision", default="auto")
     args = parser.parse_args()
-    record(args.part, speed(args.baseline, args.rounds) if args.part == "speed" else memory(args.baseline))
+    if args.part == "memory":
+        record("memory", memory(args.baseline))
+    else:
+        record(f"speed_{args.precision}", speed(args.baseline, args.rounds, args.precision))

@@ -31,18 +31,20 @@ def kernels(request):
 
 
 @pytest.mark.compiler
-@given(shape=SHAPES, outputs=st.integers(1, 70), threads=st.integers(1, 3))
-def test_winograd_convolutions_equal_pytorchs(kernels, shape, outputs, threads):
+@given(shape=SHAPES, outputs=st.integers(1, 70), threads=st.integers(1, 3), half=st.booleans())
+def test_winograd_convolutions_equal_pytorchs(kernels, shape, outputs, threads, half):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     x, weight, grad = maps(*shape), maps(outputs, shape[1], 3, 3), maps(shape[0], outputs, *shape[2:])
+    x, grad = (value.bfloat16() if half else value for value in (x, grad))
     exact = [value.double().requires_grad_() for value in (x, weight)]
     y = F.conv2d(*exact, padding=1)
     expected = [y.detach(), *torch.autograd.grad(y, exact, grad.double())]
     torch.set_num_threads(threads)
     found = [kernels.convolve(x, weight), *kernels.convolve_backward(grad, x, weight)]
     torch.set_num_threads(1)
-    assert_near(found, expected, 1e-5)
+    assert_near(found[:2], expected[:2], 2**-8 if half else 1e-5)  # A map is rounded once, when it is stored.
+    assert_near(found[2:], expected[2:], 1e-5)
 
 
 @pytest.mark.compiler

@@ -20,13 +20,15 @@ from nago.models.kernels import Kernels
 
 DTYPES = (torch.float32, torch.bfloat16)
 _SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "winograd.cpp")]
+_HEADER = Path(__file__).with_name("numbers.h")
 _FLAGS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-trapping-math"]
 # Named instruction sets and not -march=native, since the nodes of a cluster share the cache.
 _VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"],
     "AVX2": ["-mavx2", "-mfma"],
 }
-_MAX_FILTERS = 2**19
+_WINOGRAD_FILTERS = {torch.float32: range(2**19 + 1), torch.bfloat16: range(2**6, 2**14 + 1)}
+"""The numbers of 3x3 filters in a layer for which Winograd's method is faster than oneDNN."""
 log = logging.getLogger(__name__)
 
 
@@ -97,7 +99,9 @@ class NativeKernels(Kernels):
         return grads, d_weights
 
     def convolves(self, layer: nn.Module, x: Tensor) -> bool:
-        if type(layer) is not nn.Conv2d or x.dtype != torch.float32 or layer.bias is not None:
+        if type(layer) is not nn.Conv2d or x.dtype not in DTYPES or layer.bias is not None:
+            return False
+        if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():  # Matrix units outrun float32 vectors.
             return False
         images, inputs, height, width = x.shape
         weight, tiles = layer.weight, images * math.ceil(height / 4) * math.ceil(width / 4)
@@ -108,11 +112,11 @@ class NativeKernels(Kernels):
             # Transforming the filter must be repaid by the tiles, and every thread needs a transformed copy.
             and min(height, width) > 2
             and tiles >= max(16, 8 * torch.get_num_threads())
-            and inputs * len(weight) <= _MAX_FILTERS
+            and inputs * len(weight) in _WINOGRAD_FILTERS[x.dtype]
         )
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        """A 3x3 convolution in float32, with stride 1 and padding 1."""
+        """A 3x3 convolution with stride 1 and padding 1. `weight` is float32."""
         outputs, inputs, row, column = weight.stride()
         return self._convolve(x, len(weight), (inputs, outputs, row, column), weight, None, None)
 
@@ -132,9 +136,10 @@ class NativeKernels(Kernels):
         d_tap: Tensor | None,
     ) -> Tensor:
         images, inputs, height, width = x.shape
-        shape = (ctypes.c_int64 * 10)(images, height, width, inputs, outputs, torch.get_num_threads(), *strides)
+        sizes = images, height, width, inputs, outputs, x.dtype == torch.bfloat16, torch.get_num_threads()
+        shape = (ctypes.c_int64 * 11)(*sizes, *strides)
         result = torch.empty(images, outputs, height, width, dtype=x.dtype, memory_format=torch.channels_last)
-        scratch = x.new_empty(self._library.nago_convolve_scratch(shape, other is not None))
+        scratch = first_tap.new_empty(self._library.nago_convolve_scratch(shape, other is not None))
         self._library.nago_convolve(shape, *map(_at, (x, first_tap, result, other, d_tap, scratch)))
         return result
 
@@ -144,9 +149,8 @@ def load() -> NativeKernels | None:
     """The kernels, built now if the cache lacks them. None, after one warning, where they cannot be built."""
     compiler = os.environ.get("CXX") or "c++"
     flags = [*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
-    key = repr((compiler, flags, platform.machine(), platform.libc_ver())).encode() + b"".join(
-        map(Path.read_bytes, _SOURCES)
-    )
+    code = [path.read_bytes() for path in (*_SOURCES, _HEADER)]
+    key = repr((compiler, flags, platform.machine(), platform.libc_ver(), code)).encode()
     library = files.cache_folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
     try:
         if not library.exists():

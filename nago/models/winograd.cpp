@@ -1,11 +1,11 @@
-// The 3x3 convolution of channels-last float32 maps, with stride 1 and padding 1, by Winograd's F(4x4, 3x3)
+// The 3x3 convolution of channels-last maps, with stride 1 and padding 1, by Winograd's F(4x4, 3x3)
 // (Lavin and Gray, 2016): a 4x4 tile of results takes 36 products for each pair of channels, not 144.
+// Maps are float32 or bfloat16. The filter and all arithmetic are float32, since the transforms magnify rounding.
 //
 // Vectors run along the channels. A pixel's last vector reads on into the next pixel; those lanes are never used.
 #include <omp.h>
 
-#include <cstdint>
-#include <cstring>
+#include "numbers.h"
 
 #ifndef NAGO_LANES
 #ifdef __AVX512F__
@@ -17,12 +17,20 @@
 
 namespace {
 
-using i64 = std::int64_t;
 constexpr i64 LANES = NAGO_LANES, ROWS = LANES / 2;  // ROWS x 3 vectors of sums fill the registers.
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
 inline const Vec& at(const float* p) { return *reinterpret_cast<const Vec*>(p); }
+inline Vec at(const bf16* p) {
+  typedef bf16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+  typedef std::uint32_t Bits __attribute__((vector_size(4 * LANES)));
+  return (Vec)(__builtin_convertvector(*reinterpret_cast<const Halves*>(p), Bits) << 16);
+}
+inline void put(float* to, const float* from, i64 count) { std::memcpy(to, from, count * sizeof(float)); }
+inline void put(bf16* to, const float* from, i64 count) {
+  for (i64 i = 0; i < count; ++i) store(to[i], from[i]);
+}
 inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
 inline i64 round_up(i64 n, i64 step) { return (n + step - 1) / step * step; }
 
@@ -126,7 +134,7 @@ struct Product {
 
 // `weight_*` are the strides of the filter, from input to output channel. They are negative where it is mirrored.
 struct Shape {
-  i64 images, height, width, inputs, outputs, threads, weight_input, weight_output, weight_row, weight_column;
+  i64 images, height, width, inputs, outputs, is_bf16, threads, weight_input, weight_output, weight_row, weight_column;
 };
 
 // The sizes, in floats, of the parts of the scratch space. The extra lanes keep strides off the caches' own.
@@ -146,17 +154,18 @@ struct Plan {
 };
 
 // A map that can be read beyond its edges, where it is zero, and by whole vectors up to its very end.
+template <class Number>
 struct Map {
   const Shape& s;
-  const float *data, *zeros, *tail;
+  const Number *data, *zeros, *tail;
   i64 channels, tail_start;
 
   // `space` takes one padded pixel of zeros, and a copy of the end of the map.
-  Map(const Shape& s, const float* data, i64 channels, float* space) : s(s), data(data), zeros(space), channels(channels) {
+  Map(const Shape& s, const Number* data, i64 channels, void* space) : s(s), data(data), channels(channels) {
     i64 padded = round_up(channels, LANES), size = s.images * s.height * s.width * channels;
-    tail_start = size - least(size, padded), tail = space + padded;
-    std::memset(space, 0, 3 * padded * sizeof(float));
-    std::memcpy(space + padded, data + tail_start, (size - tail_start) * sizeof(float));
+    Number* start = static_cast<Number*>(std::memset(space, 0, 3 * padded * sizeof(Number)));
+    tail_start = size - least(size, padded), zeros = start, tail = start + padded;
+    std::memcpy(start + padded, data + tail_start, (size - tail_start) * sizeof(Number));
   }
 
   // Transforms the square of T::IN pixels about a tile into (36, padded channels).
@@ -164,7 +173,7 @@ struct Map {
   void gather(const Plan& p, i64 tile, float* to) const {
     const i64 margin = (T::IN - 4) / 2, padded = round_up(channels, LANES), image = tile / (p.across * p.down);
     const i64 top = tile / p.across % p.down * 4 - margin, left = tile % p.across * 4 - margin;
-    const float* pixels[T::IN][T::IN];
+    const Number* pixels[T::IN][T::IN];
     for (i64 row = 0, y = top; row < T::IN; ++row, ++y) {
       i64 offset = ((image * s.height + y) * s.width + left) * channels;
       for (i64 column = 0, x = left; column < T::IN; ++column, ++x, offset += channels) {
@@ -179,23 +188,25 @@ struct Map {
 };
 
 // The lines are filled from the last vector down, so that the spare lanes of one pixel give way to the next pixel.
-void scatter(const Shape& s, const Plan& p, i64 tile, const float* from, float* lines, float* y) {
+template <class Number>
+void scatter(const Shape& s, const Plan& p, i64 tile, const float* from, float* lines, Number* y) {
   const i64 out = p.out, line = p.line, outputs = s.outputs;
   for (i64 c = out - LANES; c >= 0; c -= LANES)
     transform<Result>([&](int row, int column) { return at(from + (row * 6 + column) * out + c); },
                       [&](int row, int column, Vec v) { at(lines + row * line + column * outputs + c) = v; });
   const i64 image = tile / (p.across * p.down), top = tile / p.across % p.down * 4, left = tile % p.across * 4;
   for (i64 row = 0; row < least(4, s.height - top); ++row)
-    std::memcpy(y + ((image * s.height + top + row) * s.width + left) * outputs, lines + row * line,
-                least(4, s.width - left) * outputs * sizeof(float));
+    put(y + ((image * s.height + top + row) * s.width + left) * outputs, lines + row * line,
+        least(4, s.width - left) * outputs);
 }
 
 // y = x convolved with `weight`. With `other`, a map like y, `d_weight` gets the gradient of sum(other * y).
-void convolve(const Shape& s, const float* x, const float* weight, float* y, const float* other, float* d_weight,
+template <class Number>
+void convolve(const Shape& s, const Number* x, const float* weight, Number* y, const Number* other, float* d_weight,
               float* scratch) {
   const Plan p(s, other);
   float *filters = scratch, *spaces = scratch + 36 * p.plane;
-  const Map input(s, x, s.inputs, spaces), factor(s, other ? other : y, other ? s.outputs : 0, spaces + 3 * p.in);
+  const Map<Number> input(s, x, s.inputs, spaces), factor(s, other ? other : y, other ? s.outputs : 0, spaces + 3 * p.in);
   const auto tap = [&](i64 i, i64 o, int row, int column) {
     return i * s.weight_input + o * s.weight_output + row * s.weight_row + column * s.weight_column;
   };
@@ -219,13 +230,13 @@ void convolve(const Shape& s, const float* x, const float* weight, float* y, con
     const i64 first = p.blocks * omp_get_thread_num() / team, last = p.blocks * (omp_get_thread_num() + 1) / team;
     for (i64 block = first; block < last; ++block) {
       const i64 start = block * p.block, count = least(p.block, p.tiles - start);
-      for (i64 t = 0; t < count; ++t) input.gather<Window>(p, start + t, windows + t * p.in_tile);
+      for (i64 t = 0; t < count; ++t) input.template gather<Window>(p, start + t, windows + t * p.in_tile);
       std::memset(windows + count * p.in_tile, 0, (round_up(count, ROWS) - count) * p.in_tile * sizeof(float));
       const Product forward{count, s.inputs, p.out, p.in_tile, 1, p.out, p.out_tile, false};
       for (int k = 0; k < 36; ++k) forward(windows + k * p.in, filters + k * p.plane, products + k * p.out);
       for (i64 t = 0; t < count; ++t) scatter(s, p, start + t, products + t * p.out_tile, lines, y);
       if (!other) continue;
-      for (i64 t = 0; t < count; ++t) factor.gather<ResultTransposed>(p, start + t, products + t * p.out_tile);
+      for (i64 t = 0; t < count; ++t) factor.template gather<ResultTransposed>(p, start + t, products + t * p.out_tile);
       const Product outer{s.inputs, count, p.out, 1, p.in_tile, p.out_tile, p.out, block > first};
       for (int k = 0; k < 36; ++k) outer(windows + k * p.in, products + k * p.out, windows + sums_at + k * p.plane);
     }
@@ -263,8 +274,9 @@ i64 nago_convolve_scratch(const Shape* s, int backward) {
 }
 
 // The backward pass is the same call: x is the gradient, the filter is mirrored, and `other` is the layer's input.
-void nago_convolve(const Shape* s, const float* x, const float* weight, float* y, const float* other, float* d_weight,
+void nago_convolve(const Shape* s, const void* x, const float* weight, void* y, const void* other, float* d_weight,
                    float* scratch) {
-  convolve(*s, x, weight, y, other, d_weight, scratch);
+  if (s->is_bf16) convolve(*s, (const bf16*)x, weight, (bf16*)y, (const bf16*)other, d_weight, scratch);
+  else convolve(*s, (const float*)x, weight, (float*)y, (const float*)other, d_weight, scratch);
 }
 }
