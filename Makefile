@@ -29,5 +29,5 @@ $(VENV)/.installed: setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-extras: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --editable ".[dev,hpbandster]"
 	touch $@ $(VENV)/.installed

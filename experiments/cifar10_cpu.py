@@ -1,4 +1,4 @@
-"""Search on CIFAR-10, kill the search once and resume it; then train a sample of the winner for under half an hour."""
+"""Search on CIFAR-10, kill the search once and resume it; then train a sample of the winner for about 12 minutes."""
 
 import argparse
 import subprocess
@@ -12,7 +12,7 @@ from common import HERE, NAGO, nago_json, record
 import nago
 
 KILL_AFTER = 15
-TRAIN_SECONDS = 27 * 60
+TRAIN_SECONDS = 12 * 60
 
 
 def finished(study: Path) -> list[nago.Trial]:

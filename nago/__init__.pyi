@@ -22,12 +22,13 @@ from .optimizers import Optimizer
 from .search_spaces.space import SearchSpace
 from .study import Study, create_study, load_study, plan_search, resume, search
 from .study.candidates import generator_costs
+from .study.table import Table
 from .train.evaluation import evaluate
 from .train.fitting import Result, fit
 from .train.latency import measure_latency
 from .train.settings import Execution, Recipe
 from .train.weights import load_model
-from .trial import Proposal, State, Trial
+from .trial import Proposal, Score, State, Trial
 
 __version__: str
 __all__ = [
@@ -51,11 +52,13 @@ __all__ = [
     "Proposal",
     "Recipe",
     "Result",
+    "Score",
     "SearchError",
     "SearchSpace",
     "Split",
     "State",
     "Study",
+    "Table",
     "TrainingError",
     "Trial",
     "bench",

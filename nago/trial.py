@@ -1,10 +1,15 @@
 """One evaluation of a config, as optimizers and studies both see it."""
 
+import json
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
 Config = dict[str, Any]
+
+
+def config_key(config: Config) -> str:
+    return json.dumps(config, sort_keys=True)
 
 
 class State(StrEnum):
@@ -19,7 +24,7 @@ class State(StrEnum):
 class Proposal:
     """A config to evaluate for `budget` epochs.
 
-    `source` says what chose it: "random", "model", "promotion", or "fallback" where a model failed.
+    `source` says what chose it: "random", "model", "promotion", "given", or "fallback" where a model failed.
     `parent` is the id of the trial that a promotion follows.
     """
 
@@ -32,7 +37,10 @@ class Proposal:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial(Proposal):
-    """`cost` is in seconds, and `finished` a Unix time. Metrics that need no training are there from the start."""
+    """`cost` is in seconds, and `finished` a Unix time. Metrics that need no training are there from the start.
+
+    `repeat_of` is the id of the first trial of a proposal that is sampled several times.
+    """
 
     id: int
     seed: int
@@ -41,3 +49,18 @@ class Trial(Proposal):
     error: str | None = None
     cost: float = 0.0
     finished: float | None = None
+    repeat_of: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Trial):
+    """Several finished trials of one config and budget. `metrics` has their means, and `samples` each one's own."""
+
+    samples: tuple[dict[str, Any], ...]
+
+
+def samples_of(trial: Trial) -> tuple[dict[str, Any], ...]:
+    """The metrics of each finished training that `trial` stands for."""
+    if isinstance(trial, Score):
+        return trial.samples
+    return (trial.metrics,) if trial.state is State.DONE else ()

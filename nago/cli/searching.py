@@ -1,5 +1,6 @@
 """nago search and nago status."""
 
+import statistics
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +14,7 @@ from nago.cli import console
 from nago.cli.command import Report
 from nago.cli.settings_file import read_settings
 from nago.errors import ConfigError
-from nago.trial import State, Trial
+from nago.trial import State, Trial, samples_of
 
 if TYPE_CHECKING:
     from nago.study import Study
@@ -64,21 +65,21 @@ def _settings(config: str | None, flags: dict[str, Any]) -> dict[str, Any]:
 
 class _Display:
     def __init__(self, bars: Progress) -> None:
-        self._bars = bars
+        self._bars, self._best = bars, ""
         self._search, self._trial = (bars.add_task(name, total=None, note="") for name in ("search", "trial"))
 
     def on_trial(self, study: "Study", trial: Trial) -> None:
-        objective, ranking, left = study.objectives[0], study.ranking(), study.seconds_left()
-        best = f"best {console.text(ranking[0].metrics[objective])} (trial {ranking[0].id}), " if ranking else ""
-        note = f"{best}time left {console.duration(left)}"
-        total = None if left is None else study.seconds + left
-        self._bars.update(self._search, completed=study.seconds, total=total, note=note)
+        objective, left = study.objectives[0], study.seconds_left()
+        if (trial.state is State.DONE or not self._best) and (ranking := study.ranking()):
+            self._best = f"best {console.text(ranking[0].metrics[objective])} (trial {ranking[0].id}), "
+        note = f"{self._best}time left {console.duration(left)}"
+        total = None if left is None else study.elapsed + left
+        self._bars.update(self._search, completed=study.elapsed, total=total, note=note)
         label = f"{trial.budget} epochs, {trial.source}"
         if trial.state is State.RUNNING:
             self._bars.reset(self._trial, description=f"trial {trial.id}", note=label)
         else:
-            done = trial.state is State.DONE
-            outcome = f"{objective} {console.text(trial.metrics[objective])}" if done else f"failed: {trial.error}"
+            outcome = _result(study, trial) if trial.state is State.DONE else f"failed: {trial.error}"
             console.say(f"Trial {trial.id} ({label}, {trial.cost:.0f} s): {outcome}; {note}")
 
     def on_step(self, trial: Trial, done: int, total: int) -> None:
@@ -93,26 +94,48 @@ def status(
     return _report(nago.load_study(study), every)
 
 
+def _figure(trial: Trial, name: str) -> str:
+    """A metric; for several samples, their mean, standard deviation and count."""
+    if not (found := [metrics[name] for metrics in samples_of(trial)]):
+        return str(trial.state)
+    spread = f" ± {statistics.stdev(found):.2g} (n={len(found)})" if len(set(found)) > 1 else ""
+    return console.text(trial.metrics[name]) + spread
+
+
+def _result(study: "Study", trial: Trial) -> str:
+    return ", ".join(f"{name} {_figure(trial, name)}" for name in study.objectives)
+
+
+def _table(study: "Study", title: str, trials: list[Trial]) -> list[RenderableType]:
+    rows = [
+        {"trial": trial.id, "epochs": trial.budget}
+        | {name: _figure(trial, name) for name in study.objectives}
+        | {"source": trial.source, "config": trial.config}
+        for trial in trials
+    ]
+    return ["", title, console.table(rows), ""] if rows else []
+
+
 def _report(study: "Study", every: bool) -> Report:
-    summary, ranking, objective = study.summary(), study.ranking(), study.objectives[0]
+    summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
     counts = ", ".join(f"{summary[state]} {state}" for state in ("done", "failed", "running"))
     shown: list[RenderableType] = [
         f"{study.folder}: {summary['method']} with budgets {console.text(study.budgets)}. Trials: {counts}.",
-        f"{study.epochs:,} epochs took {console.duration(study.seconds)}; "
+        f"{study.epochs:,} epochs took {console.duration(study.elapsed)}; "
         f"time left {console.duration(summary['seconds_left'])}.",
     ]
     if study.rejections:
         shown.append(f"{len(study.rejections)} proposals were turned away before training.")
-    rows = [
-        {"trial": trial.id, "epochs": trial.budget, objective: trial.metrics.get(objective, str(trial.state))}
-        | {"source": trial.source, "config": trial.config}
-        for trial in (study.trials if every else ranking[:_BEST_SHOWN])
-    ]
-    shown += ["", console.table(rows), ""] if rows else []
+    if every:
+        shown += _table(study, "All trials:", study.trials)
+    elif not several:
+        shown += _table(study, "The best, allowing for noise:", ranking[:_BEST_SHOWN])
+    if several:
+        shown += _table(study, "The Pareto front; nago sample --trial takes any of these:", study.pareto_front())
     failed = [trial for trial in study.trials if trial.state is State.FAILED]
     shown += [f"Trial {trial.id} failed: {trial.error}" for trial in (failed if every else failed[-_FAILED_SHOWN:])]
     if ranking:
-        shown.append(f"Best: trial {ranking[0].id}, {objective} {console.text(ranking[0].metrics[objective])}.")
+        shown.append(f"Best: trial {ranking[0].id}, {_result(study, ranking[0])}.")
     if not study.manifest.blueprint:
         return Report(summary, shown, console.call("status", study.folder, "--all"))
     if not ranking:

@@ -2,7 +2,8 @@
 
 from nago.engines.base import Engine, Job, Outcome
 from nago.engines.inline import Inline
+from nago.engines.simulated import Simulated
 
-ENGINES = {"inline": Inline}
+ENGINES = ("inline", "simulated")
 
-__all__ = ["ENGINES", "Engine", "Inline", "Job", "Outcome"]
+__all__ = ["ENGINES", "Engine", "Inline", "Job", "Outcome", "Simulated"]

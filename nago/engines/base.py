@@ -7,11 +7,12 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a job returned, or why it failed. `seconds` is None if the caller's clock is to be used."""
+    """What a job returned, or why it failed. Times that are None are taken from the caller's clock."""
 
     value: object = None
     error: str | None = None
     seconds: float | None = None
+    finished: float | None = None
 
 
 Job = Callable[[], Outcome]

@@ -1,4 +1,4 @@
-"""What to try next, and for how long. No torch."""
+"""What to try next, and for how long."""
 
 from nago.optimizers.base import Optimizer
 from nago.optimizers.methods import METHODS

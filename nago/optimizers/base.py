@@ -18,17 +18,23 @@ class Optimizer:
     Subclass it, and pass the class as `method`.
     """
 
+    keeps_limits = False
+    """Whether proposals from its model allow for the limits on costs. If not, the study asks until one looks fit."""
+
     def __init__(self, space: "SearchSpace", budgets: Sequence[int], objectives: Sequence[str]) -> None:
         self.space, self.budgets, self.objectives = space, tuple(budgets), tuple(objectives)
         self.max_budget = self.budgets[-1]
         self.done: dict[int, Trial] = {}
 
     def loss(self, trial: Trial) -> float:
-        """The objective; lower is better. A trial without a result ranks last."""
+        """The first objective; lower is better. A trial without a result ranks last."""
         return float(trial.metrics[self.objectives[0]]) if trial.state is State.DONE else math.inf
 
     def tell(self, trial: Trial) -> None:
-        """Hear that a trial has started or ended, or that a proposal was rejected. After a resume only ends repeat."""
+        """Hear that a trial has started or ended, or that a proposal was rejected.
+
+        With `repeats`, the samples of a proposal are heard as one trial with their mean metrics.
+        """
         if trial.state is State.DONE:
             self.done[trial.id] = trial
 

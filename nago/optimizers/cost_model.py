@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nago.trial import Config, State, Trial
+from nago.trial import Config, State, Trial, config_key
 
 if TYPE_CHECKING:
     from nago.search_spaces.space import SearchSpace
@@ -24,7 +24,7 @@ class CostModel:
         self._weights: np.ndarray | None = None
 
     def tell(self, trial: Trial) -> None:
-        key = repr(sorted(trial.config.items()))
+        key = config_key(trial.config)
         if self._limits and key not in self._rows and all(name in trial.metrics for name in self._limits):
             self._rows[key] = trial.config, [trial.metrics[name] / limit for name, limit in self._limits.items()]
             self._active |= trial.state is State.REJECTED

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from nago.search_spaces.space import Dimension
+    from nago.search_spaces.dimension import Dimension
 
 
 class Density:

@@ -1,29 +1,60 @@
-"""The named methods, each a schedule with a proposer."""
+"""The named methods, each a schedule with a proposer. The number of objectives decides the ranking."""
 
 import logging
-from collections.abc import Sequence
+import pkgutil
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nago.errors import NagoError
 from nago.optimizers.base import Optimizer
-from nago.optimizers.proposers import DensityProposer, RandomProposer
-from nago.optimizers.schedules import Hyperband
+from nago.optimizers.problem import Problem
+from nago.optimizers.proposers import RandomProposer
+from nago.optimizers.schedules import Hyperband, Tapering
 from nago.trial import Proposal, Trial
 
-if TYPE_CHECKING:
-    from nago.search_spaces.space import SearchSpace
-
+MAX_OBJECTIVES = 3
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Method:
+    """`proposer` names a class in this package, which is imported on first use.
+
+    Without a `schedule`, all trials get the full budget. `for_several` names the method to take in place of one
+    that minimises a single objective. `extra` is the optional package that it needs.
+    """
+
+    summary: str
+    proposer: str
+    schedule: type[Hyperband | Tapering] | None = None
+    for_several: str | None = None
+    extra: str | None = None
+
+
+_RANDOM, _DENSITY, _GP = "proposers:RandomProposer", "proposers:DensityProposer", "gp.proposer:GpProposer"
+METHODS = {
+    "bohb": Method("Hyperband, with new configs from a density model of the results", _DENSITY, Hyperband, "mo-bohb"),
+    "mf-bo": Method("a Gaussian process that learns from all budgets; one or several objectives", _GP, Tapering),
+    "mobo": Method("a Gaussian process and hypervolume improvement, at the full budget", _GP),
+    "mo-bohb": Method("bohb that promotes and models by Pareto rank", _DENSITY, Hyperband),
+    "bo": Method("a Gaussian process and expected improvement, at the full budget", _GP, None, "mobo"),
+    "evolution": Method("regularised evolution; NSGA-II for several objectives", "proposers:EvolutionProposer"),
+    "hyperband": Method("successive halving of random configs", _RANDOM, Hyperband),
+    "random": Method("random configs at the full budget", _RANDOM),
+    "hpbandster": Method(
+        "bohb with HpBandSter's sampler, as in the paper",
+        *("hpbandster_proposer:HpBandSterProposer", Hyperband, "mo-bohb", "hpbandster"),
+    ),
+}
+
+
 class Scheduled(Optimizer):
-    def __init__(
-        self, space: "SearchSpace", budgets: Sequence[int], objectives: Sequence[str], proposer: type[RandomProposer]
-    ) -> None:
-        super().__init__(space, budgets, objectives)
-        self._schedule, self._proposer = Hyperband(self.budgets, self.loss), proposer(space, self.loss)
+    def __init__(self, problem: Problem, method: Method) -> None:
+        super().__init__(problem.space, problem.budgets, problem.objectives)
+        self._schedule = (method.schedule or Hyperband)(problem)
+        self._proposer: RandomProposer = pkgutil.resolve_name(f"{__package__}.{method.proposer}")(problem)
+        self.keeps_limits = self._proposer.keeps_limits
 
     def tell(self, trial: Trial) -> None:
         super().tell(trial)
@@ -35,22 +66,10 @@ class Scheduled(Optimizer):
         if slot.parent:
             return Proposal(slot.parent.config, slot.budget, "promotion", slot.bracket, slot.parent.id)
         try:
-            config, source = self._proposer.propose(rng)
-        except (ArithmeticError, ValueError) as error:
+            config, source = self._proposer.propose(rng, slot.budget)
+        except NagoError:
+            raise
+        except (ArithmeticError, ValueError, RuntimeError) as error:
             log.warning("The model of results failed (%r), so this proposal is random.", error)
             config, source = self.space.sample(rng), "fallback"
         return Proposal(config, slot.budget, source, slot.bracket)
-
-
-@dataclass(frozen=True)
-class Method:
-    summary: str
-    proposer: type[RandomProposer]
-    uses_all_budgets: bool
-
-
-METHODS = {
-    "bohb": Method("Hyperband, with new configs from a density model of the results", DensityProposer, True),
-    "hyperband": Method("successive halving of random configs", RandomProposer, True),
-    "random": Method("random configs at the full budget", RandomProposer, False),
-}

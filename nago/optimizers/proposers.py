@@ -1,47 +1,50 @@
-"""What to try: by chance, or by BOHB's ratio of two kernel densities (Falkner, Klein and Hutter, 2018)."""
+"""What to try: by chance, by BOHB's ratio of two kernel densities, or by evolution."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 import numpy as np
 
 from nago.optimizers.density import Density
-from nago.trial import Config, State, Trial
-
-if TYPE_CHECKING:
-    from nago.search_spaces.space import SearchSpace
+from nago.optimizers.problem import Problem
+from nago.trial import Config, State, Trial, config_key
 
 RANDOM_SHARE = 1 / 3
 GOOD_SHARE = 0.15
 CANDIDATES = 64
+POPULATION, TOURNAMENT = 10, 3
+_TRIES = 20
 
 
 class RandomProposer:
-    def __init__(self, space: "SearchSpace", loss: Callable[[Trial], float]) -> None:
-        self.space, self.loss = space, loss
+    keeps_limits = False
+    """Whether the proposals of its model already allow for the limits on costs."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.space = problem, problem.space
 
     def tell(self, trial: Trial) -> None:
         """Chance learns nothing."""
 
-    def propose(self, rng: np.random.Generator) -> tuple[Config, str]:
-        """A config, and its `Proposal.source`."""
+    def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
+        """A config to train for `budget` epochs, and its `Proposal.source`."""
         return self.space.sample(rng), "random"
 
 
 class DensityProposer(RandomProposer):
-    """Models the largest budget that has d + 2 results, d being the number of keys that can vary.
+    """Models the largest budget that has d + 2 results, for d keys that can vary (Falkner, Klein and Hutter, 2018).
 
     The best 15% of them, and at least two, are good. All others are bad, and so are failed, running and rejected
     configs, which keeps proposals away from them.
     """
 
-    def __init__(self, space: "SearchSpace", loss: Callable[[Trial], float]) -> None:
-        super().__init__(space, loss)
-        self._needed = sum(dimension.levels != 1 for dimension in space.dimensions) + 2
-        self._results: dict[int, dict[int, tuple[float, np.ndarray]]] = defaultdict(dict)
-        self._running: dict[int, np.ndarray] = {}
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._needed = sum(dimension.levels != 1 for dimension in self.space.dimensions) + 2
+        self._results: dict[int, dict[int, Trial]] = defaultdict(dict)
+        self._points: dict[int, np.ndarray] = {}
+        self._running: set[int] = set()
         self._rejected: list[np.ndarray] = []
         self._seen: set[bytes] = set()
 
@@ -50,30 +53,64 @@ class DensityProposer(RandomProposer):
         self._seen.add(point.tobytes())
         if trial.state is State.REJECTED:
             self._rejected.append(point)
-        elif trial.state is State.RUNNING:
-            self._running[trial.id] = point
+            return
+        self._points[trial.id] = point
+        if trial.state is State.RUNNING:
+            self._running.add(trial.id)
         else:
-            self._running.pop(trial.id, None)
-            self._results[trial.budget][trial.id] = self.loss(trial), point
+            self._running.discard(trial.id)
+            self._results[trial.budget][trial.id] = trial
 
-    def propose(self, rng: np.random.Generator) -> tuple[Config, str]:
-        ready = [
-            budget
-            for budget, results in self._results.items()
-            if len(results) >= self._needed and any(loss < math.inf for loss, _ in results.values())
-        ]
+    def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
+        ready = [key for key, found in self._results.items() if len(found) >= self._needed and _done(found.values())]
         if not ready or rng.random() < RANDOM_SHARE:
-            return super().propose(rng)
-        results = self._results[max(ready)]
-        ranked = [results[id] for id in sorted(results, key=lambda id: (results[id][0], id))]
-        count = min(max(2, math.ceil(GOOD_SHARE * len(ranked))), sum(loss < math.inf for loss, _ in ranked))
-        points = [point for _, point in ranked] + [self._running[id] for id in sorted(self._running)] + self._rejected
+            return super().propose(rng, budget)
+        ranked = self.problem.ranked(self._results[max(ready)].values())
+        count = min(max(2, math.ceil(GOOD_SHARE * len(ranked))), len(_done(ranked)))
+        points = [self._points[id] for id in [trial.id for trial in ranked] + sorted(self._running)] + self._rejected
         good, bad = Density(self.space.dimensions, points[:count]), Density(self.space.dimensions, points[count:])
 
-        configs = [config for config in map(self.space.decode, good.sample(CANDIDATES, rng)) if config is not None]
-        if not configs:
-            return self.space.sample(rng), "fallback"
-        candidates = np.array([self.space.encode(config) for config in configs])
+        candidates = self.space.snap(good.sample(CANDIDATES, rng))
         scores = good.log_density(candidates) - bad.log_density(candidates)
-        best = max(range(len(configs)), key=lambda i: (candidates[i].tobytes() not in self._seen, scores[i]))
-        return configs[best], "model"
+        best = max(range(len(candidates)), key=lambda i: (candidates[i].tobytes() not in self._seen, scores[i]))
+        return self.space.config_at(candidates[best]), "model"
+
+
+class EvolutionProposer(RandomProposer):
+    """Mutates the winner of a tournament.
+
+    With one objective the oldest die, as in regularised evolution (Real et al., 2019). With several, the best by
+    Pareto front and crowding survive and two winners are crossed first, as in NSGA-II.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._ended: dict[int, Trial] = {}
+        self._seen: set[str] = set()
+
+    def tell(self, trial: Trial) -> None:
+        self._seen.add(config_key(trial.config))
+        if trial.state in (State.DONE, State.FAILED):
+            self._ended[trial.id] = trial
+
+    def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
+        ended, several = list(self._ended.values()), len(self.problem.objectives) > 1
+        ranked = self.problem.ranked(ended)[: 2 * POPULATION] if several else self.problem.ranked(ended[-POPULATION:])
+        if len(ended) < POPULATION or not _done(ranked):
+            return super().propose(rng, budget)
+
+        def winner() -> Config:
+            return ranked[min(rng.choice(len(ranked), TOURNAMENT, replace=False))].config
+
+        for _ in range(_TRIES):
+            parent = winner()
+            if several:
+                first, second = self.space.encode(parent), self.space.encode(winner())
+                parent = self.space.decode(np.where(rng.random(len(first)) < 0.5, first, second)) or parent
+            if config_key(child := self.space.mutate(parent, rng)) not in self._seen:
+                break
+        return child, "model"
+
+
+def _done(trials: Iterable[Trial]) -> list[Trial]:
+    return [trial for trial in trials if trial.state is State.DONE]

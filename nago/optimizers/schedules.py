@@ -1,14 +1,18 @@
-"""How long to train: Hyperband's brackets of successive halving. With one budget, every trial gets it in full."""
+"""How long to train. With one budget, either schedule gives every trial that budget."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nago.errors import ConfigError
+from nago.optimizers.problem import Problem
 from nago.trial import State, Trial
 
 MAX_RUNGS = 32
+HANDFUL = 5
+"""The results that a Gaussian process starts from."""
+_MOST_SHORT_TRIALS = 16
 
 
 def geometric_budgets(low: int, high: int, eta: float) -> list[int]:
@@ -28,29 +32,31 @@ def bracket_plan(budgets: Sequence[int], bracket: int) -> dict[int, int]:
     return {budget: winners * (rungs[-1] // budget) for budget in rungs}
 
 
-def planned_budgets(budgets: Sequence[int]) -> Iterator[int]:
-    """The endless budgets of trials that run one after another."""
-    for bracket in itertools.count():
-        for budget, count in bracket_plan(budgets, bracket).items():
-            yield from itertools.repeat(budget, count)
-
-
 @dataclass(frozen=True)
 class Slot:
     """A free place. `parent` is the trial to promote into it, or None if it takes a new config."""
 
-    bracket: int
+    bracket: int | None
     budget: int
     parent: Trial | None = None
 
 
 class Hyperband:
-    def __init__(self, budgets: Sequence[int], loss: Callable[[Trial], float]) -> None:
-        self._budgets, self._loss = budgets, loss
+    """Brackets of successive halving (Li et al., 2018)."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._budgets, self._ranked = problem.budgets, problem.ranked
         self._rungs: dict[tuple[int, int], dict[int, Trial]] = defaultdict(dict)
         self._spent: set[int | None] = set()  # Trials that were promoted, or could not be.
         self._open: set[int] = set()
         self._next = 0
+
+    @staticmethod
+    def planned(budgets: Sequence[int]) -> Iterator[int]:
+        """The endless budgets of trials that run one after another."""
+        for bracket in itertools.count():
+            for budget, count in bracket_plan(budgets, bracket).items():
+                yield from itertools.repeat(budget, count)
 
     def tell(self, trial: Trial) -> None:
         self._spent.add(trial.parent)
@@ -73,7 +79,43 @@ class Hyperband:
             if len(rung) < count:
                 if any(trial.state is State.RUNNING for trial in below):
                     return None
-                fit = [trial for trial in below if trial.state is State.DONE and trial.id not in self._spent]
-                return Slot(bracket, budget, min(fit, key=lambda trial: (self._loss(trial), trial.id), default=None))
+                fit = (t for t in self._ranked(below) if t.state is State.DONE and t.id not in self._spent)
+                return Slot(bracket, budget, next(fit, None))
             below = rung
         return None
+
+
+class Tapering:
+    """Short trials first, and ever fewer of them: they find a good region, but only long ones can rank within it.
+
+    Before the k-th trial at the full budget, the shorter budgets share the epochs of k ** (2/3) such trials.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._budgets = problem.budgets
+        self._started: dict[int, int] = {}
+
+    @staticmethod
+    def _next(budgets: Sequence[int], counts: Counter[int]) -> int:
+        *shorter, full = budgets
+        if counts.total() < HANDFUL:
+            return budgets[0]
+        for budget in shorter:
+            at_first = min(full / budget / len(shorter), _MOST_SHORT_TRIALS)
+            if counts[budget] + 1 <= at_first * (counts[full] + 1) ** (2 / 3):
+                return budget
+        return full
+
+    @classmethod
+    def planned(cls, budgets: Sequence[int]) -> Iterator[int]:
+        counts: Counter[int] = Counter()
+        while True:
+            yield (budget := cls._next(budgets, counts))
+            counts[budget] += 1
+
+    def tell(self, trial: Trial) -> None:
+        if trial.state is not State.REJECTED:
+            self._started[trial.id] = trial.budget
+
+    def next_slot(self) -> Slot:
+        return Slot(None, self._next(self._budgets, Counter(self._started.values())))

@@ -1,77 +1,24 @@
 """Any ConfigSpace space, with plain JSON configs and no random state of its own."""
 
 import copy
-import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
 import ConfigSpace as CS
 import numpy as np
 from ConfigSpace.exceptions import ForbiddenValueError
-from ConfigSpace.hyperparameters import IntegerHyperparameter, NumericalHyperparameter
 from ConfigSpace.util import deactivate_inactive_hyperparameters
 
 from nago import values
 from nago.errors import ConfigError, show
 from nago.generators import Generator
 from nago.search_spaces.blueprint import Blueprint
+from nago.search_spaces.dimension import Dimension, plain_value
 from nago.search_spaces.named import SPACE_KEYS, make_blueprint
 from nago.trial import Config
 
-
-def _plain(name: str, value: object) -> Any:
-    def convert(value: object) -> object:
-        if isinstance(value, np.generic | np.ndarray):
-            return value.tolist()
-        raise ConfigError(f"{name} holds {show(value)}, but configs are plain JSON. Use text or numbers for choices.")
-
-    return json.loads(json.dumps(value, default=convert))
-
-
-@dataclass(frozen=True)
-class Dimension:
-    """One key, mapped onto 0..1. Each of the `levels` values of a discrete key gets a bin of its own.
-
-    ConfigSpace's own mapping gives the two end values of an integer range half the room of the others.
-    """
-
-    name: str
-    low: float
-    high: float
-    log: bool = False
-    levels: int = 0
-    choices: tuple[Any, ...] = ()
-    """As ConfigSpace has them; `plain` has their JSON forms."""
-    plain: tuple[Any, ...] = ()
-    ordered: bool = True
-
-    @classmethod
-    def of(cls, parameter: Any) -> Self:
-        if isinstance(parameter, NumericalHyperparameter):
-            low, high = float(parameter.lower), float(parameter.upper)
-            levels = int(high - low + 1) if isinstance(parameter, IntegerHyperparameter) else 0
-            return cls(parameter.name, low, high, parameter.log, levels)
-        ordered = isinstance(parameter, CS.OrdinalHyperparameter)
-        listed = parameter.sequence if ordered else getattr(parameter, "choices", None) or [parameter.value]
-        plain = tuple(_plain(parameter.name, choice) for choice in listed)
-        return cls(parameter.name, 0, len(plain) - 1, False, len(plain), tuple(listed), plain, ordered)
-
-    def _ends(self) -> tuple[float, float]:
-        low, high = (self.low - 0.5, self.high + 0.5) if self.levels else (self.low, self.high)
-        return (math.log(low), math.log(high)) if self.log else (low, high)
-
-    def encode(self, value: Any) -> float:
-        low, high = self._ends()
-        number = self.plain.index(value) if self.choices else value
-        return float(((math.log(number) if self.log else number) - low) / (high - low))
-
-    def decode(self, unit: float) -> Any:
-        low, high = self._ends()
-        number = low + unit * (high - low)
-        number = min(self.high, max(self.low, math.exp(number) if self.log else number))
-        return self.choices[round(number)] if self.choices else round(number) if self.levels else number
+_TRIES = 100
 
 
 class SearchSpace:
@@ -83,8 +30,9 @@ class SearchSpace:
                 f"space must be a name or a ConfigurationSpace with keys, not {show(configuration_space)}."
             )
         self.configuration_space = copy.deepcopy(configuration_space)
-        self._blueprint = blueprint
+        self.blueprint = blueprint
         self.dimensions = [Dimension.of(parameter) for parameter in self.configuration_space.values()]
+        self.keys = {dimension.name: dimension for dimension in self.dimensions}
 
     @classmethod
     def named(cls, name: str, image_size: int = 32, **settings: Any) -> Self:
@@ -108,13 +56,13 @@ class SearchSpace:
         return cls(space, blueprint)
 
     def generator(self, config: Config) -> Generator:
-        if not self._blueprint:
+        if not self.blueprint:
             raise ConfigError("This space is your own, and its configs are not generators. See SearchSpace.named.")
-        return self._blueprint.generator(config)
+        return self.blueprint.generator(config)
 
     def to_dict(self) -> dict[str, Any]:
         """ConfigSpace's own format, less the version of the library, which may differ on resuming."""
-        record: dict[str, Any] = _plain("space", self.configuration_space.to_serialized_dict())
+        record: dict[str, Any] = plain_value("space", self.configuration_space.to_serialized_dict())
         return record | {"python_module_version": None}
 
     @classmethod
@@ -122,7 +70,7 @@ class SearchSpace:
         return cls(CS.ConfigurationSpace.from_serialized_dict(copy.deepcopy(dict(record))))
 
     def _config(self, configuration: CS.Configuration) -> Config:
-        return {key: _plain(key, value) for key, value in configuration.items()}
+        return {key: plain_value(key, value) for key, value in configuration.items()}
 
     def sample(self, rng: np.random.Generator) -> Config:
         self.configuration_space.seed(int(rng.integers(2**31)))
@@ -133,20 +81,75 @@ class SearchSpace:
         return np.array([dim.encode(config[dim.name]) if dim.name in config else np.nan for dim in self.dimensions])
 
     def decode(self, vector: np.ndarray) -> Config | None:
-        """The config at a point without NaNs, or None if the space forbids it."""
-        given = {dim.name: dim.decode(float(unit)) for dim, unit in zip(self.dimensions, vector, strict=True)}
+        """The config at a point, or None if the space forbids it. A NaN counts as the middle of its range."""
+        units = np.nan_to_num(vector, nan=0.5)
+        given = {dim.name: dim.decode(float(unit)) for dim, unit in zip(self.dimensions, units, strict=True)}
         try:
             return self._config(deactivate_inactive_hyperparameters(given, self.configuration_space))
         except ForbiddenValueError:
             return None
 
+    def config_at(self, point: np.ndarray) -> Config:
+        """The config at a point that `snap` gave."""
+        if (config := self.decode(point)) is None:
+            raise ValueError(f"the space forbids the point {point}")
+        return config
+
+    def snap(self, points: np.ndarray) -> np.ndarray:
+        """For many points without NaNs at once, what `encode(decode(point))` gives. Forbidden ones are left out."""
+        space = self.configuration_space
+        numbers = [np.array(dim.number_at(units)) for dim, units in zip(self.dimensions, points.T, strict=True)]
+        snapped = np.column_stack([dim.unit(found) for dim, found in zip(self.dimensions, numbers, strict=True)])
+        if not space.conditions and not space.forbidden_clauses:
+            return snapped
+        own = np.empty(points.T.shape)  # ConfigSpace's vectors, a row for each key. Parents come before children.
+        for row, (dim, found) in enumerate(zip(self.dimensions, numbers, strict=True)):
+            convert: Any = space[dim.name].to_vector
+            own[row] = np.array(list(map(convert, dim.choices)))[found] if dim.choices else convert(found)
+            for condition in space.parent_conditions_of[dim.name]:
+                own[row, ~condition.satisfied_by_vector_array(own)] = np.nan
+        allowed = np.ones(len(points), bool)
+        for clause in space.forbidden_clauses:
+            allowed &= ~clause.is_forbidden_vector_array(own)
+        return np.where(np.isnan(own.T), np.nan, snapped)[allowed]
+
+    def features(self, points: np.ndarray) -> np.ndarray:
+        """Encoded configs as places in which distance has a meaning. Two unordered choices lie half a range apart."""
+        points = points.reshape(-1, len(self.dimensions))
+        columns = [points[:, :0]]
+        for dim, units in zip(self.dimensions, points.T[:, :, None], strict=True):
+            if dim.levels != 1:
+                chosen = np.floor(units * dim.levels) == np.arange(0 if dim.ordered else dim.levels)
+                columns.append(np.nan_to_num(units, nan=0.5) if dim.ordered else chosen / math.sqrt(8))
+        return np.hstack(columns)
+
+    @property
+    def feature_keys(self) -> np.ndarray:
+        """For each column of `features`, its place among the keys that can vary."""
+        widths = [1 if dim.ordered else dim.levels for dim in self.dimensions if dim.levels != 1]
+        return np.repeat(np.arange(len(widths)), widths)
+
+    def _redrawn(self, config: Config, anew: np.ndarray, rng: np.random.Generator) -> Config | None:
+        """`config` with the keys that it lacks or `anew` marks drawn by chance. The others stay exact."""
+        vector = self.encode(config)
+        found = self.decode(np.where(anew | np.isnan(vector), rng.random(len(vector)), vector))
+        if found is None:
+            return None
+        same = dict(zip(self.keys, abs(self.encode(found) - vector) < 1e-12, strict=True))
+        return {key: config[key] if same[key] else value for key, value in found.items()}
+
     def mutate(self, config: Config, rng: np.random.Generator) -> Config:
         """`config` with one key drawn anew; or unchanged, if 100 tries find no such neighbour."""
-        vector = self.encode(config)
-        for _ in range(100):
-            anew = np.isnan(vector) | (np.arange(len(vector)) == rng.choice(np.flatnonzero(~np.isnan(vector))))
-            if (found := self.decode(np.where(anew, rng.random(len(vector)), vector))) is not None:
-                kept = {dim.name for dim, drawn in zip(self.dimensions, anew, strict=True) if not drawn}
-                if (found := {key: config[key] if key in kept else value for key, value in found.items()}) != config:
-                    return found
+        for _ in range(_TRIES):
+            key = list(config)[rng.integers(len(config))]
+            if (found := self._redrawn(config, np.array([name == key for name in self.keys]), rng)) and found != config:
+                return found
         return config
+
+    def complete(self, partial: Config, rng: np.random.Generator) -> Config:
+        """A config that has the values of `partial`, less those that its own choices switch off."""
+        tries = filter(None, (self._redrawn(partial, np.zeros(len(self.keys), bool), rng) for _ in range(_TRIES)))
+        fitting = [found for found in tries if all(found.get(key, value) == value for key, value in partial.items())]
+        if not fitting:
+            raise ConfigError(f"The space holds no config with {show(partial)}. Change or remove it.")
+        return max(fitting, key=lambda found: len(found.keys() & partial.keys()))

@@ -28,7 +28,7 @@ def drive(study: Study, task: Task, engine: Engine, on_trial: Callable[[Study, T
             break
         for id, outcome in engine.wait().items():
             in_hand -= 1
-            ended = study.tell(id, outcome.value, error=outcome.error, cost=outcome.seconds)
+            ended = study.tell(id, outcome.value, error=outcome.error, cost=outcome.seconds, finished=outcome.finished)
             task.tidy(ended)
             succeeded |= ended.state is State.DONE
             failures = 0 if ended.state is State.DONE else failures + 1

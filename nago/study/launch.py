@@ -12,9 +12,10 @@ from typing import Any
 
 from nago import files, values
 from nago.data import BUILT_IN, DataInfo, Dataset, describe_dataset, load_dataset, locate
-from nago.engines import ENGINES
+from nago.engines import Engine, Inline, Simulated
 from nago.errors import ConfigError, show
-from nago.optimizers.schedules import bracket_plan
+from nago.optimizers import METHODS
+from nago.optimizers.schedules import Hyperband, bracket_plan
 from nago.study import journal
 from nago.study.candidates import Known
 from nago.study.driver import drive
@@ -22,7 +23,7 @@ from nago.study.manifest import MANIFEST, Manifest, keep_plugins
 from nago.study.request import CHANGEABLE_KEYS, Request, search_keywords
 from nago.study.results import planned
 from nago.study.study import Study
-from nago.study.tasks import Function, FunctionTask, Task, TrainingTask
+from nago.study.tasks import Function, FunctionTask, TableTask, Task, TrainingTask
 from nago.train.run import follow, refer
 from nago.train.settings import RECIPE_KEYS
 from nago.trial import State, Trial
@@ -43,22 +44,21 @@ def search(
     """Run a search to its end, or resume the one in `output`. `settings` are the flags of `nago search`.
 
     `task(config, budget, seed)` stands in for training, and returns a number or a dict of metrics; objectives are
-    minimised. With it, `space` may be any ConfigurationSpace. `known(config)` gives metrics that need no training.
+    minimised. With it, `space` may be any ConfigurationSpace, and a `Table` brings its own.
+    `known(config)` gives metrics that need no training.
     `on_trial(study, trial)` hears of each start and end, and `on_step(trial, done, total)` of each training step.
     Without `output`, the study goes into a new folder in `runs/`.
     """
-    _check_callable("task", task, "config, budget, seed")
-    _check_callable("known", known, "config")
-    request = Request(settings | {"dataset": dataset}, training=task is None, has_known=known is not None)
+    request, known = _request(task, known, settings | {"dataset": dataset})
     data = None if task else _load(request)
     with _open(request, data, known) as study:
         work: Task
         if task:
-            work = FunctionTask(task)
+            work = FunctionTask(task, simulated=request.engine == "simulated")
         else:
             assert data is not None
             work = _training_task(request, study, data, on_step)
-        drive(study, work, ENGINES[request.engine](), on_trial)
+        drive(study, work, _engine(request, study), on_trial)
     return study
 
 
@@ -91,25 +91,42 @@ def resume(
 
 def plan_search(**settings: Any) -> dict[str, Any]:
     """Check the settings of `search`, and say what it would do. Nothing is written, decoded or downloaded."""
-    task, known = settings.pop("task", None), settings.pop("known", None)
-    request = Request(settings, training=task is None, has_known=known is not None)
+    request, _ = _request(settings.pop("task", None), settings.pop("known", None), settings)
     manifest = request.manifest(_describe(request))
     if request.folder:
         files.refuse_foreign(request.folder, MANIFEST)
         if request.stored and _has_trials(request.folder):
             files.refuse_changes(request.folder, request.stored.frozen() | {"dataset": None}, manifest.frozen())
     budgets, blueprint = request.budgets, manifest.blueprint
-    plan = planned(budgets, request.stop)
+    plan, halving = planned(manifest), request.method in METHODS and METHODS[request.method].schedule is Hyperband
     return manifest.settings | {
         "space": blueprint.name if blueprint else None,
         "max_params": blueprint.fixed["max_params"] if blueprint else None,
         "ranges": {key: str(span) for key, span in blueprint.ranges.items()} if blueprint else {},
         "limits": request.limits,
-        "brackets": [list(bracket_plan(budgets, bracket).values()) for bracket in range(len(budgets))],
+        "brackets": [list(bracket_plan(budgets, bracket).values()) for bracket in range(len(budgets) * halving)],
+        "trials_by_budget": None if plan is None else {str(budget): plan.count(budget) for budget in budgets},
         "trials": None if plan is None else len(plan),
         "total_epochs": None if plan is None else sum(plan),
         "max_hours": request.stop.get("max_hours"),
     }
+
+
+def _request(task: Any, known: Known | None, settings: dict[str, Any]) -> tuple[Request, Known | None]:
+    _check_callable("task", task, "config, budget, seed")
+    _check_callable("known", known, "config")
+    if not isinstance(task, TableTask):
+        return Request(settings, training=task is None, has_known=known is not None), known
+    known = known or task.known
+    request = Request({"space": task.space} | settings, training=False, has_known=known is not None)
+    task.check(request.budgets)
+    return request, known
+
+
+def _engine(request: Request, study: Study) -> Engine:
+    if request.engine == "simulated":
+        return Simulated(request.parallel, max((trial.finished or 0 for trial in study.trials), default=0))
+    return Inline()
 
 
 def _check_callable(name: str, function: Any, arguments: str) -> None:
@@ -156,8 +173,6 @@ def _has_trials(folder: Path) -> bool:
 
 
 def _open(request: Request, data: Dataset | None, known: Known | None) -> Study:
-    from nago.search_spaces.space import SearchSpace
-
     manifest, given = request.manifest(data.info if data else _describe(request)), request.given
     if not (folder := request.folder):
         Path("runs").mkdir(exist_ok=True)
@@ -182,5 +197,5 @@ def _open(request: Request, data: Dataset | None, known: Known | None) -> Study:
             manifest.write(folder)  # First, since it marks the folder as a study.
         plugins = keep_plugins(folder, request.plugins) or (stored.plugins if stored else [])
         replace(manifest, plugins=plugins).write(folder)
-        space = None if request.of_generators else SearchSpace(request.space)
+        space = None if request.of_generators else request.own_space()
         return Study(folder, known, request.optimizer, space).open(lock.pop_all())

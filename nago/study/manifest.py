@@ -40,7 +40,7 @@ class Manifest:
             raise ConfigError(f"{folder} is not a study: it has no {MANIFEST}. Give the --output of nago search.")
         with files.intact(path):
             manifest = cls(**files.unstamp(files.read_json(path), "study", VERSION, path))
-            for key in "method", "objectives", "budgets", "seed", "shape", "task":
+            for key in "method", "objectives", "budgets", "seed", "shape", "task", "repeats", "start_from":
                 manifest.frozen()[key]
         return manifest
 

@@ -1,9 +1,10 @@
 """Check what a user asks of a search, before anything is written."""
 
+import importlib.util
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nago import values
 from nago.architecture import COSTS
@@ -13,22 +14,38 @@ from nago.engines import ENGINES
 from nago.errors import ConfigError, PluginError, show
 from nago.generators import load_plugin
 from nago.optimizers import METHODS, Optimizer
+from nago.optimizers.methods import MAX_OBJECTIVES
 from nago.optimizers.schedules import MAX_RUNGS, geometric_budgets
 from nago.search_spaces import SPACE_KEYS, Blueprint, make_blueprint
 from nago.search_spaces.named import end_config
 from nago.study.manifest import MANIFEST, Manifest
+from nago.study.starts import is_study, start_configs, start_entries
 from nago.study.tasks import TRAINING_METRICS
 from nago.train.settings import EXECUTION_KEYS, MAX_EPOCHS, RECIPE_KEYS, Execution, Recipe
+from nago.trial import Config
+
+if TYPE_CHECKING:
+    from nago.search_spaces.space import SearchSpace
 
 DEFAULT_TRIALS = 100
 MAX_TRIALS = 1_000_000
+MAX_REPEATS, MAX_PARALLEL = 1_000, 10_000
 STOP_KEYS = ("trials", "total_epochs", "max_hours")
-CHANGEABLE_KEYS = (*STOP_KEYS, "limits", "engine", "plugins", "keep_checkpoints", "data_dir", *EXECUTION_KEYS)
+CHANGEABLE_KEYS = (
+    *STOP_KEYS,
+    "limits",
+    "engine",
+    "parallel",
+    "plugins",
+    "keep_checkpoints",
+    "data_dir",
+    *EXECUTION_KEYS,
+)
 _RECIPE_KEYS = tuple(key for key in RECIPE_KEYS if key != "epochs")
 _TRAINING_KEYS = ("train_size", "val_size", *_RECIPE_KEYS)
 _BUDGET_KEYS = ("min_epochs", "max_epochs", "eta")
 SEARCH_KEYS = (
-    *("dataset", "image_size", "space", "method", "objectives", "budgets", "seed", "output"),
+    *("dataset", "image_size", "space", "method", "objectives", "budgets", "repeats", "start_from", "seed", "output"),
     *(*_BUDGET_KEYS, *_TRAINING_KEYS, *SPACE_KEYS, *CHANGEABLE_KEYS),
 )
 _SINGULARS = ("objective", "limit", "plugin", "pin", "range")
@@ -50,6 +67,7 @@ class Request:
         self.folder: Path | None = values.path("output", given["output"]) if "output" in given else None
         self.stored = Manifest.read(self.folder) if self.folder and (self.folder / MANIFEST).exists() else None
         self.training, self.space = training, given.get("space", "hnag")
+        self.space = getattr(self.space, "blueprint", None) or self.space
         self.of_generators = isinstance(self.space, str | Blueprint)
         if training and not self.of_generators:
             raise ConfigError(
@@ -62,10 +80,20 @@ class Request:
         method = given.get("method", "bohb")
         self.optimizer = method if isinstance(method, type) and issubclass(method, Optimizer) else None
         self.method = method.__name__ if self.optimizer else values.choice("method", method, METHODS)
-        budgets = self._budgets()
-        self.budgets = budgets if self.optimizer or METHODS[self.method].uses_all_budgets else budgets[-1:]
+        preset, budgets = None if self.optimizer else METHODS[self.method], self._budgets()
+        if preset and preset.extra and not importlib.util.find_spec(preset.extra):
+            raise ConfigError(f"The method {self.method} needs a package. Run: pip install {preset.extra}")
+        self.budgets = budgets[-1:] if preset and not preset.schedule else budgets
+        self.repeats = values.integer("repeats", given.get("repeats", 1), 1, MAX_REPEATS)
         self.seed, self.execution = values.seed(given.get("seed", 0)), Execution.among(given)
         self.engine = values.choice("engine", given.get("engine", "inline"), ENGINES)
+        self.parallel = values.integer("parallel", given.get("parallel", 1), 1, MAX_PARALLEL)
+        if self.engine == "inline" and self.parallel > 1:
+            raise ConfigError(
+                f"The inline engine runs one trial at a time, not {self.parallel}. Change the engine."
+            )
+        if self.engine == "simulated" and training:
+            raise ConfigError("The simulated engine is for a table or a function as task, and not for real training.")
         self.keep_checkpoints = values.boolean("keep_checkpoints", given.get("keep_checkpoints", False))
         self.objectives, self.limits, self.stop = self._objectives(has_known), self._limits(has_known), self._stop()
 
@@ -93,11 +121,19 @@ class Request:
         return budgets
 
     def _objectives(self, has_known: bool) -> list[str]:
-        names = values.items(self.given.get("objectives", "val_error" if self.training else "error"))
-        if len(names) != 1 or not isinstance(names[0], str):
-            raise ConfigError(f"{self.method} minimises one objective, but got {show(names)}. Bound others by --limit.")
+        default = ["val_error" if self.training else "error"]
+        default += ["memory"] if self.method in ("mobo", "mo-bohb") and self.of_generators else []
+        names = [name for entry in values.items(self.given.get("objectives", default)) for name in values.items(entry)]
         if self.training and not has_known:
-            return [values.choice("objective", name, TRAINING_METRICS + COSTS) for name in names]
+            names = [values.choice("objective", name, TRAINING_METRICS + COSTS) for name in names]
+        texts = {name for name in names if isinstance(name, str)}
+        if not 1 <= len(texts) == len(names) <= MAX_OBJECTIVES:
+            raise ConfigError(f"objectives must be 1 to {MAX_OBJECTIVES} different names, but is {show(names)}.")
+        if len(names) > 1 and not self.optimizer and (other := METHODS[self.method].for_several):
+            raise ConfigError(
+                f"{self.method} minimises one objective, but got {show(names)}. Use --method {other} or mf-bo, or "
+                "bound the others by --limit."
+            )
         return names
 
     def _limits(self, has_known: bool) -> dict[str, float]:
@@ -133,25 +169,41 @@ class Request:
         """The study that this asks for, on data of that shape. It still lacks what only loading the data tells."""
         settings = {"method": self.method, "objectives": self.objectives, "budgets": self.budgets, "seed": self.seed}
         settings |= {"task": "training" if self.training else "your own", "shape": info.shape}
+        stored_space, space = self._space(info.shape)
+        settings |= {"repeats": self.repeats, "start_from": self._starts(space)}
         if self.training:
             train_size, val_size = self.sizes(info.train_images)
             # Every budget gets the recipe of the largest, so that short trials rank generators as long ones do.
             given = {"drop_path": 0, "aux_weight": 0} | self.given | {"epochs": self.budgets[-1]}
             recipe = asdict(Recipe.suited(given, info.augment, info.image_size, train_size))
             settings |= {"train_size": train_size, "val_size": val_size} | {key: recipe[key] for key in _RECIPE_KEYS}
-        return Manifest(settings, self._space(info.shape), self.stop, self.limits, [], None, None)
+        return Manifest(settings, stored_space, self.stop, self.limits, [], None, None)
 
-    def _space(self, shape: Mapping[str, int]) -> dict[str, Any]:
+    def _starts(self, space: "SearchSpace") -> list[Config]:
+        given = self.given.get("start_from", [])
+        earlier: list[Config] = self.stored.settings["start_from"] if self.stored else []
+        if earlier and any(map(is_study, start_entries(given))):  # That study may have gone on, or be gone.
+            return earlier
+        return start_configs(given, space, self.seed)
+
+    def own_space(self) -> "SearchSpace":
         from nago.search_spaces.space import SearchSpace
 
-        if isinstance(self.space, Blueprint):
-            return {"generators": self.space.to_dict()}
+        return self.space if isinstance(self.space, SearchSpace) else SearchSpace(self.space)
+
+    def _space(self, shape: Mapping[str, int]) -> tuple[dict[str, Any], "SearchSpace"]:
+        """As it is stored, and as it is used."""
+        from nago.search_spaces.space import SearchSpace
+
         if not self.of_generators:
-            return {"configspace": SearchSpace(self.space).to_dict()}
-        earlier = self.stored.blueprint if self.stored else None
-        blueprint = make_blueprint(self.space, shape["image_size"], self.given, earlier)
-        _check_room(blueprint, shape)
-        return {"generators": blueprint.to_dict()}
+            space = self.own_space()
+            return {"configspace": space.to_dict()}, space
+        blueprint = self.space
+        if not isinstance(blueprint, Blueprint):
+            earlier = self.stored.blueprint if self.stored else None
+            blueprint = make_blueprint(self.space, shape["image_size"], self.given, earlier)
+            _check_room(blueprint, shape)
+        return {"generators": blueprint.to_dict()}, SearchSpace.of_generators(blueprint)
 
 
 def _check_room(blueprint: Blueprint, shape: Mapping[str, int]) -> None:

@@ -3,32 +3,41 @@
 import itertools
 import math
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nago import seeds, values
-from nago.architecture import Architecture
+from nago.architecture import COSTS, Architecture
 from nago.errors import ConfigError, SearchError
 from nago.generators import Generator
-from nago.optimizers.schedules import planned_budgets
+from nago.optimizers import METHODS
+from nago.optimizers.rankings import non_dominated
+from nago.optimizers.schedules import Hyperband
 from nago.study import journal
 from nago.study.candidates import breach, sample_within
+from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest
+from nago.study.repeats import merged
 from nago.train.run import follow
-from nago.trial import State, Trial
+from nago.trial import State, Trial, config_key
 
 MAX_SAMPLES = 100_000
 
 
-def planned(budgets: Sequence[int], stop: Mapping[str, float]) -> list[int] | None:
+def planned(manifest: Manifest) -> list[int] | None:
     """The budget of each trial of a whole search; None if only the clock ends it."""
+    settings, stop = manifest.settings, manifest.stop
     if not {"trials", "total_epochs"} & stop.keys():
         return None
+    schedule = (METHODS[settings["method"]].schedule if settings["method"] in METHODS else None) or Hyperband
+    budgets = (budget for budget in schedule.planned(settings["budgets"]) for _ in range(settings["repeats"]))
     plan, epochs = [], 0
-    for budget in itertools.islice(planned_budgets(budgets), int(stop["trials"]) if "trials" in stop else None):
+    for budget in itertools.islice(budgets, int(stop["trials"]) if "trials" in stop else None):
         if (epochs := epochs + budget) > stop.get("total_epochs", math.inf):
             break
         plan.append(budget)
@@ -55,6 +64,9 @@ class Results:
         """The sum of all trials' budgets."""
         self.seconds = 0.0
         """The sum of all trials' costs."""
+        self.elapsed = 0.0
+        """The seconds in which at least one trial ran."""
+        self._busy: list[tuple[float, float]] = []
         for event in events:
             self._note(event)
 
@@ -66,6 +78,14 @@ class Results:
             self.epochs += 0 if before else event.budget
             self.seconds += event.cost - (before.cost if before else 0)
             self._trials[event.id] = event
+            if event.finished is not None:
+                start, end = event.finished - event.cost, event.finished
+                while self._busy and self._busy[-1][1] > start:
+                    earlier = self._busy.pop()
+                    self.elapsed -= earlier[1] - earlier[0]
+                    start, end = min(start, earlier[0]), max(end, earlier[1])
+                self._busy.append((start, end))
+                self.elapsed += end - start
 
     @property
     def trials(self) -> list[Trial]:
@@ -87,16 +107,41 @@ class Results:
     def trial_folder(self, id: int) -> Path:
         return self.folder / "trials" / f"{id:04d}"
 
+    def _scores(self) -> list[list[Trial]]:
+        """For each budget with a result, the largest first: its configs within the limits, each with its samples."""
+        groups: dict[int, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+        for trial in self._trials.values():
+            if trial.state is State.DONE and not breach(trial.metrics, self.manifest.limits):
+                groups[trial.budget][config_key(trial.config)].append(trial)
+        return [list(map(merged, groups[budget].values())) for budget in sorted(groups, reverse=True)]
+
     def ranking(self) -> list[Trial]:
-        """The finished trials within the limits: larger budgets first, and within a budget the best first."""
-        done = [t for t in self.trials if t.state is State.DONE and not breach(t.metrics, self.manifest.limits)]
-        return sorted(done, key=lambda t: (-t.budget, t.metrics[self.objectives[0]], t.id))
+        """One entry for each finished config and budget: larger budgets first, and then by the first objective.
+
+        Several samples of a config make one `Score`. The largest budget's order allows for noise, as in `best`.
+        """
+        longest, *shorter = self._scores() or [[]]
+        objective, noisy = self.objectives[0], self.manifest.settings["task"] == "training"
+        return by_estimate(longest, objective, noisy and objective not in COSTS) + [
+            score for scores in shorter for score in sorted(scores, key=lambda t: (t.metrics[objective], t.id))
+        ]
 
     def best(self) -> Trial:
-        """The best trial of the largest budget that has a result."""
+        """The config that is expected to do best in the first objective, at the largest budget that has a result.
+
+        Where results are noisy, a config's other samples and its neighbours have a say. So this need not be the
+        trial with the lowest figure.
+        """
         if not (ranking := self.ranking()):
             raise SearchError(f"{self.folder} has no finished trial within its limits yet. Let the search go on.")
         return ranking[0]
+
+    def pareto_front(self) -> list[Trial]:
+        """The configs that no other beats in all objectives, by their means at the largest budget with a result."""
+        longest, *_ = self._scores() or [[]]
+        scores = sorted(longest, key=lambda t: ([t.metrics[name] for name in self.objectives], t.id))
+        losses = np.array([[score.metrics[name] for name in self.objectives] for score in scores], float)
+        return list(itertools.compress(scores, non_dominated(losses.reshape(-1, len(self.objectives)))))
 
     def generator(self, trial: int) -> Generator:
         if not (blueprint := self.manifest.blueprint):
@@ -130,10 +175,10 @@ class Results:
         """From the time that an epoch has taken so far. None while there is nothing to go by."""
         stop, estimates = self.manifest.stop, []
         ended = sum(trial.budget for trial in self.trials if trial.state is not State.RUNNING)
-        if ended and (plan := planned(self.budgets, stop)) is not None:
-            estimates.append(max(0, sum(plan) - ended) * self.seconds / ended)
+        if ended and (plan := planned(self.manifest)) is not None:
+            estimates.append(max(0, sum(plan) - ended) * self.elapsed / ended)
         if "max_hours" in stop:
-            estimates.append(max(0, stop["max_hours"] * 3600 - self.seconds))
+            estimates.append(max(0, stop["max_hours"] * 3600 - self.elapsed))
         return min(estimates, default=None)
 
     def summary(self) -> dict[str, Any]:
@@ -150,7 +195,9 @@ class Results:
             "sources": dict(Counter(trial.source for trial in self.trials)),
             "epochs": self.epochs,
             "seconds": self.seconds,
+            "elapsed": self.elapsed,
             "seconds_left": self.seconds_left(),
             "best": dict(vars(ranking[0])) if ranking else None,
+            "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
             "trials": [dict(vars(trial)) for trial in self.trials],
         }

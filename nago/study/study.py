@@ -5,7 +5,7 @@ import copy
 import math
 import os
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Self
 
 from nago import files, seeds, values
@@ -13,10 +13,12 @@ from nago.errors import ConfigError
 from nago.optimizers import METHODS, Optimizer
 from nago.optimizers.cost_model import CostModel
 from nago.optimizers.methods import Scheduled
+from nago.optimizers.problem import Problem
 from nago.study import journal
-from nago.study.candidates import Known, judge
+from nago.study.candidates import Judge, Known
 from nago.study.manifest import Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
+from nago.study.repeats import Repeats
 from nago.study.results import Results
 from nago.trial import Proposal, State, Trial
 
@@ -58,11 +60,14 @@ class Study(Results):
                 if self.manifest.blueprint
                 else SearchSpace.from_dict(self.manifest.space["configspace"])
             )
+            self._judge, self._repeats = Judge(self.manifest, self._known), Repeats(self.manifest.settings["repeats"])
+            self._starts = list(self.manifest.settings["start_from"])
             if self._method:
                 self._optimizer = self._method(space, self.budgets, self.objectives)
             else:
                 name = values.choice("method", self.manifest.settings["method"], METHODS, "Pass your class as method.")
-                self._optimizer = Scheduled(space, self.budgets, self.objectives, METHODS[name].proposer)
+                goals = tuple(self.budgets), tuple(self.objectives), self.manifest.limits
+                self._optimizer = Scheduled(Problem(space, *goals, self._judge.counting), METHODS[name])
             self._costs = CostModel(space, self.manifest.limits)
             self._journal = journal.Writer(self.folder / journal.JOURNAL)
             self._reset([])
@@ -87,8 +92,11 @@ class Study(Results):
 
     def _hear(self, event: Trial) -> None:
         self._note(event)
-        self._optimizer.tell(event)
         self._costs.tell(event)
+        if event.source == "given" and event.config in self._starts:
+            self._starts.remove(event.config)
+        if heard := self._repeats.tell(event):
+            self._optimizer.tell(heard)
 
     def _record(self, event: Trial) -> Trial:
         self._journal.append(event)
@@ -113,7 +121,7 @@ class Study(Results):
         if self._unfinished:
             trial = copy.deepcopy(self._trials[self._unfinished.pop(0)])
         elif (
-            len(self._trials) >= stop.get("trials", math.inf) or self.seconds >= stop.get("max_hours", math.inf) * 3600
+            len(self._trials) >= stop.get("trials", math.inf) or self.elapsed >= stop.get("max_hours", math.inf) * 3600
         ):
             return None
         elif admitted := self._admit(stop.get("total_epochs", math.inf) - self.epochs):
@@ -126,11 +134,14 @@ class Study(Results):
     def _admit(self, epochs_left: float) -> Trial | None:
         id, seed = max(self._trials, default=-1) + 1, self.manifest.settings["seed"]
         for _ in range(MAX_REJECTIONS):
-            proposal = self._propose(seeds.derive(seed, "ask", id, len(self.rejections)))
+            first = self._repeats.unfilled()
+            asked = seeds.derive(seed, "ask", id, len(self.rejections))
+            proposal = self._propose(asked) if first is None else self._trials[first]
             if proposal.budget > epochs_left:
                 return None
-            verdict = judge(self.manifest, self._known, proposal.config, seeds.derive(seed, "trial", id))
-            trial = Trial(**copy.deepcopy(vars(proposal)), id=id, seed=verdict.seed, metrics=verdict.metrics)
+            verdict = self._judge(proposal.config, seeds.derive(seed, "trial", id))
+            own = {spec.name: copy.deepcopy(getattr(proposal, spec.name)) for spec in fields(Proposal)}
+            trial = Trial(**own, id=id, seed=verdict.seed, metrics=verdict.metrics, repeat_of=first)
             if not verdict.reason:
                 return trial
             self._record(replace(trial, state=State.REJECTED, error=verdict.reason))
@@ -149,18 +160,28 @@ class Study(Results):
         tried = []
         for attempt in range(_SCREENED):
             proposal = self._optimizer.ask(seeds.stream(seed, attempt))
-            if proposal.parent is not None or (excess := self._costs.excess(proposal.config)) <= 0:
+            if proposal.parent is None and self._starts:
+                return replace(proposal, config=self._starts[0], source="given")
+            vouched = proposal.parent is not None or (proposal.source == "model" and self._optimizer.keeps_limits)
+            if vouched or (excess := self._costs.excess(proposal.config)) <= 0:
                 return proposal
             tried.append((excess, attempt, proposal))
         return min(tried)[2]
 
     def tell(
-        self, trial: Trial | int, metrics: object = None, *, error: str | None = None, cost: float | None = None
+        self,
+        trial: Trial | int,
+        metrics: object = None,
+        *,
+        error: str | None = None,
+        cost: float | None = None,
+        finished: float | None = None,
     ) -> Trial:
         """End a trial with its metrics, or with the `error` that it failed with. A second result is ignored.
 
         Metrics that cannot be stored, and an objective that is missing or not finite, fail the trial.
-        `cost` is in seconds, and by default the time since the trial was handed out.
+        `cost` is in seconds, and by default the time since the trial was handed out. `finished` is a Unix time,
+        by default now.
         """
         running = self.open().trial(trial.id if isinstance(trial, Trial) else trial)
         if running.state is not State.RUNNING:
@@ -176,8 +197,9 @@ class Study(Results):
             cost = time.monotonic() - self._started.pop(running.id, time.monotonic())
         self._unfinished = [id for id in self._unfinished if id != running.id]
         state, error = (State.DONE, None) if error is None else (State.FAILED, str(error))
-        cost = values.number("cost", cost, 0)
-        return self._record(replace(running, state=state, metrics=found, error=error, cost=cost, finished=time.time()))
+        cost, finished = values.number("cost", cost, 0), time.time() if finished is None else finished
+        finished = values.number("finished", finished)
+        return self._record(replace(running, state=state, metrics=found, error=error, cost=cost, finished=finished))
 
 
 def load_study(folder: str | os.PathLike[str]) -> Study:

@@ -3,9 +3,12 @@
 import copy
 import gc
 import logging
+import math
+import numbers
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol, runtime_checkable
 
 from nago.data import Dataset
 from nago.engines import Job, Outcome
@@ -25,6 +28,16 @@ class Task(Protocol):
         """Called once the trial's result is safe in the journal."""
 
 
+@runtime_checkable
+class TableTask(Protocol):
+    """A function that brings its own space and known costs, as a `Table` does."""
+
+    space: Any
+    known: Callable[[Config], Mapping[str, Any]] | None
+
+    def check(self, budgets: Sequence[int]) -> None: ...
+
+
 def _failure(error: BaseException) -> Outcome:
     log.debug("A trial failed.", exc_info=error)
     place = traceback.extract_tb(error.__traceback__)[-1]
@@ -32,15 +45,22 @@ def _failure(error: BaseException) -> Outcome:
 
 
 class FunctionTask:
-    def __init__(self, function: Function) -> None:
-        self._function = function
+    """On a `simulated` clock a call lasts its metric `train_seconds`, or else a second for each epoch."""
+
+    def __init__(self, function: Function, simulated: bool) -> None:
+        self._function, self._simulated = function, simulated
 
     def job(self, trial: Trial) -> Job:
         def run() -> Outcome:
             try:
-                return Outcome(self._function(copy.deepcopy(trial.config), trial.budget, trial.seed))
+                outcome = Outcome(self._function(copy.deepcopy(trial.config), trial.budget, trial.seed))
             except Exception as error:
-                return _failure(error)
+                outcome = _failure(error)
+            if not self._simulated:
+                return outcome
+            seconds: Any = outcome.value.get("train_seconds") if isinstance(outcome.value, Mapping) else None
+            usable = isinstance(seconds, numbers.Real) and 0 <= float(seconds) < math.inf
+            return replace(outcome, seconds=float(seconds if usable else trial.budget))
 
         return run
 

@@ -1,0 +1,49 @@
+"""The objectives and limited costs that need no training."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nago.optimizers.gp.surrogate import Posterior, Surrogate
+from nago.optimizers.problem import Problem
+from nago.trial import Trial, config_key
+
+PROBES = 128
+
+
+class KnownCosts:
+    """Counting every candidate would take too long, so a model of counted configs draws up a shortlist.
+
+    It starts from PROBES random configs, and adds each one that the search proposes.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._told: dict[str, tuple[np.ndarray, Mapping[str, Any]]] = {}
+        self._surrogates: dict[str, Surrogate] = {}
+        self.names = list(problem.limits)
+
+    def tell(self, trial: Trial, point: np.ndarray) -> None:
+        """Hear of a trial that starts or is rejected. Its metrics are those that need no training."""
+        wanted = dict.fromkeys((*self._problem.objectives, *self._problem.limits))
+        self.names = [name for name in wanted if name in trial.metrics or name in self.names]
+        self._told.setdefault(config_key(trial.config), (point, trial.metrics))
+
+    @cached_property
+    def _probes(self) -> list[tuple[np.ndarray, Mapping[str, Any]]]:
+        space, rng = self._problem.space, np.random.default_rng(0)
+        configs = [space.sample(rng) for _ in range(PROBES)]
+        return [(space.encode(config), self._problem.counting.rough(config)) for config in configs]
+
+    def values(self, name: str) -> np.ndarray:
+        """Of all counted configs; NaN for those that cannot be built."""
+        return np.array([metrics.get(name) for _, metrics in [*self._probes, *self._told.values()]], float)
+
+    def posterior(self, name: str) -> Posterior:
+        space = self._problem.space
+        features = space.features(np.array([point for point, _ in [*self._probes, *self._told.values()]]))
+        levels = np.zeros(len(features), int)
+        surrogate = self._surrogates.setdefault(name, Surrogate(space.feature_keys, [1]))
+        return surrogate.posterior(features, levels, self.values(name), (features[:0], levels[:0]))

@@ -1,0 +1,154 @@
+"""Score a pool of candidates by their expected improvement at the largest budget that has results."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nago.optimizers.gp.improvement import Improvement, chance_within
+from nago.optimizers.gp.known import KnownCosts
+from nago.optimizers.gp.surrogate import Belief, Surrogate
+from nago.optimizers.problem import Problem
+from nago.optimizers.proposers import RandomProposer
+from nago.optimizers.rankings import best_first, non_dominated
+from nago.optimizers.schedules import HANDFUL
+from nago.trial import Config, State, Trial, samples_of
+
+RANDOM_CANDIDATES, NEIGHBOURS, ROUNDS, PARENTS = 256, 192, 3, 8
+_PROMOTABLE = 64
+Beliefs = Mapping[str, Belief | np.ndarray]
+
+
+def _keys(points: np.ndarray) -> list[bytes]:
+    return [row.tobytes() for row in np.nan_to_num(points, nan=-1).round(9)]
+
+
+def _column(metrics: Sequence[Mapping[str, Any]], name: str) -> np.ndarray:
+    return np.array([found.get(name) for found in metrics], float)
+
+
+class GpProposer(RandomProposer):
+    keeps_limits = True
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.known = KnownCosts(problem)
+        self.surrogates = {name: Surrogate(self.space.feature_keys, problem.budgets) for name in problem.objectives}
+        self.ended: dict[int, Trial] = {}
+        self.running: dict[int, Trial] = {}
+        self.points: dict[int, np.ndarray] = {}
+        self._configs: dict[bytes, Config] = {}
+        self._longest: dict[bytes, float] = {}  # The largest budget that a config has had. Rejected ones get no more.
+
+    def tell(self, trial: Trial) -> None:
+        if trial.state in (State.DONE, State.FAILED):
+            self.running.pop(trial.id, None)
+            self.ended[trial.id] = trial
+            return
+        point, rejected = self.space.encode(trial.config), trial.state is State.REJECTED
+        [key] = _keys(point[None])
+        self.known.tell(trial, point)
+        self._configs[key] = trial.config
+        self._longest[key] = max(self._longest.get(key, 0), np.inf if rejected else trial.budget)
+        if not rejected:
+            self.running[trial.id], self.points[trial.id] = trial, point
+
+    def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
+        done = sum(trial.state is State.DONE for trial in self.ended.values())
+        if len(self.ended) < HANDFUL or done < 2 or not len(self.space.feature_keys):
+            return super().propose(rng, budget)
+        acquisition = _Acquisition(self, budget)
+        pool: dict[bytes, tuple[bool, float, np.ndarray]] = {}
+        parents = acquisition.elite
+        points = np.vstack([self.space.snap(rng.random((RANDOM_CANDIDATES, parents.shape[1]))), parents])
+        for _ in range(ROUNDS):
+            points = np.vstack([points, self._neighbours(parents[:PARENTS], rng)])
+            fresh = {key: point for key, point in zip(_keys(points), points, strict=True) if key not in pool}
+            if fresh:
+                scores = acquisition.score(acquisition.beliefs(np.array(list(fresh.values()))))
+                for (key, point), score in zip(fresh.items(), scores, strict=True):
+                    pool[key] = self._longest.get(key, 0) < budget, score, point
+            best = sorted(pool.values(), key=lambda entry: entry[:2], reverse=True)
+            parents, points = np.array([point for *_, point in best[:PARENTS]]), points[:0]
+
+        # A config is trained again at a budget that it has had only once the pool holds nothing new.
+        length = self.problem.counting.shortlist if self.known.names else 1
+        shortlist = [point for is_new, _, point in best[:length] if is_new == best[0][0]]
+        configs = [self._configs.get(_keys(point[None])[0]) or self.space.config_at(point) for point in shortlist]
+        if not self.known.names:
+            return configs[0], "model"
+        counted = [self.problem.counting.exact(config) for config in configs]
+        exact = {name: np.nan_to_num(_column(counted, name), nan=np.inf) for name in self.known.names}
+        scores = acquisition.score(acquisition.beliefs(np.array(shortlist)) | exact)
+        within = np.all([found <= self.problem.limits.get(name, 1e300) for name, found in exact.items()], axis=0)
+        return configs[int(np.where(within, scores, -1).argmax())], "model"
+
+    def _neighbours(self, parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Each changes one key or a few: a choice is drawn anew, and a number takes a step of random length."""
+        points = parents[rng.integers(len(parents), size=NEIGHBOURS)]
+        count, keys = points.shape
+        levels = np.array([dimension.levels for dimension in self.space.dimensions])
+        changed = rng.random(points.shape) < np.maximum(1 / keys, rng.random((count, 1)) ** 4)
+        changed[np.arange(count), rng.choice(np.flatnonzero(levels != 1), count)] = True
+        lengths = np.maximum(0.3 * 10 ** rng.uniform(-1.5, 0, (count, 1)), np.where(levels, 1 / levels.clip(1), 0))
+        stepped = (points + lengths * rng.standard_normal(points.shape)).clip(0, 1)
+        anew = np.isnan(points) | (changed & [not dimension.ordered for dimension in self.space.dimensions])
+        return self.space.snap(np.where(anew, rng.random(points.shape), np.where(changed, stepped, points)))
+
+
+class _Acquisition:
+    """What one proposal believes. The front is that of expected values, so that a lucky result does not set it."""
+
+    def __init__(self, source: GpProposer, budget: int) -> None:
+        problem, known, space = source.problem, source.known, source.space
+        self._problem, self._known = problem, known.names
+        level_of = problem.budgets.index
+        rows = [(trial, metrics) for trial in source.ended.values() for metrics in samples_of(trial) or [{}]]
+        levels = np.array([level_of(trial.budget) for trial, _ in rows])
+        features = space.features(np.array([source.points[trial.id] for trial, _ in rows]))
+        running = list(source.running.values())
+        pending = (
+            space.features(np.array([source.points[trial.id] for trial in running])),
+            np.array([level_of(trial.budget) for trial in running]),
+        )
+        self._posteriors = {name: known.posterior(name) for name in known.names} | {
+            name: surrogate.posterior(features, levels, _column([metrics for _, metrics in rows], name), pending)
+            for name, surrogate in source.surrogates.items()
+            if name not in known.names
+        }
+        done = [trial for trial in source.ended.values() if trial.state is State.DONE]
+        target = max(trial.budget for trial in done)
+        self._target, self._trained_at = level_of(target), level_of(budget)
+
+        trials = done + running
+        points = np.array([source.points[trial.id] for trial in trials])
+        costs = {name: _column([trial.metrics for trial in trials], name) for name in known.names}
+        learned, features = self._posteriors.keys() - costs.keys(), space.features(points)
+        medians = costs | {name: self._posteriors[name].belief(features, self._target).median for name in learned}
+        expected = np.column_stack([medians[name] for name in problem.objectives])
+        within = np.all([costs[name] <= limit for name, limit in problem.limits.items()], axis=0)
+        self.elite = points[best_first(expected)[:_PROMOTABLE]]
+        settled = np.array([trial.budget >= target for trial in trials])
+        self._improvement = Improvement(expected[settled & within], self._reference(expected[settled], known))
+
+    def _reference(self, expected: np.ndarray, known: KnownCosts) -> np.ndarray:
+        """A little beyond the front and most results. A known cost counts up to its limit, or the largest seen."""
+        worst = np.maximum(expected[non_dominated(expected)].max(0), np.quantile(expected, 0.75, axis=0))
+        for axis, name in enumerate(self._problem.objectives):
+            if name in self._known:
+                worst[axis] = min(np.nanmax(known.values(name)), self._problem.limits.get(name, np.inf))
+        span = abs(worst - expected.min(0))
+        return np.asarray(worst + 0.1 * np.where(span > 0, span, abs(worst) + 1e-9))
+
+    def beliefs(self, points: np.ndarray) -> dict[str, Belief | np.ndarray]:
+        features = self._problem.space.features(points)
+        return {
+            name: posterior.belief(features, *((0,) if name in self._known else (self._target, self._trained_at)))
+            for name, posterior in self._posteriors.items()
+        }
+
+    def score(self, beliefs: Beliefs) -> np.ndarray:
+        scores = self._improvement.expected([beliefs[name] for name in self._problem.objectives]) + 1e-150
+        for name, limit in self._problem.limits.items():
+            scores = scores * chance_within(beliefs[name], limit)
+        return scores

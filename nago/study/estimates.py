@@ -1,0 +1,79 @@
+"""What each config would score without luck. It needs NumPy alone, so that reading a study stays quick."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nago.trial import Config, Trial, samples_of
+
+MOST_CONFIGS = 300
+FEWEST_TO_SMOOTH = 8
+EVIDENCE = 3.0
+"""By how many nats noise must explain the results better than roughness does, where nothing else shows noise."""
+_LENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+_NOISES, _SCALES = np.geomspace(1e-3, 1, 13), np.geomspace(1e-2, 1e3, 21)
+
+
+def _gaps(column: Sequence[Any]) -> np.ndarray:
+    """Squared distances within one key: numbers by their rank, and all else as equal or not."""
+    if all(type(value) in (int, float) for value in column):
+        distinct, ranks = np.unique(column, return_inverse=True)
+        return np.asarray(np.square((ranks[:, None] - ranks) / max(1, len(distinct) - 1)))
+    codes = np.unique([json.dumps(value) for value in column], return_inverse=True)[1]
+    return np.asarray(0.25 * (codes[:, None] != codes))
+
+
+def _distances(configs: Sequence[Config]) -> np.ndarray:
+    gaps = [_gaps([config.get(key) for config in configs]) for key in sorted(set().union(*configs))]
+    return np.asarray(np.sqrt(sum(gaps) / max(1, sum(map(np.any, gaps)))))
+
+
+def _smoothed(kernel: np.ndarray, y: np.ndarray, counts: np.ndarray, noises: np.ndarray) -> tuple[float, np.ndarray]:
+    """The log evidence and the posterior means of a Gaussian process, at its best scale and noise."""
+    root = np.sqrt(counts)
+    spectrum, axes = np.linalg.eigh(root[:, None] * kernel * root)
+    along, signal = axes.T @ (root * y), _SCALES[:, None, None] * spectrum.clip(0)
+    total = signal + noises[:, None]
+    evidence = -0.5 * (np.log(total) + along**2 / total).sum(2)
+    scale, noise = np.unravel_index(evidence.argmax(), evidence.shape)
+    return float(evidence.max()), axes @ (along * signal[scale, 0] / total[scale, noise]) / root
+
+
+def by_estimate(scores: Sequence[Trial], objective: str, noisy: bool) -> list[Trial]:
+    """`scores`, one for each config, best first once each has been drawn towards its neighbours.
+
+    They keep the order of their means unless there is noise: `noisy` says so, or samples of one config disagree, or
+    noise explains the results clearly better than a rough function does.
+    """
+    ranked = sorted(scores, key=lambda score: (score.metrics[objective], score.id))
+    half = MOST_CONFIGS // 2
+    used = ranked[:half] + ranked[half :: max(1, -(-(len(ranked) - half) // half))]
+    samples = [np.array([metrics[objective] for metrics in samples_of(score)], float) for score in used]
+    counts, means = np.array(list(map(len, samples))), np.array(list(map(np.mean, samples)))
+    if len(used) < 3 or not (gaps := means - means.min()).any():
+        return ranked
+    cap = 4 * np.quantile(gaps[gaps > 0], 0.5, method="lower")  # Diverged runs must not set the scale.
+    gaps = gaps.clip(max=cap) / cap
+    y, unit = (gaps - gaps.mean()) / (gaps.std() or 1), cap * gaps.std()
+
+    noises, good = _NOISES, gaps < 1
+    if freedom := (counts[good] - 1).sum():
+        if not any(map(np.ptp, samples)):
+            return ranked
+        squares = sum(len(found) * found.var() for found, kept in zip(samples, good, strict=True) if kept)
+        noises, noisy = np.array([max(squares / freedom / unit**2, 1e-9)]), True
+    kernels, rough = [np.eye(len(used))] if freedom else [], [np.eye(len(used))]
+    if len(used) >= FEWEST_TO_SMOOTH:
+        distances = _distances([score.config for score in used])
+        for r in (distances / length for length in _LENGTHS):
+            kernels.append((1 + 3**0.5 * r) * np.exp(-(3**0.5) * r) + 1)
+            rough += [np.exp(-r) + 1, kernels[-1]]
+    if not kernels:
+        return ranked
+    evidence, estimates = max((_smoothed(kernel, y, counts, noises) for kernel in kernels), key=lambda fit: fit[0])
+    if not noisy and any(_smoothed(k, y, counts, np.array([1e-8]))[0] > evidence - EVIDENCE for k in rough):
+        return ranked
+    first = [used[row] for row in np.argsort(estimates[:half].round(9), kind="stable")]
+    return first + ranked[half:]
