@@ -12,7 +12,7 @@ from nago.trial import State, Trial
 MAX_RUNGS = 32
 HANDFUL = 5
 """The results that a Gaussian process starts from."""
-_MOST_SHORT_TRIALS = 16
+_MOST_SHORT_TRIALS = 24
 
 
 def geometric_budgets(low: int, high: int, eta: float) -> list[int]:
@@ -88,7 +88,7 @@ class Hyperband:
 class Tapering:
     """Short trials first, and ever fewer of them: they find a good region, but only long ones can rank within it.
 
-    Before the k-th trial at the full budget, the shorter budgets share the epochs of k ** (2/3) such trials.
+    Before the k-th trial at the full budget, the shorter budgets share the epochs of 1.5 k ** (2/3) such trials.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -101,7 +101,7 @@ class Tapering:
         if counts.total() < HANDFUL:
             return budgets[0]
         for budget in shorter:
-            at_first = min(full / budget / len(shorter), _MOST_SHORT_TRIALS)
+            at_first = min(1.5 * full / budget / len(shorter), _MOST_SHORT_TRIALS)
             if counts[budget] + 1 <= at_first * (counts[full] + 1) ** (2 / 3):
                 return budget
         return full

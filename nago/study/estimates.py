@@ -17,10 +17,12 @@ _NOISES, _SCALES = np.geomspace(1e-3, 1, 13), np.geomspace(1e-2, 1e3, 21)
 
 
 def _gaps(column: Sequence[Any]) -> np.ndarray:
-    """Squared distances within one key: numbers by their rank, and all else as equal or not."""
+    """Squared distances within one key: numbers on the scale that spreads them most evenly, all else as equal or not."""
     if all(type(value) in (int, float) for value in column):
-        distinct, ranks = np.unique(column, return_inverse=True)
-        return np.asarray(np.square((ranks[:, None] - ranks) / max(1, len(distinct) - 1)))
+        scales = [np.array(column, float), *([np.log(np.array(column, float))] if min(column) > 0 else [])]
+        units = [(scale - scale.min()) / (np.ptp(scale) or 1) for scale in scales]
+        even = min(units, key=lambda unit: abs(np.unique(unit).mean() - 0.5))
+        return np.asarray(np.square(even[:, None] - even))
     codes = np.unique([json.dumps(value) for value in column], return_inverse=True)[1]
     return np.asarray(0.25 * (codes[:, None] != codes))
 
@@ -55,10 +57,10 @@ def by_estimate(scores: Sequence[Trial], objective: str, noisy: bool) -> list[Tr
     if len(used) < 3 or not (gaps := means - means.min()).any():
         return ranked
     cap = 4 * np.quantile(gaps[gaps > 0], 0.5, method="lower")  # Diverged runs must not set the scale.
-    gaps = gaps.clip(max=cap) / cap
+    good, gaps = gaps < cap, np.tanh(gaps / cap)
     y, unit = (gaps - gaps.mean()) / (gaps.std() or 1), cap * gaps.std()
 
-    noises, good = _NOISES, gaps < 1
+    noises = _NOISES
     if freedom := (counts[good] - 1).sum():
         if not any(map(np.ptp, samples)):
             return ranked

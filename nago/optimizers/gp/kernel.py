@@ -27,10 +27,10 @@ class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
         count, logs = int(keys.max(initial=0)) + 1, torch.tensor(budgets, dtype=torch.float64).log()
         self._keys, self._gaps = torch.as_tensor(keys), (logs[:, None] - logs).abs() / max(logs[-1] - logs[0], 1e-9)
         priors = {
-            "lengths": (count, math.log(0.4 * math.sqrt(count)), 0.75),
+            "lengths": (count, math.log(0.6 * math.sqrt(count)), 0.75),
             "scale": (1, 0.2, 0.5),
             "budget_scales": (len(budgets), 0.0, 0.3),
-            "fading": (1, -2.0, 1.0),
+            "fading": (1, -1.5, 1.0),
         }
         for name, (size, mean, deviation) in priors.items():
             self.register_parameter(name, torch.nn.Parameter(torch.full((size,), mean, dtype=torch.float64)))
