@@ -29,5 +29,5 @@ $(VENV)/.installed: setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-extras: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --editable ".[dev,hpbandster]"
+	$(BIN)/pip install --editable ".[dev,hpbandster,onnx,tensorboard]"
 	touch $@ $(VENV)/.installed

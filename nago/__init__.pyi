@@ -1,12 +1,14 @@
 from .architecture import Architecture, Costs, Node, count_costs, stage_costs
 from .architecture.drawing import draw
 from .benchmark import bench
-from .data import Dataset, Split, describe_dataset, load_dataset
+from .data import Dataset, Split, check_dataset, describe_dataset, load_dataset
+from .data.batches import Batches
 from .errors import ConfigError, NagoError, PluginError, SearchError, TrainingError
 from .generators import (
     BA,
     BENCHMARK_GENERATORS,
     ER,
+    PRESETS,
     WS,
     Chain,
     Complete,
@@ -24,8 +26,10 @@ from .study import Study, create_study, load_study, plan_search, resume, search
 from .study.candidates import generator_costs
 from .study.table import Table
 from .train.evaluation import evaluate
+from .train.export import export
 from .train.fitting import Result, fit
 from .train.latency import measure_latency
+from .train.prediction import predict
 from .train.settings import Execution, Recipe
 from .train.weights import load_model
 from .trial import Proposal, Score, State, Trial
@@ -35,8 +39,10 @@ __all__ = [
     "BA",
     "BENCHMARK_GENERATORS",
     "ER",
+    "PRESETS",
     "WS",
     "Architecture",
+    "Batches",
     "Chain",
     "Complete",
     "ConfigError",
@@ -62,6 +68,7 @@ __all__ = [
     "TrainingError",
     "Trial",
     "bench",
+    "check_dataset",
     "check_graph_model",
     "count_costs",
     "create_model",
@@ -69,6 +76,7 @@ __all__ = [
     "describe_dataset",
     "draw",
     "evaluate",
+    "export",
     "fit",
     "generator_costs",
     "load_dataset",
@@ -77,6 +85,7 @@ __all__ = [
     "load_study",
     "measure_latency",
     "plan_search",
+    "predict",
     "register_graph_model",
     "resume",
     "search",

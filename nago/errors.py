@@ -1,6 +1,7 @@
 """The errors that NAGO raises on purpose."""
 
 import difflib
+import importlib.util
 import reprlib
 from collections.abc import Iterable
 
@@ -38,3 +39,9 @@ def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> 
     nearest = difflib.get_close_matches(name[:100].lower(), names, n=1) if isinstance(name, str) else []
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names) or 'nothing'}."
     return ConfigError(f"Unknown {kind} {show(name)}. {hint} {remedy}".strip())
+
+
+def need(module: str, purpose: str, extra: str) -> None:
+    """Refuse to go on without an optional package."""
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(f"{purpose} needs NAGO's extra {extra!r}. Install that, or run: pip install {module}")

@@ -23,6 +23,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NAGO_CACHE") or default).expanduser()
 
 
+def cache_lock(home: Path) -> filelock.BaseFileLock:
+    """For a folder of the cache. Others wait until its holder has filled it."""
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write the cache {home}: {error.strerror}. Set NAGO_CACHE to another folder."
+        ) from error
+    return filelock.FileLock(home / LOCK)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a path beside `path` to write to, then flush that file to disk and rename it."""
@@ -33,6 +44,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.filename not in (None, str(partial)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error  # A full disk names no file by itself.
     finally:
         partial.unlink(missing_ok=True)
 

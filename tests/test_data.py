@@ -1,6 +1,4 @@
 import os
-import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ from helpers import image_folder
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torchvision import datasets
 
 import nago
 from nago.data import augment, batches, cache
@@ -56,7 +53,8 @@ def test_a_folder_is_decoded_once_outside_itself_and_again_when_it_changes(tmp_p
     nago.load_dataset(root), nago.load_dataset(root)
     assert (len(decoded), sorted(root.rglob("*"))) == (20, before)
     Image.new("RGB", (12, 12), "white").save(root / "blue" / "0.png")
-    assert (nago.load_dataset(root).train.images[0] == 255).all()
+    data = nago.load_dataset(root)
+    assert any((image == 255).all() for image in (*data.train.images, *data.test.images))
 
 
 @pytest.mark.parametrize(("sizes", "side"), [([(64, 64)] * 2, 64), ([(65, 65)] * 2, 224), ([(8, 8), (9, 9)], 224)])
@@ -75,22 +73,6 @@ def test_a_test_split_that_lacks_a_class_keeps_the_training_labels(tmp_path):
 
 def test_digits_are_described_as_they_load():
     assert nago.describe_dataset("digits") == nago.load_dataset("digits").info
-
-
-@pytest.mark.parametrize("name", ["CIFAR-10", "cifar100"])
-def test_cifar_is_read_through_torchvision(name, monkeypatch):
-    """On small files in the published layout, with torchvision's checksums set aside."""
-    reader = datasets.CIFAR10 if name == "CIFAR-10" else datasets.CIFAR100
-    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda path, md5: os.path.exists(path))
-    folder = Path("data") / reader.base_folder
-    folder.mkdir(parents=True)
-    planes = np.repeat(np.array([[1, 2, 3]] * 2, np.uint8), 1024, axis=1)
-    for file, _ in reader.train_list + reader.test_list:
-        (folder / file).write_bytes(pickle.dumps({"data": planes, "labels": [0, 1]}))
-    (folder / reader.meta["filename"]).write_bytes(pickle.dumps({reader.meta["key"]: ["a", "b"]}))
-    data = nago.load_dataset(name, data_dir="data")
-    assert (len(data.train), len(data.test), data.class_names) == (2 * len(reader.train_list), 2, ("a", "b"))
-    assert data.test.images[0, 7, 9].tolist() == [1, 2, 3]
 
 
 @given(counts=st.lists(st.integers(5, 60), min_size=2, max_size=6), seed=st.integers(0, 99))

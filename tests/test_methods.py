@@ -149,7 +149,9 @@ def test_a_fit_error_falls_back_to_chance_and_no_global_random_state_moves(monke
 
 
 def test_the_hpbandster_sampler_starts_its_model_at_2d_plus_2_results():
-    studies = [nago.search(space=plane(), task=bowl, method="hpbandster", budgets=[1], trials=9, seed=s) for s in range(4)]
+    studies = [
+        nago.search(space=plane(), task=bowl, method="hpbandster", budgets=[1], trials=9, seed=s) for s in range(4)
+    ]
     assert min(trial.id for study in studies for trial in study.trials if trial.source == "model") == 6
 
 
@@ -165,7 +167,10 @@ def test_no_result_ranks_ahead_of_one_that_dominates_it(rows):
 def test_mo_bohb_promotes_the_front():
     results = iter([{"a": 1, "b": 9}, {"a": 2, "b": 10}, {"a": 3, "b": 11}, {"a": 8, "b": 1}] * 2)
     settings = {"method": "mo-bohb", "objectives": "a,b", "budgets": [1, 2, 4], "trials": 6}
-    assert [t.parent for t in nago.search(space=plane(), task=lambda *_: next(results), **settings).trials[4:]] == [0, 3]
+    assert [t.parent for t in nago.search(space=plane(), task=lambda *_: next(results), **settings).trials[4:]] == [
+        0,
+        3,
+    ]
 
 
 def test_the_plan_of_mf_bo_is_what_it_trains_and_it_models_after_five_trials():
@@ -193,7 +198,9 @@ def test_a_point_of_a_real_front_is_shown_sampled_and_trained(cli):
     assert lightest.metrics["memory"] == min(trial.metrics["memory"] for trial in study.trials)
     cli("sample", "s", "--trial", lightest.id, "--output", "a.json")
     cli("train", "s", "--trial", lightest.id, "--epochs", 1, "--output", "run")
-    assert nago.load_model("run").arch == nago.Architecture.load("a.json") == study.generator(lightest.id).sample(0, 8, 1)
+    assert (
+        nago.load_model("run").arch == nago.Architecture.load("a.json") == study.generator(lightest.id).sample(0, 8, 1)
+    )
 
 
 @pytest.mark.parametrize(

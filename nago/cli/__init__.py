@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import nago
-from nago.cli import flags, inspecting, listing, sampling, searching, training
+from nago.cli import data, flags, inspecting, listing, sampling, searching, training, using
 from nago.cli.command import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -34,11 +34,16 @@ app.command("status")(command(searching.status))
 app.command("sample")(command(sampling.sample, flags.SHAPE, flags.GENERATOR))
 app.command("train")(command(training.train, flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION))
 app.command("eval")(command(training.evaluate, flags.EVAL))
+app.command("predict")(command(using.predict))
+app.command("export")(command(using.export))
 app.command("info")(command(inspecting.info))
 app.command("draw")(command(inspecting.draw))
 app.command("bench")(command(training.bench, flags.BENCH))
 app.command("list")(command(listing.listing))
 app.command("check-plugin")(command(listing.check_plugin))
+_data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at a data set.")
+_data.command("check")(command(data.check, flags.CHECK))
+app.add_typer(_data, name="data")
 
 
 def main() -> None:

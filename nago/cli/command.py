@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import RenderableType
 
+from nago import ranks
 from nago.cli import console
 from nago.cli.flags import Flag
 from nago.errors import ConfigError, NagoError
@@ -55,7 +56,7 @@ def _running() -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (NagoError, OSError) as error:
-        console.say(f"Error: {error}")
+        print(f"Error: {error}", file=sys.stderr)  # Under torchrun, any rank may be the one that fails.
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
     except KeyboardInterrupt:
         console.say("Stopped. Run the same command again to go on.")
@@ -71,6 +72,8 @@ def command(function: Callable[..., Report], *groups: Sequence[Flag]) -> Callabl
     def run(as_json: bool, **given: Any) -> None:
         with _running():
             report = function(**{key: value for key, value in given.items() if value not in (None, [])})
+        if ranks.rank():
+            return
         if as_json:
             print(json.dumps(report.data, indent=2))
         else:

@@ -10,8 +10,10 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column, Table
 
+from nago import ranks
+
 _LOG_WIDTH = 200
-_errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_errors = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=ranks.rank() > 0)
 
 
 def say(text: str) -> None:

@@ -13,18 +13,21 @@ class Flag:
     repeats: bool = False
 
 
-_DATASET = Flag("dataset", "NAME|FOLDER", "digits (the default), cifar10, cifar100, or a folder of images.")
-_DATA_DIR = Flag("data_dir", "DIR", "Where CIFAR lies, or is downloaded to. Default: the cache.")
+_DATASET = Flag("dataset", "NAME|FOLDER", "A folder of images, or a name from nago list datasets. Default: digits.")
+_DATA_DIR = Flag("data_dir", "DIR", "Where a named data set lies. Default: the cache.")
+_SPLIT = Flag("split", "NAME", "official (the default, where there is one) or 80/20.")
 _IMAGE_SIZE = Flag("image_size", "N", "The side of the images in pixels. Default: to suit the data.")
 _SEED = Flag("seed", "N", "Fixes all chance. Default: 0.")
 _BATCH_SIZE = Flag("batch_size", "N", "Images a step. Default: 96.")
 _DEVICE = Flag("device", "NAME", "auto (the default), cpu, cuda or cuda:N.")
 _PRECISION = Flag("precision", "NAME", "auto (the default), float32, bfloat16 or float16.")
 
-DATA = (_DATASET, _DATA_DIR, Flag("train_size", "N", "Train on a stratified subset of N images."), _SEED)
+CHECK = (_DATA_DIR, _SPLIT)
+DATA = (_DATASET, _DATA_DIR, _SPLIT, Flag("train_size", "N", "Train on a stratified subset of N images."), _SEED)
 SHAPE = (
     Flag("dataset", "NAME|FOLDER", "Suit the networks to this data set. Default: the study's, or else CIFAR-10."),
-    *(_DATA_DIR, _IMAGE_SIZE),
+    Flag("preset", "NAME", "A published generator; see nago list presets. Other flags change it."),
+    *(_DATA_DIR, _SPLIT, _IMAGE_SIZE),
     Flag("channels", "N", "The channels of the images."),
     Flag("classes", "N", "The number of classes."),
     _SEED,
@@ -73,16 +76,24 @@ GENERATOR = (
     Flag("downsample", "NAME", "Between stages: pool (the default) or conv."),
     Flag("plugin", "FILE|MODULE", "Load graph models of your own.", repeats=True),
 )
-TRAIN = (Flag("epochs", "N", "Default: 600, and 20 for digits."),)
+TRAIN = (
+    Flag("config", "FILE", "A YAML file of these settings. Flags override it."),
+    Flag("output", "DIR", "The run's folder, or the parent of several. Default: runs/final."),
+    Flag("max_params", "N", "For samples of a study. Default: the study's."),
+    Flag("image_size", "N", "For samples of a study. Default: to suit the data."),
+    Flag("tensorboard", None, "Write logs for TensorBoard into the run's folder."),
+    Flag("epochs", "N", "Default: 600, and 20 for digits."),
+)
 RECIPE = (
     _BATCH_SIZE,
-    Flag("learning_rate", "X", "The peak rate. This and the next eight default to suit the data and the run's length."),
+    Flag("learning_rate", "X", "The peak rate. This and the next nine default to suit the data and the run's length."),
     Flag("warmup_epochs", "X", "The length of the linear warm-up."),
     Flag("momentum", "X", "SGD's momentum."),
     Flag("weight_decay", "X", "SGD's weight decay."),
     Flag("grad_clip", "X", "The largest norm of the gradient; 0 turns clipping off."),
     Flag("augment", "NAME", "none, flip, crop or photo."),
     Flag("cutout", "N", "The side of the square that is cut out, in pixels."),
+    Flag("label_smoothing", "X", "The share of each label that is spread over all classes."),
     Flag("drop_path", "X", "The rate that DropPath rises to."),
     Flag("aux_weight", "X", "The weight of the auxiliary tower's loss."),
 )
@@ -91,10 +102,11 @@ EXECUTION = (
     Flag("tuned", None, "--no-tuned runs the plain float32 reference."),
     Flag("compile", None, "Compile the fused steps. Default: where the run repays it."),
     Flag("low_memory", None, "Compute activations again in place of keeping them."),
+    Flag("workers", "N", "The threads that decode photographs. Default: one a core."),
 )
 EVAL = (
     Flag("dataset", "NAME|FOLDER", "The data set to score on. Default: the one that the run trained on."),
-    *(_DATA_DIR, _DEVICE, _PRECISION),
+    *(_DATA_DIR, _SPLIT, _DEVICE, _PRECISION),
 )
 BENCH = (
     Flag("generator", "NAME", "paper, median or large. Default: all three.", repeats=True),

@@ -50,6 +50,11 @@ def _datasets() -> Rows:
     return [{"name": name} | asdict(info) for name, info in BUILT_IN.items()]
 
 
+def _presets() -> Rows:
+    levels = {name: generator.to_dict() for name, generator in nago.PRESETS.items()}
+    return [{"name": name} | {key: found[key] for key in ("top", "mid", "bottom")} for name, found in levels.items()]
+
+
 def _recipes() -> Rows:
     """The defaults that training takes for each kind of data and length of run."""
     cases = {
@@ -66,14 +71,21 @@ def _recipes() -> Rows:
     ]
 
 
-_LISTS = {"graphs": _graphs, "spaces": _spaces, "methods": _methods, "datasets": _datasets, "recipes": _recipes}
+_LISTS = {
+    "graphs": _graphs,
+    "spaces": _spaces,
+    "methods": _methods,
+    "datasets": _datasets,
+    "presets": _presets,
+    "recipes": _recipes,
+}
 
 
 def listing(
     what: Annotated[str, typer.Argument(help=f"One of: {', '.join(_LISTS)}.")],
     plugin: Annotated[list[str] | None, typer.Option(metavar="FILE|MODULE", help="Load graph models first.")] = None,
 ) -> Report:
-    """List the graph models, spaces, methods, data sets or default recipes."""
+    """List the graph models, spaces, methods, data sets, published generators or default recipes."""
     for name in plugin or []:
         nago.load_plugin(name)
     rows = _LISTS[values.choice("list", what, _LISTS)]()

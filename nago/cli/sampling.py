@@ -29,31 +29,36 @@ def sample(
     from nago.study.results import MAX_SAMPLES
 
     count, seed = values.integer("n", n, 1, MAX_SAMPLES), values.seed(settings.pop("seed", 0))
-    dataset, data_dir = settings.pop("dataset", None), settings.pop("data_dir", None)
+    source = {key: settings.pop(key, None) for key in ("dataset", "data_dir", "split")}
     given = {
         key: values.integer(key, settings.pop(key), 1)
         for key in ("image_size", "channels", "classes")
         if key in settings
     }
-    shape = (nago.describe_dataset(dataset, given.get("image_size")).shape if dataset else {}) | given
+    described = source["dataset"] is not None
+    if found := nago.load_study(study) if study else None:
+        source = found.data_source(**source)
+    shape = (nago.describe_dataset(image_size=given.get("image_size"), **source).shape if described else {}) | given
     for plugin in settings.pop("plugin", []):
         nago.load_plugin(plugin)
 
-    if study:
-        found = nago.load_study(study)
+    if found:
         changes = {key: settings.pop(key) for key in ["max_params"] if key in settings}
         if settings:
             raise ConfigError(f"The study decides {min(settings)}. Leave that flag out, or leave out the study.")
         archs = found.sample(count, seed=seed, trial=trial_id(trial), **changes, **shape)
-        dataset, data_dir = (dataset, data_dir) if dataset else found.data_source()
-    elif "top" not in settings or trial:
+    elif not {"top", "preset"} & settings.keys() or trial:
         raise ConfigError(
-            "Give a study, as --trial needs, or a generator: --top ws:n=8,k=5,p=0.6 --mid er:n=1,p=0.7 "
+            "Give a study, as --trial needs, or --preset cifar10, or a generator: "
+            "--top ws:n=8,k=5,p=0.6 --mid er:n=1,p=0.7 "
             "--bottom ws:n=5,k=4,p=0.2."
         )
     else:
-        generator = nago.Generator(**settings)
-        archs, dataset = [generator.sample(seed + index, **shape) for index in range(count)], dataset or "cifar10"
+        if "preset" in settings:
+            preset = nago.PRESETS[values.choice("preset", settings.pop("preset"), nago.PRESETS)]
+            settings = {"top": preset.top, "mid": preset.mid, "bottom": preset.bottom} | settings
+        generator, source["dataset"] = nago.Generator(**settings), source["dataset"] or "cifar10"
+        archs = [generator.sample(seed + index, **shape) for index in range(count)]
 
     paths = _save(archs, values.path("output", output), seed)
     rows = [
@@ -61,7 +66,7 @@ def sample(
         for path, arch in zip(paths, archs, strict=True)
     ]
     final = f"{Path(study).resolve().name}-final" if study else "final"
-    following = console.call("train", *paths[:8], dataset=dataset, data_dir=data_dir, output=Path("runs") / final)
+    following = console.call("train", *paths[:8], **source, output=Path("runs") / final)
     return Report({"architectures": rows}, [console.table(rows)], following)
 
 

@@ -1,5 +1,6 @@
 """nago train, nago eval and nago bench."""
 
+import contextlib
 import statistics
 import time
 from collections import Counter
@@ -9,14 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import nago
-from nago import files, values
-from nago.cli import console
+from nago import files, ranks, values
+from nago.cli import console, flags
 from nago.cli.command import Report
 from nago.cli.sampling import Trial, trial_id
+from nago.cli.settings_file import read_settings
 from nago.errors import ConfigError, TrainingError
 
 if TYPE_CHECKING:
     from nago.architecture import Architecture
+    from nago.study import Study
 
 SUMMARY, SUMMARY_VERSION = "summary.json", 1
 
@@ -27,35 +30,56 @@ def train(
         str | None, typer.Option("-n", "--n", metavar="N", help="How many samples of a study. Default: 1.")
     ] = None,
     trial: Trial = None,
-    output: Annotated[
-        str, typer.Option(metavar="DIR", help="The run's folder, or the parent of several.")
-    ] = "runs/final",
-    **settings: Any,
+    **given: Any,
 ) -> Report:
-    """Train networks and score them on the test split. The same command again resumes."""
+    """Train networks and score their last epoch on the test split. The same command again resumes."""
     from nago.study.manifest import MANIFEST
 
-    paths, folder = [values.path("architecture", source) for source in sources], values.path("output", output)
-    seed = values.seed(settings.pop("seed", 0))
+    settings = _settings(given | {key: value for key, value in (("n", n), ("trial", trial)) if value})
+    paths = [values.path("architecture", source) for source in sources]
+    folder, seed = values.path("output", settings.pop("output", "runs/final")), values.seed(settings.pop("seed", 0))
+    choice = {key: settings.pop(key) for key in ("n", "trial", "max_params", "image_size") if key in settings}
     if len(paths) == 1 and (paths[0] / MANIFEST).is_file():
         study = nago.load_study(paths[0])
-        shape = nago.describe_dataset(settings["dataset"]).shape if "dataset" in settings else {}
-        if all(shape.get(key) == study.manifest.settings["shape"][key] for key in ("channels", "classes")):
-            shape = {}  # The study's own image size holds.
-        drawn = study.sample(values.integer("n", n or 1), seed=seed, trial=trial_id(trial), **shape)
-        archs = {f"sample-{seed + index}": arch for index, arch in enumerate(drawn)}
-        dataset, data_dir = study.data_source()
-        if dataset is None and "dataset" not in settings:
-            raise ConfigError(f"{study.folder} does not name a data set. Give --dataset.")
-        settings = {"dataset": dataset, "data_dir": data_dir} | settings
-    elif n or trial:
-        raise ConfigError("-n and --trial choose samples of a study. Leave them out, or give one study.")
+        source = study.data_source(*map(settings.get, ("dataset", "data_dir", "split")))
+        archs, settings = _samples(study, source, seed, choice), settings | source
+    elif choice:
+        raise ConfigError(f"{', '.join(choice)} can only choose samples of a study. Leave that out, or give one study.")
     else:
         archs = _load(paths)
     if len(archs) > 1:
         return _train_several(archs, folder, seed, settings)
     metrics = _fit(archs.popitem()[1], folder, seed, settings)
     return Report(metrics, [_score(metrics), f"The run is in {folder}."], console.call("eval", folder))
+
+
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    if "config" not in given:
+        return given
+    path, groups = values.path("config", given.pop("config")), (flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION)
+    keys, written = ["n", "trial", *(flag.key for group in groups for flag in group)], read_settings(path)
+    try:
+        written = values.keywords("training setting", written, set(keys) - {"config"})
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return {key: value for key, value in written.items() if value is not None} | given
+
+
+def _samples(study: "Study", source: dict[str, Any], seed: int, choice: dict[str, Any]) -> dict[str, "Architecture"]:
+    from nago.data.sources import Place
+
+    if source["dataset"] is None:
+        raise ConfigError(f"{study.folder} does not name a data set. Give --dataset.")
+    own = study.manifest.dataset_name == Place.of(source["dataset"], source["data_dir"]).name
+    size = choice.get("image_size", study.manifest.settings["shape"]["image_size"] if own else None)
+    shape = nago.describe_dataset(image_size=size, **source).shape
+    options: dict[str, Any] = {
+        "seed": seed,
+        "trial": trial_id(choice.get("trial")),
+        "max_params": choice.get("max_params"),
+    }
+    drawn = study.sample(values.integer("n", choice.get("n", 1)), **options | shape)
+    return {f"sample-{seed + index}": arch for index, arch in enumerate(drawn)}
 
 
 def _load(paths: list[Path]) -> dict[str, "Architecture"]:
@@ -80,11 +104,12 @@ def _train_several(archs: dict[str, "Architecture"], folder: Path, seed: int, se
 
     files.refuse_foreign(folder, SUMMARY)
     for arch in {(arch.image_size, arch.channels, arch.classes): arch for arch in archs.values()}.values():
-        prepare(arch, **settings)
+        prepare(arch, **{key: value for key, value in settings.items() if key != "tensorboard"})
     runs: list[dict[str, Any]] = []
     failed: dict[str, str] = {}
-    with files.writing_to(folder):
-        if not (folder / SUMMARY).exists():
+    leads = ranks.rank() == 0
+    with files.writing_to(folder) if leads else contextlib.nullcontext():
+        if leads and not (folder / SUMMARY).exists():
             files.write_json(folder / SUMMARY, files.stamp("summary", SUMMARY_VERSION) | {"count": 0})
         for index, (name, arch) in enumerate(archs.items()):
             console.say(f"Training {name}, {index + 1} of {len(archs)}.")
@@ -97,11 +122,17 @@ def _train_several(archs: dict[str, "Architecture"], folder: Path, seed: int, se
         accuracies = [run["test_accuracy"] for run in runs]
         mean, spread = statistics.fmean(accuracies), statistics.stdev(accuracies) if len(runs) > 1 else None
         summary = {"test_accuracy": mean, "test_accuracy_std": spread, "count": len(runs)}
-        summary |= {"test_images": runs[0]["test_images"], "runs": runs, "failed": failed}
-        files.write_json(folder / SUMMARY, files.stamp("summary", SUMMARY_VERSION) | summary | {"runs": list(archs)})
-    rows = [{key: run[key] for key in ("output", "test_accuracy", "train_seconds")} for run in runs]
+        summary |= {"test_top5_accuracy": statistics.fmean(run["test_top5_accuracy"] for run in runs)}
+        summary |= {key: runs[0][key] for key in ("test_images", "dataset", "split")} | {"runs": runs, "failed": failed}
+        if leads:
+            files.write_json(
+                folder / SUMMARY, files.stamp("summary", SUMMARY_VERSION) | summary | {"runs": list(archs)}
+            )
+    rows = [
+        {key: run[key] for key in ("output", "test_accuracy", "test_top5_accuracy", "train_seconds")} for run in runs
+    ]
     deviation = "" if spread is None else f" ± {spread:.2%}"
-    line = f"Test accuracy {mean:.2%}{deviation} (mean and standard deviation of {len(runs)} runs)."
+    line = f"Test accuracy {mean:.2%}{deviation} (mean and standard deviation of {len(runs)} runs; split: {runs[0]['split']})."
     return Report(summary, [console.table(rows), *failed.values(), line], console.call("eval", runs[0]["output"]))
 
 
@@ -128,8 +159,8 @@ def _fit(arch: "Architecture", folder: Path, seed: int, settings: dict[str, Any]
 
 def _score(metrics: dict[str, Any]) -> str:
     return (
-        f"Test accuracy {metrics['test_accuracy']:.2%} on {metrics['test_images']:,} images of {metrics['dataset']} "
-        f"(split: {metrics['split']})."
+        f"Test accuracy {metrics['test_accuracy']:.2%} (top-5 {metrics['test_top5_accuracy']:.2%}) on "
+        f"{metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']})."
     )
 
 

@@ -1,6 +1,8 @@
 """Data sets, their splits and the cache of decoded images. Only `batches` and `augment` need torch."""
 
+from nago.data.check import check_dataset
 from nago.data.dataset import DataInfo, Dataset, Split
-from nago.data.sources import BUILT_IN, describe_dataset, load_dataset, locate
+from nago.data.published import BUILT_IN
+from nago.data.sources import describe_dataset, load_dataset, locate
 
-__all__ = ["BUILT_IN", "DataInfo", "Dataset", "Split", "describe_dataset", "load_dataset", "locate"]
+__all__ = ["BUILT_IN", "DataInfo", "Dataset", "Split", "check_dataset", "describe_dataset", "load_dataset", "locate"]

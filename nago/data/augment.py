@@ -42,19 +42,18 @@ def resized_crop(x: Tensor, size: int, generator: torch.Generator) -> Tensor:
 
 
 def colour_jitter(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Brightness, contrast and saturation by up to 0.4, then hue by up to 0.2 of a turn about the grey axis."""
+    """Brightness, contrast and saturation by up to 0.4, then hue by up to 0.2 of a turn about the grey axis.
 
-    def blend(x: Tensor, neutral: Tensor | float) -> Tensor:
-        return (neutral + _uniform(x, generator, 0.6, 1.4).view(-1, 1, 1, 1) * (x - neutral)).clamp(0, 1)
-
-    def grey(x: Tensor) -> Tensor:
-        return 0.299 * x[..., :1] + 0.587 * x[..., 1:2] + 0.114 * x[..., 2:]
-
-    x = blend(x, 0.0)
+    The last three are one affine map of each pixel, so they take one pass over the batch.
+    """
+    brightness, contrast, saturation = (_uniform(x, generator, 0.6, 1.4).view(-1, 1, 1) for _ in range(3))
+    pixels = (x.flatten(1, 2) * brightness).clamp_(max=1)
     if x.shape[3] != 3:
-        return blend(x, x.mean((1, 2, 3), keepdim=True))
-    x = blend(x, grey(x).mean((1, 2, 3), keepdim=True))
-    x = blend(x, grey(x))
-    angle = _uniform(x, generator, -0.4 * math.pi, 0.4 * math.pi).view(-1, 1, 1, 1)
-    axis = x.mean(3, keepdim=True)
-    return (axis + angle.cos() * (x - axis) + angle.sin() * (x.roll(1, 3) - x.roll(-1, 3)) / math.sqrt(3)).clamp(0, 1)
+        return pixels.mean((1, 2), keepdim=True).lerp(pixels, contrast).clamp_(0, 1).view(x.shape)
+    same = torch.eye(3, device=x.device)
+    grey = 0.299 * same[:, :1] + 0.587 * same[:, 1:2] + 0.114 * same[:, 2:]
+    angle = _uniform(x, generator, -0.4 * math.pi, 0.4 * math.pi).view(-1, 1, 1)
+    turn = 1 / 3 + angle.cos() * (same - 1 / 3) + angle.sin() * (same.roll(1, 1) - same.roll(-1, 1)) / math.sqrt(3)
+    level = (pixels.flatten(1).view(len(x), x.shape[1], -1).mean(1).view(len(x), -1, 3) @ grey).mean(1, keepdim=True)
+    matrix = contrast * (grey + saturation * (same - grey)) @ turn
+    return torch.bmm(pixels, matrix).add_((1 - contrast) * level).clamp_(0, 1).view(x.shape)

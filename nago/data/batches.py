@@ -1,58 +1,123 @@
 """Serve a split as normalised batches on a device, without making the host wait."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from nago import seeds
 from nago.data import augment
-from nago.data.dataset import Split
+from nago.data.dataset import Split, stored_size, usable_cores
+from nago.data.images import centre
+from nago.data.photos import CROP_DRAWS, Photos, random_window
+from nago.errors import ConfigError
 
 RESIDENT_BYTES = 2**30
-"""A split up to this size is held on the device as uint8. A larger one is read batch by batch."""
+"""Arrays up to this size are held on the device as uint8. Larger ones are read batch by batch."""
+_AHEAD = 3
+Batch = tuple[Tensor, Tensor]
 
 
 class Batches:
+    """`workers` threads decode photographs. `share` is (rank, ranks): each rank gets its own part of every batch."""
+
     def __init__(
-        self, split: Split, image_size: int, mean: Sequence[float], std: Sequence[float], device: torch.device
+        self,
+        split: Split,
+        image_size: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+        device: torch.device,
+        workers: int | None = None,
+        share: tuple[int, int] = (0, 1),
     ) -> None:
         self._split, self._size, self._device = split, image_size, device
+        self._workers, (self._rank, self._ranks) = workers or usable_cores(), share
         self._mean, self._std = torch.tensor(mean, device=device), torch.tensor(std, device=device)
         self._labels = torch.from_numpy(split.labels[split.rows]).to(device)
-        fits = len(split) * split.images[0].nbytes <= RESIDENT_BYTES
-        self._images = torch.from_numpy(split.images[split.rows]).to(device) if fits else None
+        fits = not split.is_photos and len(split) * split.array[0].nbytes <= RESIDENT_BYTES
+        self._images = torch.from_numpy(split.array[split.rows]).to(device) if fits else None
 
-    def _read(self, order: np.ndarray, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        for start, picks in enumerate(torch.from_numpy(order).to(self._device).split(batch_size)):
-            if self._images is not None:
-                images = self._images[picks]
-            else:
-                rows = self._split.rows[order[start * batch_size : (start + 1) * batch_size]]
-                images = torch.from_numpy(self._split.images[rows])
-                images = images.pin_memory() if self._device.type == "cuda" else images
-            yield images.to(self._device, non_blocking=True) / 255, self._labels[picks]
+    def _send(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if self._device.type == "cuda" else tensor).to(self._device, non_blocking=True)
+
+    def _arrays(self, picks: Sequence[np.ndarray]) -> Iterator[Batch]:
+        on_device = torch.from_numpy(np.concatenate(picks)).to(self._device).split(list(map(len, picks)))
+        for chosen, indices in zip(picks, on_device, strict=True):
+            held = self._images
+            images = self._send(self._split.array[self._split.rows[chosen]]) if held is None else held[indices]
+            yield images / 255, self._labels[indices]
+
+    def _photos(self, picks: Iterable[np.ndarray], rng: np.random.Generator | None, fill: bool) -> Iterator[Batch]:
+        """Random crops and flips with an `rng`, and else centre crops.
+
+        A broken file is left out. To `fill` its place, other images of the batch are repeated.
+        """
+        photos: Photos = self._split.images  # type: ignore[assignment]
+        middle = centre(self._size / stored_size(self._size))
+
+        def load(row: int, draws: list[float] | None) -> np.ndarray | None:
+            pixels = photos.crop(row, random_window(draws[1:]) if draws else middle, self._size)
+            return (
+                np.asarray(ImageOps.mirror(Image.fromarray(pixels)))
+                if draws and draws[0] < 0.5 and pixels is not None
+                else pixels
+            )
+
+        def finish(rows: np.ndarray, futures: list[Future[np.ndarray | None]]) -> Iterator[Batch]:
+            found = [future.result() for future in futures]
+            if not (good := [index for index, pixels in enumerate(found) if pixels is not None]):
+                if fill:
+                    raise ConfigError("No image of a whole batch can be read. Run nago data check.")
+                return
+            good = np.resize(good, len(found)).tolist() if fill else good
+            images = np.stack([pixels for index in good if (pixels := found[index]) is not None])
+            yield self._send(images) / 255, self._send(self._split.labels[rows[good]])
+
+        pool, queue = ThreadPoolExecutor(self._workers), deque[tuple[np.ndarray, list[Future[np.ndarray | None]]]]()
+        try:
+            for chosen in picks:
+                rows = self._split.rows[chosen]
+                draws = rng.random((len(rows), 1 + CROP_DRAWS)).tolist() if rng else [None] * len(rows)
+                queue.append((rows, [pool.submit(load, *job) for job in zip(rows.tolist(), draws, strict=True)]))
+                if len(queue) > _AHEAD:
+                    yield from finish(*queue.popleft())
+            while queue:
+                yield from finish(*queue.popleft())
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _centre(self, x: Tensor) -> Tensor:
         margin = (x.shape[1] - self._size) // 2
         return x[:, margin : margin + self._size, margin : margin + self._size]
 
-    def in_order(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Every image once, as (images, channels, height, width), with its label."""
-        for x, labels in self._read(np.arange(len(self._split)), batch_size):
-            yield ((self._centre(x) - self._mean) / self._std).permute(0, 3, 1, 2), labels
+    def in_order(self, batch_size: int) -> Iterator[Batch]:
+        """Every image once among all ranks, as (images, channels, height, width), with its label."""
+        own = np.arange(len(self._split))[self._rank :: self._ranks]
+        if picks := [own[start : start + batch_size] for start in range(0, len(own), batch_size)]:
+            for x, labels in self._photos(picks, None, fill=False) if self._split.is_photos else self._arrays(picks):
+                yield ((self._centre(x) - self._mean) / self._std).permute(0, 3, 1, 2), labels
 
-    def shuffled(self, batch_size: int, kind: str, cutout: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def shuffled(self, batch_size: int, kind: str, cutout: int, seed: int) -> Iterator[Batch]:
         """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape."""
         order = seeds.stream(seed, "order").permutation(len(self._split))
-        generator = torch.Generator(self._device).manual_seed(seeds.derive(seed, "augment"))
-        for x, labels in self._read(order[: len(order) // batch_size * batch_size], batch_size):
+        picks = list(
+            order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)[:, self._rank :: self._ranks]
+        )
+        seed = seeds.derive(seed, "augment", self._rank)
+        generator, is_photos = torch.Generator(self._device).manual_seed(seed), self._split.is_photos
+        crops = np.random.default_rng(seed) if kind == "photo" else None
+        for x, labels in self._photos(picks, crops, fill=True) if is_photos else self._arrays(picks):
             if kind == "photo":
-                x = augment.colour_jitter(augment.resized_crop(x, self._size, generator), generator)
+                x = augment.colour_jitter(x if is_photos else augment.resized_crop(x, self._size, generator), generator)
             elif kind == "none":
                 x = self._centre(x)
             else:
                 x = augment.shift_and_flip(self._centre(x), self._size // 8 if kind == "crop" else 0, generator)
-            x = (x - self._mean) / self._std
+            x = (x - self._mean).div_(self._std)
             yield (augment.cut_out(x, cutout, generator) if cutout else x).permute(0, 3, 1, 2), labels

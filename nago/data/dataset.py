@@ -1,6 +1,7 @@
 """Labelled images in memory or in a mapped file, and seeded splits of them."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,13 +9,24 @@ from typing import Self
 
 import numpy as np
 
-from nago import seeds, values
+from nago import ranks, seeds, values
+from nago.data.images import centre
+from nago.data.photos import Photos
 from nago.errors import ConfigError
 
 SMALL_IMAGE = 64
 """Up to this size, images are augmented as CIFAR's are, and above it as photographs."""
 MAX_VALIDATION = 5_000
+OFFICIAL, HELD_OUT = "official", "80/20"
 _STATISTICS_PIXELS = 2**22
+_STATISTICS_PHOTOS = 256
+_MOST_WORKERS = 32
+
+
+def usable_cores() -> int:
+    """This process's share of the cores that its job may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(_MOST_WORKERS, cores // ranks.count(local=True)))
 
 
 def stored_size(image_size: int) -> int:
@@ -26,46 +38,82 @@ def usual_augment(image_size: int) -> str:
     return "crop" if image_size <= SMALL_IMAGE else "photo"
 
 
+def _class_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positions shuffled, each one's rank within its class, and the size of that class."""
+    order = seeds.stream(seed, "split").permutation(len(labels))
+    counts, places = np.bincount(labels), np.empty(len(labels), int)
+    starts = np.repeat(np.cumsum(counts) - counts, counts)
+    places[np.argsort(labels[order], kind="stable")] = np.arange(len(labels)) - starts
+    return order, places, counts[labels[order]]
+
+
+def four_fifths(labels: np.ndarray) -> np.ndarray:
+    """Marks four fifths of each class, rounded down. No run's seed changes which."""
+    order, places, sizes = _class_ranks(labels, 0)
+    return np.asarray(places < np.maximum(1, sizes * 4 // 5))[np.argsort(order)]
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`images` is uint8 (count, side, side, channels) and `labels` (count,). `rows` picks some without a copy."""
+    """`images` is uint8 (count, side, side, channels) and `labels` (count,). `rows` picks some without a copy.
 
-    images: np.ndarray
+    The images of a folder of photographs are no array: they stay on the disk until a batch needs them.
+    """
+
+    images: np.ndarray | Photos
     labels: np.ndarray
     rows: np.ndarray = field(default=None)  # type: ignore[arg-type]
 
     def __post_init__(self) -> None:
-        images, labels = np.asarray(self.images), np.asarray(self.labels)
-        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[1] != images.shape[2] or not len(images):
-            raise ConfigError(f"images must be uint8 (count, side, side, channels), not {images.dtype} {images.shape}.")
-        if labels.shape != images.shape[:1] or labels.dtype.kind not in "iu":
-            raise ConfigError(f"labels must be {len(images)} whole numbers, not {labels.dtype} {labels.shape}.")
+        labels = np.asarray(self.labels)
+        if not self.is_photos:
+            images = np.asarray(self.images)
+            if images.dtype != np.uint8 or images.ndim != 4 or images.shape[1] != images.shape[2] or not len(images):
+                found = f"{images.dtype} {images.shape}"
+                raise ConfigError(f"images must be uint8 (count, side, side, channels), not {found}.")
+            values.settle(self, images=images)
+        if labels.shape != (len(self.images),) or labels.dtype.kind not in "iu":
+            raise ConfigError(f"labels must be {len(self.images)} whole numbers, not {labels.dtype} {labels.shape}.")
         rows = np.arange(len(labels)) if self.rows is None else self.rows
-        values.settle(self, images=images, labels=labels.astype(np.int64, copy=False), rows=rows)
+        values.settle(self, labels=labels.astype(np.int64, copy=False), rows=rows)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def _ranks(self, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows shuffled, each one's rank within its class, and the size of that class."""
-        rows = seeds.stream(seed, "split").permutation(self.rows)
-        labels = self.labels[rows]
-        counts = np.bincount(labels)
-        ranks = np.empty(len(rows), int)
-        ranks[np.argsort(labels, kind="stable")] = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-        return rows, ranks, counts[labels]
+    @property
+    def is_photos(self) -> bool:
+        return hasattr(self.images, "crop")
+
+    @property
+    def array(self) -> np.ndarray:
+        assert isinstance(self.images, np.ndarray)
+        return self.images
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.is_photos else int(self.array.shape[3])
+
+    def some_pixels(self) -> np.ndarray:
+        """Those of an even share of the images."""
+        if isinstance(self.images, np.ndarray):
+            return np.asarray(
+                self.images[self.rows[:: -(-len(self) * self.images.shape[1] ** 2 // _STATISTICS_PIXELS)]]
+            )
+        crops = (self.images.crop(row, centre(), 128) for row in self.rows[:: -(-len(self) // _STATISTICS_PHOTOS)])
+        if not (found := [pixels for pixels in crops if pixels is not None]):
+            raise ConfigError("No image that was tried can be read. Run nago data check.")
+        return np.stack(found)
 
     def divide(self, count: int, seed: int) -> tuple[Self, Self]:
         """`count` images in which each class has its share, and the rest."""
-        rows, ranks, sizes = self._ranks(seed)
-        rows = rows[np.argsort((ranks + 0.5) / sizes, kind="stable")]
+        order, places, sizes = _class_ranks(self.labels[self.rows], seed)
+        rows = self.rows[order[np.argsort((places + 0.5) / sizes, kind="stable")]]
         return replace(self, rows=np.sort(rows[:count])), replace(self, rows=np.sort(rows[count:]))
 
     def hold_out(self) -> tuple[Self, Self]:
-        """Four fifths of each class, rounded down, and the rest. No run's seed changes which."""
-        rows, ranks, sizes = self._ranks(0)
-        kept = ranks < np.maximum(1, sizes * 4 // 5)
-        return replace(self, rows=np.sort(rows[kept])), replace(self, rows=np.sort(rows[~kept]))
+        """Four fifths of each class, and the rest."""
+        kept = four_fifths(self.labels[self.rows])
+        return replace(self, rows=self.rows[kept]), replace(self, rows=self.rows[~kept])
 
 
 @dataclass(frozen=True)
@@ -103,11 +151,13 @@ class Dataset:
     fingerprint: str = ""
 
     def __post_init__(self) -> None:
-        image_size = self.image_size or self.train.images.shape[1]
+        image_size = self.image_size or self.train.array.shape[1]
         for part in filter(None, (self.train, self.test)):
             if not 0 <= part.labels.min() <= part.labels.max() < len(self.class_names):
                 raise ConfigError(f"Labels must lie from 0 to {len(self.class_names) - 1}, one for each class name.")
-            if part.images.shape[1:] != self.train.images.shape[1:] or part.images.shape[1] < image_size:
+            if part.is_photos:
+                continue
+            if part.array.shape[1:] != self.train.array.shape[1:] or part.array.shape[1] < image_size:
                 raise ConfigError(f"Training and test images must have one shape, of at least {image_size} px.")
         if len(self.train) < 2:
             raise ConfigError(f"{self.name} has {len(self.train)} training images. BatchNorm needs at least 2.")
@@ -120,21 +170,23 @@ class Dataset:
         )
 
     def _hash(self) -> str:
-        digest = hashlib.sha256(np.ascontiguousarray(self.train.images).data)
+        digest = hashlib.sha256(np.ascontiguousarray(self.train.array).data)
         digest.update(self.train.labels.tobytes() + self.train.rows.tobytes())
         return digest.hexdigest()[:16]
 
     @property
     def info(self) -> DataInfo:
-        return DataInfo(
-            self.image_size, self.train.images.shape[3], len(self.class_names), len(self.train), self.augment
-        )
+        return DataInfo(self.image_size, self.train.channels, len(self.class_names), len(self.train), self.augment)
+
+    @property
+    def centre_crop(self) -> float:
+        """The share of an image's short side that the network sees in evaluation."""
+        return self.image_size / (stored_size(self.image_size) if self.train.is_photos else self.train.array.shape[1])
 
     @cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and deviation, for pixels in 0..1, over an even share of the training images."""
-        step = -(-len(self.train) * self.train.images.shape[1] ** 2 // _STATISTICS_PIXELS)
-        images = self.train.images[self.train.rows[::step]]
+        images = self.train.some_pixels()
         counts = [np.bincount(images[..., channel].ravel(), minlength=256) for channel in range(images.shape[3])]
         levels = np.arange(256) / 255
         means = [np.average(levels, weights=count) for count in counts]

@@ -1,40 +1,129 @@
 """Decode one image file into the pixels that a viewer shows."""
 
+import contextlib
+import functools
+import io
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 SUFFIXES = frozenset(
-    ".avif .bmp .dib .gif .j2k .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()  # noqa: SIM905
+    ".apng .avif .bmp .dib .gif .ico .j2k .jfif .jp2 .jpe .jpeg .jpg .jpx .mpo .pbm .pcx .pgm .png .pnm .ppm .psd "  # noqa: SIM905
+    ".qoi .tga .tif .tiff .webp".split()
 )
+OTHER_IMAGES = frozenset(
+    ".arw .cr2 .cr3 .dcm .dng .eps .exr .hdr .heic .heif .hif .jxl .nef .orf .raf .raw .rw2 .svg".split()  # noqa: SIM905
+)
+CONVERT = "Convert them to JPEG or PNG, for example with ImageMagick: magick mogrify -format jpg FILES"
 # The content decides among these. Pillow's other formats include some that start outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_FORMATS = (
+    *("JPEG", "PNG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "PPM"),
+    *("JPEG2000", "AVIF", "PSD", "QOI", "ICO", "PCX", "TGA"),
+)
+MAX_ASPECT = 4
+"""A reduced copy keeps the middle of a longer panorama."""
+
+Window = Callable[[int, int], tuple[float, float, float, float]]
+"""From an image's width and height to the left, top, right and bottom of a part of it."""
 
 
-def open_image(path: Path) -> Image.Image:
-    return Image.open(path, formats=_FORMATS)
+@contextlib.contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """Given a path, Pillow would map a raw TIFF, and scramble one that is stored on its side."""
+    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+        yield image
+
+
+def why_broken(error: Exception) -> str:
+    if isinstance(error, Image.UnidentifiedImageError):
+        return "it is empty, damaged, or in a format such as HEIC that must be converted"
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+@functools.lru_cache(64)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for sRGB itself, and for a profile that is damaged or does not fit the pixels, which viewers ignore."""
+    with contextlib.suppress(ImageCms.PyCMSError, OSError):
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if not ImageCms.getProfileDescription(own).startswith("sRGB IEC"):
+            flags = ImageCms.Flags.NOCACHE  # Threads share it.
+            return ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+    return None
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep grey to 0..255, and not scale it."""
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    whites = (65535,) if image.mode.startswith("I;") or image.format == "PPM" else (255, 65535)
+    whites = (1, *whites) if image.mode == "F" else whites
+    white = next((white for white in whites if levels.max() <= white), levels.max())
+    grey = (np.clip(levels / white, 0, 1) * 255).round().astype(np.uint8)
+    grey[levels == image.info.get("transparency", math.nan)] = 255
+    return Image.fromarray(grey)
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # Pillow would clip these to 0..255, and not scale them.
-        levels = np.asarray(image, dtype=np.float32)
-        white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255
-        image = Image.fromarray((np.clip(np.nan_to_num(levels) / white, 0, 1) * 255).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    profile = image.info.get("icc_profile")
+    image = _eight_bits(image) if image.mode[0] in "IF" else image
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if alpha:
+        image = image.convert("L") if image.mode == "LA" else image.convert("RGBA").convert("RGB")
+    elif image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("RGB")
+    transform = _to_srgb(profile, image.mode) if isinstance(profile, bytes) and profile else None
+    image = transform.apply(image) if transform else image if image.mode == "RGB" else image.convert("RGB")
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
 
 
-def square(image: Image.Image, side: int) -> np.ndarray:
-    """The centre square of `image`, as uint8 (side, side, channels)."""
-    fitted = image if image.size == (side, side) else ImageOps.fit(image, (side, side), Image.Resampling.BILINEAR)
-    return np.asarray(fitted).reshape(side, side, -1)
+def centre(share: float = 1.0) -> Window:
+    """The square in the middle, with that share of the short side."""
+
+    def window(width: int, height: int) -> tuple[float, float, float, float]:
+        side = share * min(width, height)
+        return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+
+    return window
 
 
-def decode(path: Path, side: int) -> np.ndarray:
-    """Upright RGB, with transparency over white. Raises whatever Pillow raises on a broken file."""
+def cropped(image: Image.Image, window: Window, side: int) -> np.ndarray:
+    """uint8 (side, side, channels)."""
+    return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, window(*image.size))).reshape(
+        side, side, -1
+    )
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    # Pillow turns a TIFF by itself. A PNG's tag may follow its pixels, so asking for it loads them.
+    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if turned else image.size
+
+
+def _part(image: Image.Image, window: Window, size: tuple[int, int]) -> np.ndarray:
+    """A window, upright and in sRGB, with transparency over white. A JPEG decodes no finer than is needed."""
+    width, height = _upright_size(image)
+    left, top, right, bottom = window(width, height)
+    if (spare := min((right - left) / size[0], (bottom - top) / size[1])) >= 2:
+        image.draft(None, (math.ceil(image.width / spare), math.ceil(image.height / spare)))
+    ImageOps.exif_transpose(image, in_place=True)
+    across, down = image.width / width, image.height / height
+    box = left * across, top * down, min(right * across, image.width), min(bottom * down, image.height)
+    return np.asarray(_rgb(image).resize(size, Image.Resampling.BILINEAR, box))
+
+
+def decode(path: Path, side: int, window: Window | None = None) -> np.ndarray:
+    """uint8 (side, side, 3), by default of the centre square. Raises whatever Pillow raises on a broken file."""
     with open_image(path) as image:
-        image.draft(None, (2 * side, 2 * side))
-        ImageOps.exif_transpose(image, in_place=True)
-        return square(_rgb(image), side)
+        return _part(image, window or centre(), (side, side))
+
+
+def decode_reduced(path: Path, side: int) -> np.ndarray:
+    """The whole image as uint8 (height, width, 3), shrunk until its short side is at most `side`."""
+    with open_image(path) as image:
+        whole = _upright_size(image)
+        width, height = (min(length, MAX_ASPECT * min(whole)) for length in whole)
+        left, top, factor = (whole[0] - width) / 2, (whole[1] - height) / 2, min(1, side / min(whole))
+        size = round(width * factor), round(height * factor)
+        return _part(image, lambda *_: (left, top, left + width, top + height), size)

@@ -1,34 +1,37 @@
 """Load a data set by its name or its folder."""
 
+import hashlib
 import os
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import filelock
 import numpy as np
 from PIL import Image
 
 from nago import files, values
 from nago.architecture.nodes import MAX_IMAGE_SIZE
-from nago.data import cache, folder
-from nago.data.dataset import DataInfo, Dataset, Split, stored_size, usual_augment
-from nago.data.images import SUFFIXES, square
-from nago.errors import ConfigError, show, unknown
+from nago.data import cache, cifar, layouts, published
+from nago.data.dataset import HELD_OUT, OFFICIAL, SMALL_IMAGE, DataInfo, Dataset, Split, stored_size, usual_augment
+from nago.data.images import SUFFIXES, centre, cropped
+from nago.data.listing import Listing, subfolders
+from nago.data.photos import Streamed
+from nago.data.published import BUILT_IN, PUBLISHED
+from nago.errors import ConfigError, unknown
 
 Source = str | os.PathLike[str]
-BUILT_IN = {
-    "digits": DataInfo(image_size=8, channels=1, classes=10, train_images=1433, augment="none"),
-    "cifar10": DataInfo(image_size=32, channels=3, classes=10, train_images=50_000, augment="crop"),
-    "cifar100": DataInfo(image_size=32, channels=3, classes=100, train_images=50_000, augment="crop"),
-}
-_HELD_OUT = "80/20 of each class"
+CACHED_PIXELS = 2**31
+"""Photographs are cached if their number times the square of their stored side is at most this: 32,768 at 224 px."""
+_SPLITS = {OFFICIAL: OFFICIAL, HELD_OUT: HELD_OUT, "80-20": HELD_OUT, "nas": HELD_OUT}
 
 
 def locate(dataset: object) -> str | Path:
     """A built-in name, or an existing folder. Text that could be either is refused."""
     path, name = values.path("dataset", dataset), values.find(dataset, BUILT_IN)
+    if name in PUBLISHED and path.is_dir() and (published.recognise(path) or [None])[0] == name:
+        return path
     if name and path.is_dir() and any(file.suffix.lower() in SUFFIXES for file in _samples(path)):
+        if name in PUBLISHED and name not in cifar.FILES:  # These are never downloaded, so the folder is meant.
+            return path
         raise ConfigError(
             f"{dataset} is both a built-in data set and a folder of images here. Write ./{dataset} for the folder, "
             "or run from another folder for the built-in one."
@@ -44,76 +47,140 @@ def _samples(path: Path) -> list[Path]:
     return [file for pattern in ("*/*", "*/*/*") for file, _ in zip(path.glob(pattern), range(100), strict=False)]
 
 
+def split_name(split: object) -> str | None:
+    return None if split is None else _SPLITS[values.choice("split", split, _SPLITS)]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a data set lies. `kind` is a published layout, or None for class folders. Without a `folder` it is missing."""
+
+    name: str
+    kind: str | None
+    folder: Path | None
+    root: Path
+
+    @classmethod
+    def of(cls, dataset: Source, data_dir: Source | None) -> "Place":
+        if isinstance(source := locate(dataset), Path):
+            kind, folder = published.recognise(source) or (None, source)
+            return cls(kind or source.resolve().name, kind, folder, source)
+        root = files.cache_folder() / "downloads" if data_dir is None else values.path("data_dir", data_dir)
+        if source == "digits":
+            return cls(source, source, None, root)
+        if found := published.find(source, root):
+            return cls(source, source, found, root)
+        # A copy that was sorted into train/<class>/ and test/<class>/, or into class folders alone.
+        homes = [home for home in published.places(source, root) if data_dir and home.is_dir()]
+        return cls(source, None, next(filter(_has_class_folders, homes), None), root)
+
+    def catalog(self, split: str | None, write: bool) -> layouts.Catalog:
+        if self.folder is None:
+            raise self.missing()
+        return (PUBLISHED[self.kind].catalog if self.kind else layouts.class_folders)(self.folder, split, write)
+
+    def image_size(self, train: Listing, write: bool) -> int:
+        return BUILT_IN[self.kind].image_size if self.kind else cache.own_size(train, write)
+
+    def missing(self, detail: str = "") -> ConfigError:
+        looked = ", ".join(map(str, published.places(self.name, self.root)))
+        return ConfigError(
+            f"{self.name} was not found{detail}. It was looked for in {looked}. Get it from "
+            f"{PUBLISHED[self.name].source}, unpack it, and give that folder as --data-dir."
+        )
+
+
+def same_split(dataset: Source | Dataset, data_dir: Source | None, name: str | None, split: str | None) -> str | None:
+    """The `split` that earlier work used, if it was on this data set. Another one would test on its training images."""
+    again = (
+        split in (OFFICIAL, HELD_OUT) and not isinstance(dataset, Dataset) and Place.of(dataset, data_dir).kind == name
+    )
+    return split if again else None
+
+
+def _has_class_folders(home: Path) -> bool:
+    """Only a split shows that a data directory holds this one set. A folder named for the set needs none."""
+    named = values.find(home.resolve().name, BUILT_IN) and any(f.suffix.lower() in SUFFIXES for f in _samples(home))
+    return bool(named or ((home / "train").is_dir() and subfolders(home / "train")))
+
+
 def _size(image_size: int | None) -> int | None:
     return None if image_size is None else values.integer("image_size", image_size, 1, MAX_IMAGE_SIZE)
 
 
-def describe_dataset(dataset: Source | Dataset, image_size: int | None = None) -> DataInfo:
-    """The shape of a data set. Nothing is written, decoded or downloaded."""
+def describe_dataset(
+    dataset: Source | Dataset,
+    image_size: int | None = None,
+    *,
+    data_dir: Source | None = None,
+    split: str | None = None,
+) -> DataInfo:
+    """The shape of a data set, or the published one if it is not on the disk. Nothing is written or downloaded."""
     if isinstance(dataset, Dataset):
-        return load_dataset(dataset, image_size=image_size).info
-    source, size = locate(dataset), _size(image_size)
-    if isinstance(source, str):
-        return replace(BUILT_IN[source], image_size=size or BUILT_IN[source].image_size)
-    listing = _training_files(source)
-    counts = Counter(file.label for file in listing.files).values()
-    count = sum(counts) if folder.find_splits(source)[1] else sum(max(1, n * 4 // 5) for n in counts)
-    size = size or cache.cached_own_size(listing, write=False)
-    return DataInfo(size, 3, len(counts), count, usual_augment(size))
+        return load_dataset(dataset, image_size=image_size, split=split).info
+    place, size, split = Place.of(dataset, data_dir), _size(image_size), split_name(split)
+    if place.folder is None or place.kind in cifar.FILES:
+        _check_split(place.name, split)
+        info = cifar.read(place.folder, place.name, False).info if place.folder else BUILT_IN[place.name]
+        return replace(info, image_size=size or info.image_size)
+    train = place.catalog(split, write=False).train
+    size = size or place.image_size(train, write=False)
+    return DataInfo(size, 3, len(train.class_names), len(train), usual_augment(size))
+
+
+def _check_split(name: str, split: str | None) -> None:
+    only = HELD_OUT if name == "digits" else OFFICIAL if name in cifar.FILES else split
+    if split not in (None, only):
+        raise ConfigError(f"{name} has only the {only} split, and not {split}. Leave --split out.")
 
 
 def load_dataset(
-    dataset: Source | Dataset, *, data_dir: Source | None = None, image_size: int | None = None, test: bool = True
+    dataset: Source | Dataset,
+    *,
+    data_dir: Source | None = None,
+    image_size: int | None = None,
+    test: bool = True,
+    split: str | None = None,
 ) -> Dataset:
-    """Load "digits", "cifar10", "cifar100" or a folder of images. Without `test`, the test split is left out.
+    """Load a data set by its name, or from a folder. Without `test`, the test split is left out.
 
-    CIFAR is looked for in `data_dir`, by default in the cache, and downloaded if it is missing.
+    A named set is looked for in `data_dir`, by default in the cache, and CIFAR is downloaded if it is missing.
+    `split` is "official" or "80/20", by default the official one where there is one.
     """
-    size = _size(image_size)
+    size, split = _size(image_size), split_name(split)
     if isinstance(dataset, Dataset):
         if size not in (None, dataset.image_size):
             raise ConfigError(f"The Dataset's images have {dataset.image_size} px, but {size} px are needed.")
-        loaded = dataset
-    elif isinstance(source := locate(dataset), Path):
-        loaded = _load_folder(source, size, test)
-    else:
-        root = files.cache_folder() / "downloads" if data_dir is None else values.path("data_dir", data_dir)
-        loaded = _resized(_load_digits() if source == "digits" else _load_cifar(source, root, test), size)
-    return loaded if test else replace(loaded, test=None)
+        if split:
+            raise ConfigError("A Dataset is already split. Leave split out.")
+        return dataset if test else replace(dataset, test=None)
+    place = Place.of(dataset, data_dir)
+    if place.kind == "digits":
+        _check_split(place.name, split)
+        return _resized(_load_digits(test), size)
+    if place.kind in cifar.FILES or (place.name in cifar.FILES and place.folder is None):
+        _check_split(place.name, split)
+        return _resized(cifar.read(place.folder or _downloaded(place), place.name, test), size)
+    return _load_files(place, split, size, test)
 
 
-def _load_digits() -> Dataset:
+def _load_digits(with_test: bool) -> Dataset:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     images = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
     train, test = Split(images, digits.target).hold_out()
-    return Dataset(train, test, digits.target_names, "digits", _HELD_OUT, augment="none")
+    return Dataset(train, test if with_test else None, digits.target_names, "digits", HELD_OUT, augment="none")
 
 
-def _load_cifar(name: str, root: Path, test: bool) -> Dataset:
-    from torchvision import datasets
-
-    reader = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
+def _downloaded(place: Place) -> Path:
     try:
-        train = reader(root)
-    except RuntimeError:  # Missing, or its checksums are wrong. torchvision unpickles nothing before they match.
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(root / files.LOCK):
-                train = reader(root, download=True)
-        except (OSError, RuntimeError) as error:
-            raise ConfigError(
-                f"{name} is not in {root / reader.base_folder}, and downloading it failed ({error}). "
-                f"Unpack {reader.url} into a folder and give that as --data-dir."
-            ) from error
-    held = reader(root, train=False) if test else None
-    return Dataset(
-        Split(train.data, np.array(train.targets)),
-        Split(held.data, np.array(held.targets)) if held else None,
-        *(train.classes, name, "official"),
-        fingerprint=name,
-    )
+        cifar.download(place.name, place.root)
+    except (OSError, RuntimeError) as error:
+        raise place.missing(f", and downloading it failed ({error})") from error
+    if not (folder := published.find(place.name, place.root)):
+        raise place.missing()
+    return folder
 
 
 def _resized(dataset: Dataset, size: int | None) -> Dataset:
@@ -121,42 +188,27 @@ def _resized(dataset: Dataset, size: int | None) -> Dataset:
         return dataset
 
     def resize(part: Split) -> Split:
-        images = np.empty((len(part), side, side, part.images.shape[3]), np.uint8)
+        images = np.empty((len(part), side, side, part.channels), np.uint8)
         for index, row in enumerate(part.rows):
-            images[index] = square(Image.fromarray(part.images[row].squeeze()), side)
+            images[index] = cropped(Image.fromarray(part.array[row].squeeze()), centre(), side)
         return Split(images, part.labels[part.rows])
 
     side, test = size or 0, dataset.test
     return replace(dataset, train=resize(dataset.train), test=resize(test) if test else None, image_size=side)
 
 
-def _training_files(root: Path) -> folder.Listing:
-    listing = folder.list_images(folder.find_splits(root)[0])
-    if len(names := listing.class_names) < 2:
-        raise ConfigError(
-            f"{listing.folder} has only the class {names[0]!r}. Give a folder with at least two class folders, "
-            f"perhaps {listing.folder / names[0]}."
-        )
-    return listing
+def _load_files(place: Place, split: str | None, size: int | None, with_test: bool) -> Dataset:
+    catalog = place.catalog(split, write=True)
+    size = size or place.image_size(catalog.train, write=True)
+    side, is_photo = stored_size(size), size > SMALL_IMAGE
+    streams = is_photo and len(catalog.train) * side**2 > CACHED_PIXELS
 
+    def read(part: Listing) -> Split:
+        return Split(Streamed(part), part.labels) if streams else Split(*cache.decoded(part, side, whole=is_photo))
 
-def _load_folder(root: Path, size: int | None, with_test: bool) -> Dataset:
-    listing, test_folder = _training_files(root), folder.find_splits(root)[1]
-    size = size or cache.cached_own_size(listing, write=True)
-    labels = {name: label for label, name in enumerate(listing.class_names)}
-
-    def read(part: folder.Listing) -> Split:
-        if strange := [name for name in part.class_names if name not in labels]:
-            raise ConfigError(
-                f"{part.folder} has classes that {listing.folder} lacks: {show(strange)}. Rename or remove them."
-            )
-        images, kept = cache.decoded(part, stored_size(size))
-        return Split(images, np.array([labels[file.label] for file in kept]))
-
-    train, test = read(listing), None
-    if test_folder is None:
-        train, test = train.hold_out()
-    elif with_test:
-        test = read(folder.list_images(test_folder))
-    split = f"{test_folder.name} folder" if test_folder else _HELD_OUT
-    return Dataset(train, test, list(labels), root.resolve().name, split, size, fingerprint=listing.digest(False))
+    test = catalog.test() if with_test else None  # Its faults show before the wait for decoding.
+    # Asking a million files for their sizes takes minutes on a network disk.
+    sizes = b"" if streams else catalog.train.stamps[:, 0].tobytes()
+    fingerprint = hashlib.sha256(catalog.train.digest.encode() + sizes).hexdigest()[:16]
+    parts = read(catalog.train), read(test) if test else None
+    return Dataset(*parts, catalog.train.class_names, place.name, catalog.split, size, fingerprint=fingerprint)

@@ -10,6 +10,8 @@ from nago.architecture import Node
 from nago.architecture.layers import Conv, Layers, NodePlan, Norm, Pool, Relu
 from nago.architecture.nodes import MEAN
 
+MASK_EPSILON = 1e-4
+
 
 def _module(layer: Conv | Norm | Relu | Pool) -> nn.Module:
     match layer:
@@ -84,7 +86,7 @@ class NodeModule(nn.Module):
         gates = self.weights(None, inputs[0].device)
         others = _total(list(map(_scaled, inputs[1:], gates[1:] if keep is None else gates[1:] * keep)))
         low, high = inputs[0].amin((1, 2, 3), keepdim=True), inputs[0].amax((1, 2, 3), keepdim=True)
-        mask = (inputs[0] - low) / (high - low + 1e-4)
+        mask = (inputs[0] - low) / (high - low + MASK_EPSILON)
         return (gates[0, 0] + mask) * others
 
     def forward(self, inputs: Sequence[Tensor], keep: Tensor | None = None) -> Tensor:

@@ -90,9 +90,7 @@ class Judge:
                 metrics, [*self._manifest.limits, *(key for key in settings["objectives"] if key in metrics)]
             )
         except UnusableResult as error:
-            raise ConfigError(
-                f"known(config) must give finite costs, and one for each limit. {error}"
-            ) from None
+            raise ConfigError(f"known(config) must give finite costs, and one for each limit. {error}") from None
         return metrics, None
 
     def __call__(self, config: Config, seed: int) -> Verdict:

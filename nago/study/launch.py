@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from nago import files, values
-from nago.data import BUILT_IN, DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.engines import Engine, Inline, Simulated
 from nago.errors import ConfigError, show
 from nago.optimizers import METHODS
@@ -79,6 +80,7 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
     stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", "dataset")}
     stored |= {"dataset": follow(manifest.dataset, folder), "data_dir": follow(manifest.data_dir, folder)}
     stored |= {"image_size": manifest.settings["shape"]["image_size"], "space": manifest.blueprint, "output": folder}
+    stored["split"] = stored["split"] if stored["split"] in (OFFICIAL, HELD_OUT) else None
     return stored | changes
 
 
@@ -96,7 +98,9 @@ def plan_search(**settings: Any) -> dict[str, Any]:
     if request.folder:
         files.refuse_foreign(request.folder, MANIFEST)
         if request.stored and _has_trials(request.folder):
-            files.refuse_changes(request.folder, request.stored.frozen() | {"dataset": None}, manifest.frozen())
+            files.refuse_changes(
+                request.folder, request.stored.frozen() | {"dataset": None, "split": None}, manifest.frozen()
+            )
     budgets, blueprint = request.budgets, manifest.blueprint
     plan, halving = planned(manifest), request.method in METHODS and METHODS[request.method].schedule is Hyperband
     return manifest.settings | {
@@ -140,7 +144,11 @@ def _check_callable(name: str, function: Any, arguments: str) -> None:
 
 def _describe(request: Request) -> DataInfo:
     default = "digits" if request.training else "cifar10"  # For a task of one's own, the shape that `sample` assumes.
-    return describe_dataset(request.given.get("dataset", default), request.given.get("image_size"))
+    return describe_dataset(request.given.get("dataset", default), request.given.get("image_size"), **_where(request))
+
+
+def _where(request: Request) -> dict[str, Any]:
+    return {key: request.given.get(key) for key in ("data_dir", "split")}
 
 
 def _load(request: Request) -> Dataset:
@@ -152,9 +160,9 @@ def _load(request: Request) -> Dataset:
     dataset = given.get("dataset", "digits")
     if request.folder:
         files.refuse_foreign(request.folder, MANIFEST)
-    if not isinstance(dataset, Dataset) and locate(dataset) in BUILT_IN:
+    if not isinstance(dataset, Dataset) and locate(dataset) in ("cifar10", "cifar100"):
         request.manifest(_describe(request))  # Refuses bad settings before a download.
-    return load_dataset(dataset, data_dir=given.get("data_dir"), image_size=given.get("image_size"), test=False)
+    return load_dataset(dataset, image_size=given.get("image_size"), test=False, **_where(request))
 
 
 def _training_task(request: Request, study: Study, data: Dataset, on_step: OnStep | None) -> TrainingTask:
@@ -182,7 +190,8 @@ def _open(request: Request, data: Dataset | None, known: Known | None) -> Study:
         dataset = given.get("dataset", "digits")
         manifest = replace(
             manifest,
-            settings=manifest.settings | {"dataset": data.fingerprint},
+            settings=manifest.settings | {"dataset": data.fingerprint, "split": data.split},
+            dataset_name=data.name,
             dataset=refer(None if isinstance(dataset, Dataset) else locate(dataset), folder),
             data_dir=refer(values.path("data_dir", given["data_dir"]) if "data_dir" in given else None, folder),
         )

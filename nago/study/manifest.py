@@ -32,6 +32,7 @@ class Manifest:
     plugins: list[str]
     dataset: dict[str, str] | None
     data_dir: dict[str, str] | None
+    dataset_name: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -1,17 +1,16 @@
 """Check what a user asks of a search, before anything is written."""
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nago import values
+from nago import ranks, values
 from nago.architecture import COSTS
 from nago.data import DataInfo
 from nago.data.dataset import search_sizes
 from nago.engines import ENGINES
-from nago.errors import ConfigError, PluginError, show
+from nago.errors import ConfigError, PluginError, need, show
 from nago.generators import load_plugin
 from nago.optimizers import METHODS, Optimizer
 from nago.optimizers.methods import MAX_OBJECTIVES
@@ -45,7 +44,19 @@ _RECIPE_KEYS = tuple(key for key in RECIPE_KEYS if key != "epochs")
 _TRAINING_KEYS = ("train_size", "val_size", *_RECIPE_KEYS)
 _BUDGET_KEYS = ("min_epochs", "max_epochs", "eta")
 SEARCH_KEYS = (
-    *("dataset", "image_size", "space", "method", "objectives", "budgets", "repeats", "start_from", "seed", "output"),
+    *(
+        "dataset",
+        "split",
+        "image_size",
+        "space",
+        "method",
+        "objectives",
+        "budgets",
+        "repeats",
+        "start_from",
+        "seed",
+        "output",
+    ),
     *(*_BUDGET_KEYS, *_TRAINING_KEYS, *SPACE_KEYS, *CHANGEABLE_KEYS),
 )
 _SINGULARS = ("objective", "limit", "plugin", "pin", "range")
@@ -81,17 +92,17 @@ class Request:
         self.optimizer = method if isinstance(method, type) and issubclass(method, Optimizer) else None
         self.method = method.__name__ if self.optimizer else values.choice("method", method, METHODS)
         preset, budgets = None if self.optimizer else METHODS[self.method], self._budgets()
-        if preset and preset.extra and not importlib.util.find_spec(preset.extra):
-            raise ConfigError(f"The method {self.method} needs a package. Run: pip install {preset.extra}")
+        if preset and preset.extra:
+            need(preset.extra, f"The method {self.method}", preset.extra)
+        if training and ranks.count() > 1:
+            raise ConfigError("torchrun spreads one network over several GPUs. Start a search without it.")
         self.budgets = budgets[-1:] if preset and not preset.schedule else budgets
         self.repeats = values.integer("repeats", given.get("repeats", 1), 1, MAX_REPEATS)
         self.seed, self.execution = values.seed(given.get("seed", 0)), Execution.among(given)
         self.engine = values.choice("engine", given.get("engine", "inline"), ENGINES)
         self.parallel = values.integer("parallel", given.get("parallel", 1), 1, MAX_PARALLEL)
         if self.engine == "inline" and self.parallel > 1:
-            raise ConfigError(
-                f"The inline engine runs one trial at a time, not {self.parallel}. Change the engine."
-            )
+            raise ConfigError(f"The inline engine runs one trial at a time, not {self.parallel}. Change the engine.")
         if self.engine == "simulated" and training:
             raise ConfigError("The simulated engine is for a table or a function as task, and not for real training.")
         self.keep_checkpoints = values.boolean("keep_checkpoints", given.get("keep_checkpoints", False))

@@ -13,6 +13,7 @@ import numpy as np
 
 from nago import seeds, values
 from nago.architecture import COSTS, Architecture
+from nago.data.sources import Source, same_split
 from nago.errors import ConfigError, SearchError
 from nago.generators import Generator
 from nago.optimizers import METHODS
@@ -152,9 +153,18 @@ class Results:
     def best_generator(self) -> Generator:
         return self.generator(self.best().id)
 
-    def data_source(self) -> tuple[str | Path | None, str | Path | None]:
-        """The `dataset` and `data_dir` that the study trained on. Arrays and a task of one's own have none."""
-        return follow(self.manifest.dataset, self.folder), follow(self.manifest.data_dir, self.folder)
+    def data_source(
+        self, dataset: Source | None = None, data_dir: Source | None = None, split: str | None = None
+    ) -> dict[str, Any]:
+        """These three settings for training a sample, by default the study's. Arrays and a task of one's own have none.
+
+        On the study's own data set the split stays the same, so that no test image has steered the search.
+        """
+        dataset = dataset or follow(self.manifest.dataset, self.folder)
+        data_dir = data_dir or follow(self.manifest.data_dir, self.folder)
+        if dataset and not split:
+            split = same_split(dataset, data_dir, self.manifest.dataset_name, self.manifest.settings.get("split"))
+        return {"dataset": dataset, "data_dir": data_dir, "split": split}
 
     def sample(
         self, n: int = 1, *, seed: int = 0, trial: int | None = None, max_params: float | None = None, **shape: int
@@ -189,6 +199,8 @@ class Results:
             "method": self.manifest.settings["method"],
             "objectives": self.objectives,
             "budgets": self.budgets,
+            "dataset": self.manifest.dataset_name,
+            "split": self.manifest.settings.get("split"),
             "limits": self.manifest.limits,
             **{str(state): states[state] for state in (State.DONE, State.FAILED, State.RUNNING)},
             "rejected": len(self.rejections),

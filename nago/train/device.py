@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from nago import ranks
 from nago.errors import ConfigError
 from nago.train.settings import Execution
 
@@ -18,6 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's m
 def pick_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
+    name = f"cuda:{ranks.rank(local=True)}" if ranks.count() > 1 and ":" not in name else name
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise ConfigError(f"device is {name}, but PyTorch sees {count} GPUs. Use --device cpu, or check the driver.")

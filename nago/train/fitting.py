@@ -4,23 +4,26 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nago import files, values
+from nago import files, ranks, values
 from nago.architecture import Architecture
 from nago.data import Dataset, describe_dataset, load_dataset, locate
 from nago.data.sources import Source
-from nago.errors import TrainingError
+from nago.errors import ConfigError, TrainingError
 from nago.models import Network
 from nago.train import device as devices
 from nago.train import weights
+from nago.train.board import Board
 from nago.train.evaluation import check_fits, held_out, score
 from nago.train.loop import Loop
 from nago.train.run import CHECKPOINT, MANIFEST, WEIGHTS, Run, refer
 from nago.train.settings import EXECUTION_KEYS, RECIPE_KEYS, Execution, Recipe, checked_recipe
+from nago.train.team import Team
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,11 @@ def fit(
     dataset: Source | Dataset = "digits",
     *,
     data_dir: Source | None = None,
+    split: str | None = None,
     train_size: int | None = None,
     seed: int = 0,
     output: Source | None = None,
+    tensorboard: bool = False,
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
     on_step: Callable[[int, int], object] | None = None,
     **settings: Any,
@@ -58,39 +63,74 @@ def fit(
     `settings` are the fields of `Recipe`, such as `epochs` and `batch_size`, and of `Execution`, such as `device`
     and `compile`. With `output`, every epoch is checkpointed there, and the same call again resumes. `on_epoch`
     gets each epoch's metrics once they are stored, and `on_step` the steps done and the steps in all.
+    Under torchrun, all ranks train the one network, and `batch_size` is that of all together.
     Raises TrainingError if the run diverges or cannot fit in memory.
     """
     arch = arch if isinstance(arch, Architecture) else Architecture.load(arch)
     seed, run = values.seed(seed), None if output is None else Run(values.path("output", output))
     if run:
         files.refuse_foreign(run.folder, MANIFEST)
-    data, recipe, execution = prepare(arch, dataset, data_dir, train_size, seed, **settings)
+    if (logs := values.boolean("tensorboard", tensorboard)) and not run:
+        raise ConfigError("tensorboard writes into the run's folder. Give an output.")
+    board = Board(run) if logs and run else None
+    data, recipe, execution = prepare(arch, dataset, data_dir, train_size, seed, split, **settings)
     device, source = devices.pick_device(execution.device), None if isinstance(dataset, Dataset) else locate(dataset)
     manifest = {
         "settings": asdict(recipe) | {"seed": seed, "dataset": data.fingerprint, "train_size": len(data.train)},
+        "dataset_name": data.name,
+        "split": data.split,
         "class_names": data.class_names,
         **dict(zip(("mean", "std"), data.normalisation, strict=True)),
+        "centre_crop": data.centre_crop,
     }
+    team = Team.join(device)
 
-    with files.writing_to(run.folder) if run else contextlib.nullcontext():
-        if run:
-            downloads = None if data_dir is None else values.path("data_dir", data_dir)
-            run.begin(arch, manifest | {"dataset": refer(source, run.folder), "data_dir": refer(downloads, run.folder)})
-            stored = run.metrics()
-            if stored["result"] and (run.folder / WEIGHTS).exists():
-                model = weights.load_model(run.folder, execution.tuned)
-                return Result(model, stored["result"], stored["history"], run.folder)
+    def begin(run: Run) -> Result | None:
+        held.enter_context(files.writing_to(run.folder))
+        downloads = None if data_dir is None else values.path("data_dir", data_dir)
+        run.begin(arch, manifest | {"dataset": refer(source, run.folder), "data_dir": refer(downloads, run.folder)})
+        if (stored := run.metrics())["result"] and (run.folder / WEIGHTS).exists():
+            if board:
+                board.write(stored["history"], stored["result"])
+            return Result(
+                weights.load_model(run.folder, execution.tuned), stored["result"], stored["history"], run.folder
+            )
+        return None
+
+    def store(run: Run, checkpoint: dict[str, Any], result: dict[str, Any] | None = None) -> None:
+        if result:
+            weights.save_weights(run, checkpoint["model"])
+        else:
+            weights.save_checkpoint(run, checkpoint)
+        run.write_metrics(checkpoint["history"], result)
+        if board:
+            board.write(checkpoint["history"], result)
+
+    with contextlib.ExitStack() as held:
+        if board:
+            held.callback(board.close)
+        if run and (finished := team.by_leader(partial(begin, run))):
+            return finished
         try:
             with devices.prepared(device, execution.tuned):
-                checkpoint, how = _train(
-                    Loop(arch, data, recipe, execution, device, seed), recipe, run, on_epoch, on_step
-                )
+                loop = Loop(arch, data, recipe, execution, device, seed)
+                if run and (checkpoint := team.by_leader(partial(weights.load_checkpoint, run))):
+                    with files.intact(run.folder / CHECKPOINT):
+                        loop.resume(checkpoint)
+                while len(loop.checkpoint["history"]) < recipe.epochs:
+                    epoch = loop.epoch(on_step or (lambda done, total: None))
+                    if run:
+                        team.by_leader(partial(store, run, loop.checkpoint))
+                    if on_epoch:
+                        on_epoch(dict(epoch))
+                checkpoint, how = loop.checkpoint, loop.how()
+                del loop  # Its memory on the device is free for the evaluation.
                 model = weights.trained_model(arch, checkpoint["model"], manifest, execution.tuned)
-                metrics = score(model, held_out(data), device, devices.pick_dtype(execution, device))
+                metrics = score(model, held_out(data), device, execution)
         except (RuntimeError, MemoryError) as error:
             if devices.is_out_of_memory(error):
                 raise TrainingError(
-                    f"Out of memory on {devices.device_name(device)}. Use a smaller network."
+                    f"Out of memory on {devices.device_name(device)}. Use --low-memory or a smaller network."
                 ) from error
             raise
         history = checkpoint["history"]
@@ -106,8 +146,7 @@ def fit(
             **how,
         }
         if run:
-            weights.save_weights(run, checkpoint["model"])
-            run.write_metrics(history, metrics)
+            team.by_leader(partial(store, run, checkpoint, metrics))
     return Result(model.cpu(), metrics, history, run.folder if run else None)
 
 
@@ -117,46 +156,21 @@ def prepare(
     data_dir: Source | None = None,
     train_size: int | None = None,
     seed: int = 0,
+    split: str | None = None,
     **settings: Any,
 ) -> tuple[Dataset, Recipe, Execution]:
     """Load the data and check all that `fit` would be given, the quick checks first."""
     settings = values.keywords("training setting", settings, RECIPE_KEYS + EXECUTION_KEYS)
     given, execution = checked_recipe(settings), Execution.among(settings)
     devices.pick_device(execution.device)
-    if not isinstance(dataset, Dataset) and isinstance(name := locate(dataset), str):  # Before a download.
-        check_fits(arch, describe_dataset(name), name)
-    data = load_dataset(dataset, data_dir=data_dir, image_size=arch.image_size).subset(train_size, seed)
+    if not isinstance(dataset, Dataset) and (name := locate(dataset)) in ("cifar10", "cifar100"):  # Before a download.
+        check_fits(arch, describe_dataset(name, data_dir=data_dir, split=split), name)
+    data = load_dataset(dataset, data_dir=data_dir, image_size=arch.image_size, split=split).subset(train_size, seed)
     check_fits(arch, data.info, data.name)
     held_out(data)
-    return data, Recipe.suited(given, data.augment, data.image_size, len(data.train)), execution
-
-
-def _train(
-    loop: Loop,
-    recipe: Recipe,
-    run: Run | None,
-    on_epoch: Callable[[dict[str, Any]], object] | None,
-    on_step: Callable[[int, int], object] | None,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The last checkpoint, and how the steps were executed."""
-
-    def report(done: int) -> None:
-        if on_step:
-            on_step(done, recipe.epochs * loop.steps_per_epoch)
-
-    if run and (checkpoint := weights.load_checkpoint(run)):
-        with files.intact(run.folder / CHECKPOINT):
-            loop.resume(checkpoint)
-    while len(loop.checkpoint["history"]) < recipe.epochs:
-        metrics = loop.epoch(report)
-        if run:
-            weights.save_checkpoint(run, loop.checkpoint)
-            run.write_metrics(loop.checkpoint["history"])
-        if on_epoch:
-            on_epoch(dict(metrics))
-    precision = str(loop.dtype).removeprefix("torch.")
-    return loop.checkpoint, {
-        "precision": precision,
-        "compiled": loop.model.is_compiled(),
-        "cuda_graph": loop.is_replayed,
-    }
+    recipe = Recipe.suited(given, data.augment, data.image_size, len(data.train))
+    if recipe.batch_size < 2 * ranks.count():
+        raise ConfigError(
+            f"batch_size is {recipe.batch_size} for all {ranks.count()} ranks, and each needs 2. Raise it."
+        )
+    return data, recipe, execution

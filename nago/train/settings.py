@@ -24,6 +24,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "grad_clip": partial(values.number, low=0),
     "augment": partial(values.choice, names=AUGMENTS),
     "cutout": partial(values.integer, low=0, high=4096),
+    "label_smoothing": values.rate,
     "drop_path": values.rate,
     "aux_weight": partial(values.number, low=0),
 }
@@ -48,6 +49,7 @@ class Recipe:
     grad_clip: float
     augment: str
     cutout: int
+    label_smoothing: float
     drop_path: float
     aux_weight: float
 
@@ -66,6 +68,7 @@ class Recipe:
             "weight_decay": 3e-4,
             "grad_clip": 5.0,
             "cutout": image_size // 2 if augment == "crop" and not short else 0,
+            "label_smoothing": 0.1 if augment == "photo" and not short else 0.0,
             "drop_path": 0.2 if epochs >= 100 else 0.0,
             "aux_weight": 0.4 if epochs >= 100 else 0.0,
         }
@@ -88,6 +91,7 @@ class Execution:
     """How a run uses its device. These may change when a run is resumed.
 
     `tuned=False` is the plain float32 reference. `compile=None` compiles where the run is long enough to repay it.
+    `workers` threads decode photographs, by default one for each core.
     """
 
     device: str = "auto"
@@ -95,6 +99,7 @@ class Execution:
     tuned: bool = True
     compile: bool | None = None
     low_memory: bool = False
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         device = str(self.device).strip().lower()
@@ -107,6 +112,7 @@ class Execution:
             tuned=values.boolean("tuned", self.tuned),
             compile=None if str(self.compile) in ("None", "auto") else values.boolean("compile", self.compile),
             low_memory=values.boolean("low_memory", self.low_memory),
+            workers=None if self.workers is None else values.integer("workers", self.workers, 1, 1024),
         )
 
     @classmethod

@@ -1,10 +1,12 @@
 """One SGD step. It has fixed shapes and reads nothing back to the host, so that it can be captured."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 
 from nago.models import Network
 from nago.train.device import autocast
@@ -12,10 +14,16 @@ from nago.train.settings import Recipe
 
 
 class Step:
-    """`totals` sums the loss and the right answers over all images. A batch is run in `splits` parts."""
+    """`totals` sums the loss and the right answers over all images. A batch is run in `splits` parts.
 
-    def __init__(self, model: Network, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
-        self.model, self.splits = model, 1
+    With several `ranks`, each is given its own share of the batch, and DistributedDataParallel joins the gradients.
+    """
+
+    def __init__(
+        self, model: Network, recipe: Recipe, device: torch.device, dtype: torch.dtype, ranks: int = 1
+    ) -> None:
+        self.model, self.splits, self._ranks = model, 1, ranks
+        self._shared = DistributedDataParallel(model, broadcast_buffers=False) if ranks > 1 else None
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._recipe, self._device, self._dtype = recipe, device, dtype
         self._params = list(model.parameters())
@@ -40,20 +48,27 @@ class Step:
     def __call__(self, images: Tensor, labels: Tensor) -> None:
         self._optimizer.zero_grad()
         images = images if self.model.tuned else images.contiguous()
-        for x, y in zip(images.tensor_split(self.splits), labels.tensor_split(self.splits), strict=True):
-            with autocast(self._device, self._dtype):
-                output = self.model(x)
-            logits, tower = output if isinstance(output, tuple) else (output, None)
-            loss = F.cross_entropy(logits, y, reduction="sum")
-            self.totals += torch.stack([loss.detach(), (logits.argmax(1) == y).sum()])
-            if tower is not None:
-                loss = loss + self._recipe.aux_weight * F.cross_entropy(tower, y, reduction="sum")
-            torch.autograd.backward(self._scaler.scale(loss / len(labels)))
+        count = self._recipe.batch_size / self._ranks if self._shared else len(labels)
+        parts = zip(images.tensor_split(self.splits), labels.tensor_split(self.splits), strict=True)
+        for index, (x, y) in enumerate(parts, 1):
+            with self._shared.no_sync() if self._shared and index < self.splits else contextlib.nullcontext():
+                torch.autograd.backward(self._scaler.scale(self._loss(x, y) / count))
         self._scaler.unscale_(self._optimizer)
         if self._recipe.grad_clip:
             torch.nn.utils.clip_grad_norm_(self._params, self._recipe.grad_clip, foreach=self.model.tuned or None)
         self._scaler.step(self._optimizer)
         self._scaler.update()
+
+    def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        def summed(logits: Tensor) -> Tensor:
+            return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=self._recipe.label_smoothing)
+
+        with autocast(self._device, self._dtype):
+            output = (self._shared or self.model)(images)
+        logits, tower = output if isinstance(output, tuple) else (output, None)
+        loss = summed(logits)
+        self.totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
+        return loss if tower is None else loss + self._recipe.aux_weight * summed(tower)
 
     def release(self) -> None:
         """Let go of what a step that failed part of the way left behind."""

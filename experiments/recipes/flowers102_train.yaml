@@ -1,0 +1,9 @@
+# nago train runs/flowers102 --config experiments/recipes/flowers102_train.yaml --data-dir DATA -n 8 --output runs/flowers102-final
+dataset: flowers102
+split: 80/20
+epochs: 250
+batch_size: 96
+learning_rate: 0.025
+label_smoothing: 0.1
+drop_path: 0.2
+aux_weight: 0.4

@@ -1,0 +1,12 @@
+# nago search experiments/recipes/mit67_search.yaml --data-dir DATA --output runs/mit67
+dataset: mit67
+split: 80/20
+max_params: 6M
+batch_size: 96
+learning_rate: 0.025
+min_epochs: 30
+max_epochs: 120
+space: hnag
+method: bohb
+eta: 2
+trials: 260

@@ -1,0 +1,9 @@
+# nago train runs/mit67 --config experiments/recipes/mit67_train.yaml --data-dir DATA -n 8 --output runs/mit67-final
+dataset: mit67
+split: 80/20
+epochs: 250
+batch_size: 96
+learning_rate: 0.025
+label_smoothing: 0.1
+drop_path: 0.2
+aux_weight: 0.4

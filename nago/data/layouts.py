@@ -1,0 +1,204 @@
+"""Which files of a folder make the training and the test split: for users' own folders, and the published sets."""
+
+import csv
+import io
+import logging
+import re
+import tarfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nago import files
+from nago.data.dataset import HELD_OUT, OFFICIAL, four_fifths
+from nago.data.listing import Listing, list_images, subfolders
+from nago.errors import ConfigError, show
+
+_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+_DEVKIT = "ILSVRC2012_devkit_t12"
+_MAX_LIST_BYTES = 2**26
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """`test` lists its files only when it is called, which a search never does. `split` says where they came from."""
+
+    train: Listing
+    test: Callable[[], Listing]
+    split: str
+
+
+def _held_out(listing: Listing) -> Catalog:
+    kept = four_fifths(listing.labels)
+    rest = listing.take(np.flatnonzero(~kept), f"{HELD_OUT} test")
+    return Catalog(listing.take(np.flatnonzero(kept), f"{HELD_OUT} train"), lambda: rest, HELD_OUT)
+
+
+def _only(split: str | None, offered: str, place: Path) -> None:
+    if split not in (None, offered):
+        raise ConfigError(f"{place} has only the {offered} split, and not {split}. Leave --split out.")
+
+
+def _near(folder: Path, name: str) -> Path | None:
+    """A file that was downloaded apart from `folder`, and lies in it or up to three folders above."""
+    places = folder, *folder.resolve().parents[:3]
+    return next((place / name for place in places if (place / name).exists()), None)
+
+
+def _lines(path: Path, content: bytes | None = None) -> list[str]:
+    with files.intact(path):
+        text = (files.read_bytes(path, _MAX_LIST_BYTES) if content is None else content).decode("utf-8-sig")
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def _matlab(path: Path, keys: Sequence[str], content: bytes | None = None) -> list[np.ndarray]:
+    from scipy.io import loadmat, matlab
+
+    try:
+        stored = loadmat(io.BytesIO(content or files.read_bytes(path, _MAX_LIST_BYTES)), squeeze_me=True)
+        return [np.atleast_1d(stored[key]) for key in keys]
+    except (matlab.MatReadError, KeyError, ValueError, TypeError, OSError) as error:
+        raise ConfigError(f"{path} cannot be read ({type(error).__name__}: {error}). Download it again.") from error
+
+
+def _rows(listing: Listing, names: Iterable[str], source: Path) -> np.ndarray:
+    rows, wanted = {name: row for row, name in enumerate(listing.names)}, list(names)
+    if missing := [name for name in wanted if name not in rows]:
+        raise ConfigError(
+            f"{source} lists {len(missing):,} images that {listing.folder} lacks: {show(missing)}. Unpack it again."
+        )
+    if not wanted:
+        raise ConfigError(f"{source} lists no images. Download it again.")
+    return np.unique([rows[name] for name in wanted])
+
+
+def split_folders(root: Path) -> tuple[Path, Path | None]:
+    """The folders of class folders for training and for testing. Bare class folders have no test split."""
+    # A class may be called "train" too, but then it holds images and not folders.
+    splits = {folder.name.lower(): folder for folder in subfolders(root) if folder.name.lower() in _TRAIN + _TEST}
+    train, test = (
+        next((splits[name] for name in names if name in splits and subfolders(splits[name])), None)
+        for names in (_TRAIN, _TEST)
+    )
+    if train is None and (test or (len(splits) > 1 and len(splits) == len(subfolders(root)))):
+        raise ConfigError(f"{root} has split folders, but no train/ with a folder for each class in it. Make one.")
+    if train and test is None and (flat := [splits[name] for name in _TEST if name in splits]):
+        log.warning("%s has no class folders, so a fifth of the training images is held out in its place.", flat[0])
+    return (train, test) if train else (root, None)
+
+
+def class_folders(root: Path, split: str | None, write: bool) -> Catalog:
+    folder, test = split_folders(root)
+    train = list_images(folder, write)
+    if len(names := train.class_names) < 2:
+        raise ConfigError(
+            f"{folder} has only the class {names[0]!r}. Give a folder with at least two class folders, "
+            f"perhaps {folder / names[0]}."
+        )
+    if test is None:
+        _only(split, HELD_OUT, root)
+        return _held_out(train)
+    if split == HELD_OUT:
+        log.warning("%s is already split into %s and %s, and that split is used.", root, folder.name, test.name)
+    return Catalog(train, lambda: list_images(test, write).labelled_as(train), f"{test.name} folder")
+
+
+def _devkit_classes(path: Path, names: Sequence[str]) -> Mapping[str, str]:
+    """Line i of the ground truth is about the i-th file, and holds an id that is not in the order of the wnids."""
+    parts = "data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt"
+    if path.is_dir():
+        meta, truth = (files.read_bytes(path / part, _MAX_LIST_BYTES) for part in parts)
+    else:
+        try:
+            with tarfile.open(path) as archive:
+                members: list[Any] = [archive.extractfile(f"{_DEVKIT}/{part}") for part in parts]
+                meta, truth = (member.read(_MAX_LIST_BYTES) for member in members)
+        except (tarfile.TarError, KeyError, EOFError) as error:
+            raise ConfigError(f"{path} cannot be read ({error}). Download it again.") from error
+    with files.intact(path):
+        wnids = {int(synset[0]): str(synset[1]) for synset in _matlab(path, ["synsets"], meta)[0]}
+        ids = [wnids[int(line)] for line in _lines(path, truth)]
+    if len(ids) != len(names):
+        raise ConfigError(f"{path} labels {len(ids):,} images, but val/ has {len(names):,}. Unpack them again.")
+    return dict(zip(names, ids, strict=True))
+
+
+def _kaggle_classes(path: Path, names: Sequence[str]) -> Mapping[str, str]:
+    with files.intact(path):
+        wnids = {row["ImageId"]: row["PredictionString"].split()[0] for row in csv.DictReader(_lines(path))}
+    if missing := [name for name in names if Path(name).stem not in wnids]:
+        raise ConfigError(f"{path} has no label for {show(missing)}. Download it again.")
+    return {name: wnids[Path(name).stem] for name in names}
+
+
+def imagenet(root: Path, split: str | None, write: bool) -> Catalog:
+    """The labels of ImageNet's test/ are not public, so results are on val/."""
+    _only(split, OFFICIAL, root)
+    train, val = list_images(root / "train", write), root / "val"
+    answers = _near(root, "LOC_val_solution.csv") or _near(root, _DEVKIT) or _near(root, f"{_DEVKIT}.tar.gz")
+
+    def test() -> Listing:
+        if subfolders(val):
+            return list_images(val, write).labelled_as(train)
+        if answers is None:
+            raise ConfigError(
+                f"{val} has no class folders, and neither {_DEVKIT} nor LOC_val_solution.csv lies beside it. Get the "
+                "development kit from https://image-net.org, or the CSV file from Kaggle."
+            )
+        flat = list_images(val, write, flat=True)
+        wnids = (_kaggle_classes if answers.suffix == ".csv" else _devkit_classes)(answers, flat.names)
+        labels = {name: label for label, name in enumerate(train.class_names)}
+        found = np.array([labels.get(wnids[name], -1) for name in flat.names])
+        if (found < 0).any():
+            log.warning("Left out %d images in %s, whose classes train/ lacks.", (found < 0).sum(), val)
+        return replace(flat, labels=found, class_names=train.class_names).take(np.flatnonzero(found >= 0), "labelled")
+
+    return Catalog(train, test, OFFICIAL)
+
+
+def is_imagenet(root: Path) -> bool:
+    """Wnids in train/, and a flat val/. With class folders in val/, it reads like any folder."""
+    if not ((root / "train").is_dir() and (root / "val").is_dir()):
+        return False
+    names = [folder.name for folder in subfolders(root / "train")]
+    return bool(names) and all(re.fullmatch(r"n\d{8}", name) for name in names) and not subfolders(root / "val")
+
+
+def mit67(images: Path, split: str | None, write: bool) -> Catalog:
+    everything = list_images(images, write)
+    if split == HELD_OUT:
+        return _held_out(everything)
+
+    def listed(name: str) -> Listing:
+        if not (path := _near(images, name)):
+            raise ConfigError(
+                f"The official split needs {name} beside {images}. Get it from "
+                f"https://web.mit.edu/torralba/www/{name}, or use --split {HELD_OUT}."
+            )
+        return everything.take(_rows(everything, (line.replace("\\", "/") for line in _lines(path)), path), name)
+
+    return Catalog(listed("TrainImages.txt"), lambda: listed("TestImages.txt"), OFFICIAL)
+
+
+def flowers102(root: Path, split: str | None, write: bool) -> Catalog:
+    """Labels and image ids start at 1. The official validation images train too, as in the data set's paper."""
+    flat, [labels] = list_images(root / "jpg", write, flat=True), _matlab(root / "imagelabels.mat", ["labels"])
+
+    def rows(ids: Iterable[int], source: str) -> np.ndarray:
+        return _rows(flat, (f"image_{id:05d}.jpg" for id in ids), root / source)
+
+    listed = rows(range(1, len(labels) + 1), "imagelabels.mat")
+    classes, indices = np.unique(labels.astype(int), return_inverse=True)
+    everything = replace(flat.take(listed, "all"), labels=indices, class_names=list(map(str, classes)))
+    if split == HELD_OUT:
+        return _held_out(everything)
+    *train, test = _matlab(root / "setid.mat", ["trnid", "valid", "tstid"])
+
+    def part(ids: np.ndarray, name: str) -> Listing:
+        return everything.take(np.searchsorted(listed, rows(ids.astype(int).tolist(), "setid.mat")), name)
+
+    return Catalog(part(np.concatenate(train), "train"), lambda: part(test, "test"), OFFICIAL)

@@ -1,0 +1,85 @@
+"""Photographs that stay on the disk, and are cropped as they are read."""
+
+import logging
+import math
+import os
+import weakref
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from nago.data import images
+from nago.data.images import Window
+from nago.data.listing import Listing
+
+CROP_DRAWS = 22
+log = logging.getLogger(__name__)
+
+
+class Photos(Protocol):
+    def __len__(self) -> int: ...
+
+    def crop(self, row: int, window: Window, side: int) -> np.ndarray | None:
+        """uint8 (side, side, 3), or None if the file is broken. Threads may call this at once."""
+
+
+class Streamed:
+    """Decodes the files themselves, each time."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._listing, self._broken = listing, set[int]()
+
+    def __len__(self) -> int:
+        return len(self._listing)
+
+    def crop(self, row: int, window: Window, side: int) -> np.ndarray | None:
+        path = self._listing.folder / self._listing.names[row]
+        try:
+            return images.decode(path, side, window)
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            if row not in self._broken:
+                log.warning("Left out %s: %s. nago data check finds all such files.", path, images.why_broken(error))
+            self._broken.add(row)
+            return None
+
+
+class Reduced:
+    """Reads small copies from one file of raw pixels. It is not mapped, so it does not count as the process's memory."""
+
+    def __init__(self, path: Path, sizes: np.ndarray) -> None:
+        """`sizes` is (count, 2): heights and widths."""
+        self._sizes, self._starts = sizes, np.concatenate([[0], np.cumsum(3 * sizes.prod(1))]).tolist()
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def crop(self, row: int, window: Window, side: int) -> np.ndarray:
+        (height, width), start = self._sizes[row].tolist(), self._starts[row]
+        content = os.pread(self._file, self._starts[row + 1] - start, start)
+        return images.cropped(Image.frombytes("RGB", (width, height), content), window, side)
+
+
+def random_window(draws: list[float]) -> Window:
+    """8% to 100% of the area, at an aspect from 3:4 to 4:3 (Szegedy et al., 2015), from CROP_DRAWS uniform numbers.
+
+    After ten tries that do not fit, it is the largest such window in the middle.
+    """
+
+    def window(width: int, height: int) -> tuple[float, float, float, float]:
+        across, down, *tries = draws
+        for share, turn in zip(tries[::2], tries[1::2], strict=True):
+            area, aspect = width * height * (0.08 + 0.92 * share), (4 / 3) ** (2 * turn - 1)
+            if (wide := math.sqrt(area * aspect)) <= width and (high := math.sqrt(area / aspect)) <= height:
+                break
+        else:
+            wide, high, across, down = min(width, height * 4 / 3), min(height, width * 4 / 3), 0.5, 0.5
+        left, top = across * (width - wide), down * (height - high)
+        return left, top, min(width, left + wide), min(height, top + high)
+
+    return window

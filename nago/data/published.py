@@ -1,0 +1,109 @@
+"""The data sets that are known by name, and how to find them on a disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nago import values
+from nago.data import cifar, layouts
+from nago.data.dataset import DataInfo
+from nago.data.listing import subfolders
+from nago.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Published:
+    """`info` is of the default split. `places` are where unpacking leaves its files, and `fits` tells if they are there."""
+
+    info: DataInfo
+    source: str
+    places: tuple[str, ...]
+    fits: Callable[[Path], bool]
+    catalog: Callable[[Path, str | None, bool], layouts.Catalog] = layouts.class_folders
+
+
+def _photos(classes: int, train_images: int) -> DataInfo:
+    return DataInfo(224, 3, classes, train_images, "photo")
+
+
+def _named(name: str) -> Callable[[Path], bool]:
+    return lambda folder: folder.resolve().name == name
+
+
+PUBLISHED = {
+    "cifar10": Published(
+        DataInfo(32, 3, 10, 50_000, "crop"),
+        "https://www.cs.toronto.edu/~kriz/cifar.html",
+        ("cifar-10-batches-py", "cifar-10-batches-bin"),
+        lambda folder: cifar.holds(folder, "cifar10"),
+    ),
+    "cifar100": Published(
+        DataInfo(32, 3, 100, 50_000, "crop"),
+        "https://www.cs.toronto.edu/~kriz/cifar.html",
+        ("cifar-100-python", "cifar-100-binary"),
+        lambda folder: cifar.holds(folder, "cifar100"),
+    ),
+    "imagenet": Published(
+        _photos(1000, 1_281_167),
+        "https://image-net.org (ILSVRC 2012) or Kaggle",
+        ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC"),
+        lambda folder: (folder / "train").is_dir() and (folder / "val").is_dir(),
+        layouts.imagenet,
+    ),
+    "mit67": Published(
+        _photos(67, 5_360),
+        "https://web.mit.edu/torralba/www/indoor.html",
+        ("indoorCVPR_09/Images", "Images"),
+        _named("Images"),
+        layouts.mit67,
+    ),
+    "flowers102": Published(
+        _photos(102, 2_040),
+        "https://www.robots.ox.ac.uk/~vgg/data/flowers/102/",
+        ("flowers-102",),
+        lambda folder: (folder / "jpg").is_dir() and (folder / "imagelabels.mat").is_file(),
+        layouts.flowers102,
+    ),
+    "sport8": Published(
+        _photos(8, 1_261),
+        "http://vision.stanford.edu/lijiali/event_dataset/",
+        ("event_img", "event_dataset/event_img"),
+        _named("event_img"),
+    ),
+}
+DIGITS = DataInfo(image_size=8, channels=1, classes=10, train_images=1433, augment="none")
+BUILT_IN = {"digits": DIGITS} | {name: published.info for name, published in PUBLISHED.items()}
+
+
+def places(name: str, root: Path) -> list[Path]:
+    """Where the set is looked for: in `root`, and in its folders that are named for the set."""
+    homes = [folder for folder in subfolders(root) if values.find(folder.name, [name])] if root.is_dir() else []
+    return [home / place for home in (*homes, root) for place in (*PUBLISHED[name].places, "")]
+
+
+def find(name: str, root: Path) -> Path | None:
+    return next((place for place in places(name, root) if place.is_dir() and PUBLISHED[name].fits(place)), None)
+
+
+def recognise(folder: Path) -> tuple[str, Path] | None:
+    """The set that `folder` holds, and where, if its layout is not one of plain class folders."""
+    found: dict[str, Path] = {}
+    for name, published in PUBLISHED.items():
+        for place in (folder / inner for inner in (*published.places, "")):
+            if place.is_dir() and published.fits(place) and _is_distinct(name, folder, place):
+                found.setdefault(name, place)
+    if len(found) > 1:
+        raise ConfigError(f"{folder} holds {' and '.join(found)}. Give one as --dataset, and the folder as --data-dir.")
+    return next(iter(found.items()), None)
+
+
+def _is_distinct(name: str, folder: Path, place: Path) -> bool:
+    """Other sets, too, have a train/ and a val/, or a folder called Images."""
+    if name == "imagenet":
+        return place != folder or layouts.is_imagenet(place)
+    if name == "mit67":
+        return (
+            any((near / "TrainImages.txt").is_file() for near in (folder, place.parent))
+            or "indoorCVPR_09" in place.resolve().parts
+        )
+    return True
