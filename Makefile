@@ -29,5 +29,5 @@ $(VENV)/.installed: setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-extras: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --editable ".[dev,hpbandster,onnx,tensorboard]"
+	$(BIN)/pip install --editable ".[dev,dask,hpbandster,onnx,slurm,tensorboard]"
 	touch $@ $(VENV)/.installed

@@ -14,7 +14,7 @@ import nago
 
 
 def gap(arch: nago.Architecture, path: Path) -> float:
-    """The largest difference of a logit. BatchNorm has the statistics of a real batch, and no weight its first value."""
+    """The largest difference of a logit. BatchNorm has a real batch's statistics, and its weights have moved."""
     torch.manual_seed(0)
     model, images = nago.create_model(arch, tuned=False), images_for(arch, 3)
     with torch.no_grad():

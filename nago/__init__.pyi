@@ -3,6 +3,7 @@ from .architecture.drawing import draw
 from .benchmark import bench
 from .data import Dataset, Split, check_dataset, describe_dataset, load_dataset
 from .data.batches import Batches
+from .engines import cancel
 from .errors import ConfigError, NagoError, PluginError, SearchError, TrainingError
 from .generators import (
     BA,
@@ -24,6 +25,7 @@ from .optimizers import Optimizer
 from .search_spaces.space import SearchSpace
 from .study import Study, create_study, load_study, plan_search, resume, search
 from .study.candidates import generator_costs
+from .study.finals import fit_many
 from .study.table import Table
 from .train.evaluation import evaluate
 from .train.export import export
@@ -68,6 +70,7 @@ __all__ = [
     "TrainingError",
     "Trial",
     "bench",
+    "cancel",
     "check_dataset",
     "check_graph_model",
     "count_costs",
@@ -78,6 +81,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "fit_many",
     "generator_costs",
     "load_dataset",
     "load_model",

@@ -14,6 +14,7 @@ import filelock
 from nago.errors import ConfigError, show
 
 MAX_JSON_BYTES = 16 * 2**20
+JOBS = "jobs"
 LOCK, _HOLDER, _PARTIAL = ".lock", ".holder", ".partial"
 
 
@@ -138,7 +139,7 @@ def refuse_foreign(folder: Path, marker: str) -> None:
     """Refuse an output folder that is neither new, nor empty, nor ours as shown by the file `marker`."""
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"The output {folder} is a file. Name a folder.")
-    names = [entry.name for entry in folder.glob("[!.]*")]
+    names = [entry.name for entry in folder.glob("[!.]*") if entry.name != JOBS]
     if names and marker not in names:
         raise ConfigError(f"{folder} holds other files, such as {min(names)}. Choose a new or empty --output.")
 
@@ -165,6 +166,11 @@ def writing_to(folder: Path) -> Iterator[None]:
     finally:
         (folder / _HOLDER).unlink(missing_ok=True)
         lock.release()
+
+
+def is_held(folder: Path) -> bool:
+    """Whether a writer has `folder`, or had it when it was killed. This takes no lock."""
+    return (folder / _HOLDER).exists()
 
 
 def relative(path: Path, folder: Path) -> str:

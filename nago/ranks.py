@@ -1,6 +1,9 @@
-"""This process's place among those that torchrun started. It is read from the environment, without torch."""
+"""This process's place among those that share its machine or its network. It is read from the environment."""
 
 import os
+
+CORES = "NAGO_CORES"
+"""An engine tells each of its jobs by this variable how many cores are its own."""
 
 
 def _number(name: str, default: int) -> int:
@@ -13,3 +16,9 @@ def count(local: bool = False) -> int:
 
 def rank(local: bool = False) -> int:
     return _number("LOCAL_RANK" if local else "RANK", 0)
+
+
+def cores() -> int:
+    """This process's share of the cores that it may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(os.environ.get(CORES) or allowed) // count(local=True))

@@ -39,7 +39,8 @@ class Proposal:
 class Trial(Proposal):
     """`cost` is in seconds, and `finished` a Unix time. Metrics that need no training are there from the start.
 
-    `repeat_of` is the id of the first trial of a proposal that is sampled several times.
+    `repeat_of` is the id of the first trial of a proposal that is sampled several times. A trial that failed
+    because it was `lost` too often, with its worker or to a hang, says nothing about its config.
     """
 
     id: int
@@ -50,6 +51,7 @@ class Trial(Proposal):
     cost: float = 0.0
     finished: float | None = None
     repeat_of: int | None = None
+    lost: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

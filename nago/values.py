@@ -66,6 +66,16 @@ def rate(name: str, value: object) -> float:
     return result
 
 
+def seconds(name: str, value: object) -> float:
+    """A length of time above zero: seconds, or text such as `90s`, `30min`, `1.5h`, `2d` or `1:30:00`."""
+    text = str(value).strip().lower()
+    if match := re.fullmatch(r"(\d{1,6}):(\d\d):(\d\d)", text):
+        return positive(name, 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3]))
+    if match := re.fullmatch(r"([\d.]+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)", text):
+        return positive(name, match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2][0]]
+    return positive(name, value)
+
+
 def seed(value: object) -> int:
     return integer("seed", value, 0, MAX_SEED)
 

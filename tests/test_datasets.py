@@ -227,7 +227,8 @@ def test_a_large_folders_index_is_reused_until_a_file_comes_or_goes(monkeypatch)
 
 def test_processes_that_start_together_decode_once():
     classes(Path("d/train"), "abc", 20), classes(Path("d/test"), "abc", 1)
-    code = "import logging, nago; logging.basicConfig(level='INFO'); print(nago.load_dataset('d', test=False).normalisation)"
+    code = "import logging, nago; logging.basicConfig(level='INFO'); "
+    code += "print(nago.load_dataset('d', test=False).normalisation)"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(3)]
     printed, logged = zip(*(process.communicate() for process in processes), strict=True)

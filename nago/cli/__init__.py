@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import nago
-from nago.cli import data, flags, inspecting, listing, sampling, searching, training, using
+from nago.cli import data, flags, inspecting, listing, sampling, searching, training, using, watching
 from nago.cli.command import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,11 +28,12 @@ def _about(
 
 
 app.command("search")(
-    command(searching.search, flags.DATA, flags.SEARCH, flags.GENERATOR, flags.RECIPE, flags.EXECUTION)
+    command(searching.search, flags.DATA, flags.SEARCH, flags.GENERATOR, flags.RECIPE, flags.EXECUTION, flags.ENGINE)
 )
-app.command("status")(command(searching.status))
+app.command("status")(command(watching.status))
+app.command("cancel")(command(watching.cancel))
 app.command("sample")(command(sampling.sample, flags.SHAPE, flags.GENERATOR))
-app.command("train")(command(training.train, flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION))
+app.command("train")(command(training.train, flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION, flags.ENGINE))
 app.command("eval")(command(training.evaluate, flags.EVAL))
 app.command("predict")(command(using.predict))
 app.command("export")(command(using.export))

@@ -29,6 +29,13 @@ def show(parts: Iterable[RenderableType]) -> None:
         out.print(part, soft_wrap=isinstance(part, str))
 
 
+def redraw(parts: Iterable[RenderableType]) -> None:
+    """On standard error: in place of the screen's content, or in a log below it."""
+    _errors.clear()
+    for part in parts:
+        _errors.print(part, soft_wrap=isinstance(part, str))
+
+
 def bars() -> Progress:
     """Progress bars, each with a `note` beside it. A log file gets none."""
     return Progress(

@@ -57,8 +57,26 @@ SEARCH = (
     Flag("trials", "N", "Stop after N trainings, promotions included. Default: 100."),
     Flag("total_epochs", "N", "Stop before the budgets add up to more than N."),
     Flag("max_hours", "X", "Start no trial once trials have been running for this long."),
-    Flag("engine", "NAME", "Where trials run: inline."),
     Flag("keep_checkpoints", None, "Keep the weights of finished trials. Default: no."),
+)
+ENGINE = (
+    Flag("engine", "NAME", "Where training runs: inline (the default), local, slurm or dask."),
+    Flag("parallel", "N", "Jobs at once. Default: one a GPU or core, 4 on Slurm, one a Dask worker."),
+    Flag("trial_timeout", "TIME", "End a job that runs longer, such as 90s or 2h, and retry it."),
+    Flag("retries", "N", "How often a lost job starts again. Default: 3."),
+    Flag("per_gpu", "N", "local: jobs that share a GPU. Default: 1."),
+    Flag("partition", "NAME", "slurm: the partition."),
+    Flag("account", "NAME", "slurm: the account."),
+    Flag("gpus", "[TYPE:]N", "slurm: GPUs for each job, usually 1. Default: none."),
+    Flag("cpus", "N", "slurm: cores for each job."),
+    Flag("mem", "SIZE", "slurm: memory for each job, such as 32G."),
+    Flag("time", "TIME", "slurm: a job's time limit, in minutes, as 4h, or as Slurm writes it."),
+    Flag("setup", "LINE", "slurm: a line of shell to run first, such as 'module load cuda'.", repeats=True),
+    Flag("sbatch", "OPTION=VALUE", "slurm: any other option of sbatch, such as qos=long.", repeats=True),
+    Flag("address", "ADDRESS", "dask: the scheduler, such as tls://10.0.0.5:8786."),
+    Flag("tls_ca", "FILE", "dask: the certificate of the cluster's authority."),
+    Flag("tls_cert", "FILE", "dask: this client's certificate."),
+    Flag("tls_key", "FILE", "dask: this client's key, unless the certificate's file holds it."),
 )
 GENERATOR = (
     Flag("top", "MODEL", "The graph of cells, such as ws:n=8,k=5,p=0.6; see nago list graphs."),

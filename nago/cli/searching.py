@@ -1,11 +1,10 @@
-"""nago search and nago status."""
+"""nago search."""
 
-import statistics
 import sys
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import RenderableType
 from rich.progress import Progress
 
 import nago
@@ -13,13 +12,12 @@ from nago import values
 from nago.cli import console
 from nago.cli.command import Report
 from nago.cli.settings_file import read_settings
+from nago.cli.watching import report, result_of
 from nago.errors import ConfigError
-from nago.trial import State, Trial, samples_of
+from nago.trial import State, Trial
 
 if TYPE_CHECKING:
     from nago.study import Study
-
-_BEST_SHOWN, _FAILED_SHOWN = 10, 5
 
 
 def search(
@@ -27,21 +25,24 @@ def search(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the settings, show the plan, write nothing.")
     ] = False,
+    estimate: Annotated[bool, typer.Option(help="In a dry run, time a few steps to estimate device-hours.")] = True,
     **flags: Any,
 ) -> Report:
     """Search for a good generator. The same command again resumes. Flags override the YAML file."""
     settings = _settings(config, flags)
     settings.setdefault("output", "runs/search")
     if dry_run:
-        plan = nago.plan_search(**settings)
+        plan = nago.plan_search(estimate=estimate, **settings)
         rows = [{"setting": key, "value": value} for key, value in plan.items() if key != "ranges" and value]
         ranges = [{"key": key, "range": span} for key, span in plan["ranges"].items()]
-        again = console.call(*(word for word in sys.argv[1:] if word != "--dry-run"))
+        again = console.call(
+            *(word for word in sys.argv[1:] if word not in ("--dry-run", "--estimate", "--no-estimate"))
+        )
         return Report(plan, [console.table(rows), "", console.table(ranges)], again)
     with console.bars() as bars:
         display = _Display(bars)
         study = nago.search(**settings, on_trial=display.on_trial, on_step=display.on_step)
-    return _report(study, every=False)
+    return report(study, every=False)
 
 
 def _settings(config: str | None, flags: dict[str, Any]) -> dict[str, Any]:
@@ -65,12 +66,15 @@ def _settings(config: str | None, flags: dict[str, Any]) -> dict[str, Any]:
 
 class _Display:
     def __init__(self, bars: Progress) -> None:
-        self._bars, self._best = bars, ""
+        self._bars, self._best, self._due = bars, "", 0.0
         self._search, self._trial = (bars.add_task(name, total=None, note="") for name in ("search", "trial"))
 
     def on_trial(self, study: "Study", trial: Trial) -> None:
         objective, left = study.objectives[0], study.seconds_left()
-        if (trial.state is State.DONE or not self._best) and (ranking := study.ranking()):
+        # Allowing for noise takes a moment in a large study, and the workers must not wait for it.
+        started = time.monotonic()
+        if (trial.state is State.DONE or not self._best) and started > self._due and (ranking := study.ranking()):
+            self._due = started + 20 * (time.monotonic() - started)
             self._best = f"best {console.text(ranking[0].metrics[objective])} (trial {ranking[0].id}), "
         note = f"{self._best}time left {console.duration(left)}"
         total = None if left is None else study.elapsed + left
@@ -79,65 +83,8 @@ class _Display:
         if trial.state is State.RUNNING:
             self._bars.reset(self._trial, description=f"trial {trial.id}", note=label)
         else:
-            outcome = _result(study, trial) if trial.state is State.DONE else f"failed: {trial.error}"
+            outcome = result_of(study, trial) if trial.state is State.DONE else f"failed: {trial.error}"
             console.say(f"Trial {trial.id} ({label}, {trial.cost:.0f} s): {outcome}; {note}")
 
     def on_step(self, trial: Trial, done: int, total: int) -> None:
         self._bars.update(self._trial, completed=done, total=total)
-
-
-def status(
-    study: Annotated[str, typer.Argument(help="The --output of nago search.")],
-    every: Annotated[bool, typer.Option("--all", help="List every trial, and not only the best.")] = False,
-) -> Report:
-    """Show a study's progress and its best trials, also while it runs."""
-    return _report(nago.load_study(study), every)
-
-
-def _figure(trial: Trial, name: str) -> str:
-    """A metric; for several samples, their mean, standard deviation and count."""
-    if not (found := [metrics[name] for metrics in samples_of(trial)]):
-        return str(trial.state)
-    spread = f" ± {statistics.stdev(found):.2g} (n={len(found)})" if len(set(found)) > 1 else ""
-    return console.text(trial.metrics[name]) + spread
-
-
-def _result(study: "Study", trial: Trial) -> str:
-    return ", ".join(f"{name} {_figure(trial, name)}" for name in study.objectives)
-
-
-def _table(study: "Study", title: str, trials: list[Trial]) -> list[RenderableType]:
-    rows = [
-        {"trial": trial.id, "epochs": trial.budget}
-        | {name: _figure(trial, name) for name in study.objectives}
-        | {"source": trial.source, "config": trial.config}
-        for trial in trials
-    ]
-    return ["", title, console.table(rows), ""] if rows else []
-
-
-def _report(study: "Study", every: bool) -> Report:
-    summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
-    counts = ", ".join(f"{summary[state]} {state}" for state in ("done", "failed", "running"))
-    shown: list[RenderableType] = [
-        f"{study.folder}: {summary['method']} with budgets {console.text(study.budgets)}. Trials: {counts}.",
-        f"{study.epochs:,} epochs took {console.duration(study.elapsed)}; "
-        f"time left {console.duration(summary['seconds_left'])}.",
-    ]
-    if study.rejections:
-        shown.append(f"{len(study.rejections)} proposals were turned away before training.")
-    if every:
-        shown += _table(study, "All trials:", study.trials)
-    elif not several:
-        shown += _table(study, "The best, allowing for noise:", ranking[:_BEST_SHOWN])
-    if several:
-        shown += _table(study, "The Pareto front; nago sample --trial takes any of these:", study.pareto_front())
-    failed = [trial for trial in study.trials if trial.state is State.FAILED]
-    shown += [f"Trial {trial.id} failed: {trial.error}" for trial in (failed if every else failed[-_FAILED_SHOWN:])]
-    if ranking:
-        shown.append(f"Best: trial {ranking[0].id}, {_result(study, ranking[0])}.")
-    if not study.manifest.blueprint:
-        return Report(summary, shown, console.call("status", study.folder, "--all"))
-    if not ranking:
-        return Report(summary, shown, console.call("search", study.folder))
-    return Report(summary, shown, console.call("sample", study.folder, output=study.folder / "samples"))

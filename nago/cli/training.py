@@ -1,27 +1,24 @@
 """nago train, nago eval and nago bench."""
 
-import contextlib
-import statistics
 import time
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.progress import Progress
 
 import nago
-from nago import files, ranks, values
+from nago import files, values
 from nago.cli import console, flags
 from nago.cli.command import Report
 from nago.cli.sampling import Trial, trial_id
 from nago.cli.settings_file import read_settings
-from nago.errors import ConfigError, TrainingError
+from nago.errors import ConfigError
 
 if TYPE_CHECKING:
     from nago.architecture import Architecture
     from nago.study import Study
-
-SUMMARY, SUMMARY_VERSION = "summary.json", 1
 
 
 def train(
@@ -38,7 +35,9 @@ def train(
     settings = _settings(given | {key: value for key, value in (("n", n), ("trial", trial)) if value})
     paths = [values.path("architecture", source) for source in sources]
     folder, seed = values.path("output", settings.pop("output", "runs/final")), values.seed(settings.pop("seed", 0))
-    choice = {key: settings.pop(key) for key in ("n", "trial", "max_params", "image_size") if key in settings}
+    choice: dict[str, Any] = {
+        key: settings.pop(key) for key in ("n", "trial", "max_params", "image_size") if key in settings
+    }
     if len(paths) == 1 and (paths[0] / MANIFEST).is_file():
         study = nago.load_study(paths[0])
         source = study.data_source(*map(settings.get, ("dataset", "data_dir", "split")))
@@ -47,16 +46,34 @@ def train(
         raise ConfigError(f"{', '.join(choice)} can only choose samples of a study. Leave that out, or give one study.")
     else:
         archs = _load(paths)
-    if len(archs) > 1:
-        return _train_several(archs, folder, seed, settings)
-    metrics = _fit(archs.popitem()[1], folder, seed, settings)
-    return Report(metrics, [_score(metrics), f"The run is in {folder}."], console.call("eval", folder))
+    with console.bars() as bars:
+        display = _Display(bars)
+        summary = nago.fit_many(
+            archs, output=folder, seed=seed, on_epoch=display.on_epoch, on_step=display.on_step, **settings
+        )
+    runs = summary["runs"]
+    following = console.call("eval", runs[0]["output"])
+    if len(archs) == 1:
+        return Report(runs[0], [_score(runs[0]), f"The run is in {folder}."], following)
+    rows = [
+        {key: run[key] for key in ("output", "test_accuracy", "test_top5_accuracy", "train_seconds")} for run in runs
+    ]
+    spread = "" if len(runs) == 1 else f" ± {summary['test_accuracy_std']:.2%}"
+    line = (
+        f"Test accuracy {summary['test_accuracy']:.2%}{spread} (mean and standard deviation of {len(runs)} runs; "
+        f"split: {summary['split']})."
+    )
+    failed = [f"{name} failed: {error}" for name, error in summary["failed"].items()]
+    return Report(summary, [console.table(rows), *failed, line], following)
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
     if "config" not in given:
         return given
-    path, groups = values.path("config", given.pop("config")), (flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION)
+    path, groups = (
+        values.path("config", given.pop("config")),
+        (flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION, flags.ENGINE),
+    )
     keys, written = ["n", "trial", *(flag.key for group in groups for flag in group)], read_settings(path)
     try:
         written = values.keywords("training setting", written, set(keys) - {"config"})
@@ -94,67 +111,30 @@ def _load(paths: list[Path]) -> dict[str, "Architecture"]:
         found += inside or [path]
     names = Counter(path.stem for path in found)
     return {
-        path.stem if max(names.values()) == 1 else f"{index}-{path.stem}": nago.Architecture.load(path)
+        path.stem
+        if max(names.values()) == 1 and files.JOBS not in names
+        else f"{index}-{path.stem}": nago.Architecture.load(path)
         for index, path in enumerate(found)
     }
 
 
-def _train_several(archs: dict[str, "Architecture"], folder: Path, seed: int, settings: dict[str, Any]) -> Report:
-    from nago.train.fitting import prepare
+class _Display:
+    def __init__(self, bars: Progress) -> None:
+        self._bars, self._bar = bars, bars.add_task("train", total=None, note="")
+        self._first: tuple[int, float] | None = None
 
-    files.refuse_foreign(folder, SUMMARY)
-    for arch in {(arch.image_size, arch.channels, arch.classes): arch for arch in archs.values()}.values():
-        prepare(arch, **{key: value for key, value in settings.items() if key != "tensorboard"})
-    runs: list[dict[str, Any]] = []
-    failed: dict[str, str] = {}
-    leads = ranks.rank() == 0
-    with files.writing_to(folder) if leads else contextlib.nullcontext():
-        if leads and not (folder / SUMMARY).exists():
-            files.write_json(folder / SUMMARY, files.stamp("summary", SUMMARY_VERSION) | {"count": 0})
-        for index, (name, arch) in enumerate(archs.items()):
-            console.say(f"Training {name}, {index + 1} of {len(archs)}.")
-            try:
-                runs.append(_fit(arch, folder / name, seed + index, settings))
-            except TrainingError as error:
-                console.say(failed.setdefault(name, f"{name} failed: {error}"))
-        if not runs:
-            raise TrainingError(f"All {len(archs)} runs failed.")
-        accuracies = [run["test_accuracy"] for run in runs]
-        mean, spread = statistics.fmean(accuracies), statistics.stdev(accuracies) if len(runs) > 1 else None
-        summary = {"test_accuracy": mean, "test_accuracy_std": spread, "count": len(runs)}
-        summary |= {"test_top5_accuracy": statistics.fmean(run["test_top5_accuracy"] for run in runs)}
-        summary |= {key: runs[0][key] for key in ("test_images", "dataset", "split")} | {"runs": runs, "failed": failed}
-        if leads:
-            files.write_json(
-                folder / SUMMARY, files.stamp("summary", SUMMARY_VERSION) | summary | {"runs": list(archs)}
-            )
-    rows = [
-        {key: run[key] for key in ("output", "test_accuracy", "test_top5_accuracy", "train_seconds")} for run in runs
-    ]
-    deviation = "" if spread is None else f" ± {spread:.2%}"
-    line = f"Test accuracy {mean:.2%}{deviation} (mean and standard deviation of {len(runs)} runs; split: {runs[0]['split']})."
-    return Report(summary, [console.table(rows), *failed.values(), line], console.call("eval", runs[0]["output"]))
+    def on_step(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        first, since = self._first or (done, now)
+        left = console.duration((total - done) * (now - since) / (done - first) if done > first else None)
+        self._bars.update(self._bar, completed=done, total=total, note=f"time left {left}")
+        self._first = (first, since) if first <= done < total else None  # The next network starts afresh.
 
-
-def _fit(arch: "Architecture", folder: Path, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
-    first: dict[str, float] = {}
-    with console.bars() as bars:
-        bar = bars.add_task("train", total=None, note="")
-
-        def on_step(done: int, total: int) -> None:
-            now = time.monotonic()
-            steps, seconds = done - first.setdefault("done", done), now - first.setdefault("time", now)
-            left = console.duration((total - done) * seconds / steps if steps > 0 else None)
-            bars.update(bar, completed=done, total=total, note=f"time left {left}")
-
-        def on_epoch(epoch: dict[str, Any]) -> None:
-            console.say(
-                f"Epoch {epoch['epoch']}: loss {epoch['train_loss']:.4f}, accuracy {epoch['train_accuracy']:.2%}, "
-                f"{epoch['images_per_second']:,.0f} images/s, {bars.tasks[0].fields['note']}"
-            )
-
-        result = nago.fit(arch, seed=seed, output=folder, on_step=on_step, on_epoch=on_epoch, **settings)
-    return result.metrics | {"output": str(folder)}
+    def on_epoch(self, epoch: dict[str, Any]) -> None:
+        console.say(
+            f"Epoch {epoch['epoch']}: loss {epoch['train_loss']:.4f}, accuracy {epoch['train_accuracy']:.2%}, "
+            f"{epoch['images_per_second']:,.0f} images/s, {self._bars.tasks[0].fields['note']}"
+        )
 
 
 def _score(metrics: dict[str, Any]) -> str:

@@ -75,7 +75,8 @@ def _array(value: Any) -> Any:
     if not isinstance(value, _Inert):
         return value
     parts = getattr(value, "state", value.arguments)
-    [kind], [content] = ([part for part in parts if isinstance(part, type)] for type in (_Inert, bytes | bytearray))
+    [kind] = (part for part in parts if isinstance(part, _Inert))
+    [content] = (part for part in parts if isinstance(part, bytes | bytearray))
     found = np.frombuffer(content, _text(kind.arguments[0]))
     if hasattr(value, "state"):
         return found.reshape(parts[1], order="F" if parts[3] else "C")

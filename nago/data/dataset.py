@@ -1,7 +1,6 @@
 """Labelled images in memory or in a mapped file, and seeded splits of them."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,9 +23,8 @@ _MOST_WORKERS = 32
 
 
 def usable_cores() -> int:
-    """This process's share of the cores that its job may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(_MOST_WORKERS, cores // ranks.count(local=True)))
+    """For threads that decode. More than these only wait for each other."""
+    return min(_MOST_WORKERS, ranks.cores())
 
 
 def stored_size(image_size: int) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 SUFFIXES = frozenset(
     ".apng .avif .bmp .dib .gif .ico .j2k .jfif .jp2 .jpe .jpeg .jpg .jpx .mpo .pbm .pcx .pgm .png .pnm .ppm .psd "  # noqa: SIM905
@@ -38,7 +38,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
 
 
 def why_broken(error: Exception) -> str:
-    if isinstance(error, Image.UnidentifiedImageError):
+    if isinstance(error, UnidentifiedImageError):
         return "it is empty, damaged, or in a format such as HEIC that must be converted"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
@@ -57,7 +57,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip deep grey to 0..255, and not scale it."""
     levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    whites = (65535,) if image.mode.startswith("I;") or image.format == "PPM" else (255, 65535)
+    whites: tuple[int, ...] = (65535,) if image.mode.startswith("I;") or image.format == "PPM" else (255, 65535)
     whites = (1, *whites) if image.mode == "F" else whites
     white = next((white for white in whites if levels.max() <= white), levels.max())
     grey = (np.clip(levels / white, 0, 1) * 255).round().astype(np.uint8)

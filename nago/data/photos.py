@@ -48,13 +48,16 @@ class Streamed:
 
 
 class Reduced:
-    """Reads small copies from one file of raw pixels. It is not mapped, so it does not count as the process's memory."""
+    """Reads small copies from one file of raw pixels. It is not mapped, and so takes none of our memory."""
 
     def __init__(self, path: Path, sizes: np.ndarray) -> None:
         """`sizes` is (count, 2): heights and widths."""
         self._sizes, self._starts = sizes, np.concatenate([[0], np.cumsum(3 * sizes.prod(1))]).tolist()
-        self._file = os.open(path, os.O_RDONLY)
+        self._path, self._file = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
+
+    def __reduce__(self) -> tuple[type, tuple[Path, np.ndarray]]:
+        return Reduced, (self._path, self._sizes)
 
     def __len__(self) -> int:
         return len(self._sizes)

@@ -13,7 +13,7 @@ from nago.errors import ConfigError
 
 @dataclass(frozen=True)
 class Published:
-    """`info` is of the default split. `places` are where unpacking leaves its files, and `fits` tells if they are there."""
+    """`info` is of the default split. Unpacking leaves its files in one of `places`, which `fits` tells."""
 
     info: DataInfo
     source: str

@@ -53,7 +53,7 @@ def split_name(split: object) -> str | None:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a data set lies. `kind` is a published layout, or None for class folders. Without a `folder` it is missing."""
+    """Where a data set lies, if anywhere. `kind` is a published layout, or None for class folders."""
 
     name: str
     kind: str | None

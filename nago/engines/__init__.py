@@ -1,9 +1,7 @@
 """Where jobs run. An engine knows nothing of networks."""
 
 from nago.engines.base import Engine, Job, Outcome
-from nago.engines.inline import Inline
-from nago.engines.simulated import Simulated
+from nago.engines.dispatch import Dispatcher, cancel
+from nago.engines.settings import ENGINE_KEYS, ENGINES, EngineSettings
 
-ENGINES = ("inline", "simulated")
-
-__all__ = ["ENGINES", "Engine", "Inline", "Job", "Outcome", "Simulated"]
+__all__ = ["ENGINES", "ENGINE_KEYS", "Dispatcher", "Engine", "EngineSettings", "Job", "Outcome", "cancel"]

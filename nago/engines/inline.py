@@ -15,3 +15,6 @@ class Inline:
     def wait(self) -> dict[int, Outcome]:
         id, job = self._waiting.pop(0)
         return {id: job()}
+
+    def close(self) -> None:
+        """Nothing runs between calls."""

@@ -20,3 +20,6 @@ class Simulated:
     def wait(self) -> dict[int, Outcome]:
         self.now, id, outcome = heapq.heappop(self._running)
         return {id: replace(outcome, finished=self.now)}
+
+    def close(self) -> None:
+        """Nothing runs between calls."""

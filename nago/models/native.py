@@ -9,8 +9,10 @@ import os
 import platform
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -144,14 +146,26 @@ class NativeKernels(Kernels):
         return result
 
 
-@functools.cache
-def load() -> NativeKernels | None:
-    """The kernels, built now if the cache lacks them. None, after one warning, where they cannot be built."""
+def _recipe() -> tuple[str, list[str], Path]:
+    """The compiler, its flags, and the place in the cache of what they build."""
     compiler = os.environ.get("CXX") or "c++"
     flags = [*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
     code = [path.read_bytes() for path in (*_SOURCES, _HEADER)]
     key = repr((compiler, flags, platform.machine(), platform.libc_ver(), code)).encode()
-    library = files.cache_folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
+    return compiler, flags, files.cache_folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
+
+
+def load_without_a_trace() -> None:
+    """Load the kernels for this process. If the cache lacks them, it stays as it is."""
+    if not _recipe()[2].exists():
+        with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, NAGO_CACHE=scratch):
+            load()
+
+
+@functools.cache
+def load() -> NativeKernels | None:
+    """The kernels, built now if the cache lacks them. None, after one warning, where they cannot be built."""
+    compiler, flags, library = _recipe()
     try:
         if not library.exists():
             with files.replacing(library) as partial:

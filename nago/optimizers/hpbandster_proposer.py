@@ -46,27 +46,31 @@ class HpBandSterProposer(RandomProposer):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._free = [dimension for dimension in self.space.dimensions if dimension.levels != 1]
-        self._proxy, self._heard = CS.ConfigurationSpace(), set[int]()
+        self._proxy, self._unheard = CS.ConfigurationSpace(), list[Trial]()
         self._proxy.add(list(map(_stand_in, self._free)))
         log = logging.Logger("hpbandster", logging.ERROR)  # It warns at length of each failed sample.
         with _seeded(0):
             self._sampler = BOHB(self._proxy, logger=log)
 
     def tell(self, trial: Trial) -> None:
-        if trial.state in (State.RUNNING, State.REJECTED) or trial.id in self._heard or not self._free:
-            return
-        self._heard.add(trial.id)
-        rng = seeds.stream(trial.seed, "inactive")  # HpBandSter, too, fills inactive keys by chance.
-        config = {
-            dim.name: dim.number(trial.config[dim.name]) if dim.name in trial.config else dim.number_at(rng.random())
-            for dim in self._free
-        }
-        job = SimpleNamespace(id=trial.id, kwargs={"config": config, "budget": trial.budget}, exception=None)
-        job.result = {"loss": self.problem.losses(trial)[0]}
-        with _seeded(trial.seed):
-            self._sampler.new_result(job)
+        if trial.state in (State.DONE, State.FAILED) and not trial.lost and self._free:
+            self._unheard.append(trial)
+
+    def _catch_up(self) -> None:
+        """It would fit its densities after every result, which makes resuming a long study slow."""
+        last = {trial.budget: trial for trial in self._unheard}
+        for trial in self._unheard:
+            rng = seeds.stream(trial.seed, "inactive")  # HpBandSter, too, fills inactive keys by chance.
+            config = {dim.name: dim.number_at(rng.random()) for dim in self._free}
+            config |= {dim.name: dim.number(trial.config[dim.name]) for dim in self._free if dim.name in trial.config}
+            job = SimpleNamespace(id=trial.id, kwargs={"config": config, "budget": trial.budget}, exception=None)
+            job.result = {"loss": self.problem.losses(trial)[0]}
+            with _seeded(trial.seed):
+                self._sampler.new_result(job, update_model=trial is last[trial.budget])
+        self._unheard = []
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
+        self._catch_up()
         for seed in rng.integers(2**31, size=_TRIES if self._free else 0).tolist():
             self._proxy.seed(seed)
             with _seeded(seed):

@@ -59,7 +59,8 @@ class DensityProposer(RandomProposer):
             self._running.add(trial.id)
         else:
             self._running.discard(trial.id)
-            self._results[trial.budget][trial.id] = trial
+            if not trial.lost:
+                self._results[trial.budget][trial.id] = trial
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
         ready = [key for key, found in self._results.items() if len(found) >= self._needed and _done(found.values())]
@@ -90,7 +91,7 @@ class EvolutionProposer(RandomProposer):
 
     def tell(self, trial: Trial) -> None:
         self._seen.add(config_key(trial.config))
-        if trial.state in (State.DONE, State.FAILED):
+        if trial.state in (State.DONE, State.FAILED) and not trial.lost:
             self._ended[trial.id] = trial
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
@@ -100,7 +101,7 @@ class EvolutionProposer(RandomProposer):
             return super().propose(rng, budget)
 
         def winner() -> Config:
-            return ranked[min(rng.choice(len(ranked), TOURNAMENT, replace=False))].config
+            return ranked[int(rng.choice(len(ranked), TOURNAMENT, replace=False).min())].config
 
         for _ in range(_TRIES):
             parent = winner()

@@ -27,7 +27,7 @@ def best_first(losses: np.ndarray) -> list[int]:
         fronts[finite] = moocore.pareto_rank(losses[finite])
         for front in np.unique(fronts[finite]):
             room[fronts == front] = _crowding(losses[fronts == front])
-    return np.lexsort((losses[:, 0], -room, fronts)).tolist()
+    return list(map(int, np.lexsort((losses[:, 0], -room, fronts))))
 
 
 def non_dominated(losses: np.ndarray) -> np.ndarray:

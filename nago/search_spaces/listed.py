@@ -25,10 +25,10 @@ class ListedSpace(SearchSpace):
         return np.asarray(self._tree.query(self._places(points))[1])
 
     def sample(self, rng: np.random.Generator) -> Config:
-        return dict(self._configs[rng.integers(len(self._configs))])
+        return dict(self._configs[int(rng.integers(len(self._configs)))])
 
     def snap(self, points: np.ndarray) -> np.ndarray:
-        return self._points[self._nearest(points)]
+        return np.asarray(self._points[self._nearest(points)])
 
     def decode(self, vector: np.ndarray) -> Config:
         return dict(self._configs[self._nearest(vector[None])[0]])

@@ -17,7 +17,7 @@ _NOISES, _SCALES = np.geomspace(1e-3, 1, 13), np.geomspace(1e-2, 1e3, 21)
 
 
 def _gaps(column: Sequence[Any]) -> np.ndarray:
-    """Squared distances within one key: numbers on the scale that spreads them most evenly, all else as equal or not."""
+    """Squared distances within one key: numbers on the scale that spreads them best, all else as equal or not."""
     if all(type(value) in (int, float) for value in column):
         scales = [np.array(column, float), *([np.log(np.array(column, float))] if min(column) > 0 else [])]
         units = [(scale - scale.min()) / (np.ptp(scale) or 1) for scale in scales]

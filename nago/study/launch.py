@@ -13,13 +13,15 @@ from typing import Any
 from nago import files, values
 from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
 from nago.data.dataset import HELD_OUT, OFFICIAL
-from nago.engines import Engine, Inline, Simulated
+from nago.engines import Dispatcher
+from nago.engines.tickets import pack
 from nago.errors import ConfigError, show
 from nago.optimizers import METHODS
 from nago.optimizers.schedules import Hyperband, bracket_plan
 from nago.study import journal
 from nago.study.candidates import Known
 from nago.study.driver import drive
+from nago.study.jobs import SearchData, portable
 from nago.study.manifest import MANIFEST, Manifest, keep_plugins
 from nago.study.request import CHANGEABLE_KEYS, Request, search_keywords
 from nago.study.results import planned
@@ -51,15 +53,19 @@ def search(
     Without `output`, the study goes into a new folder in `runs/`.
     """
     request, known = _request(task, known, settings | {"dataset": dataset})
+    if task and not request.engine.is_in_process:
+        pack(task)  # Refuses one that cannot be sent.
     data = None if task else _load(request)
     with _open(request, data, known) as study:
-        work: Task
-        if task:
-            work = FunctionTask(task, simulated=request.engine == "simulated")
-        else:
-            assert data is not None
-            work = _training_task(request, study, data, on_step)
-        drive(study, work, _engine(request, study), on_trial)
+        clock = max((trial.finished or 0 for trial in study.trials), default=0)
+        with Dispatcher.open(study.folder, request.engine, clock) as jobs:
+            work: Task
+            if task:
+                work = FunctionTask(task, request.objectives[0], simulated=request.engine.name == "simulated")
+            else:
+                assert data is not None
+                work = _training_task(request, study, data, jobs, on_step)
+            drive(study, work, jobs, on_trial)
     return study
 
 
@@ -91,8 +97,11 @@ def resume(
     return search(on_trial=on_trial, on_step=on_step, **stored_settings(study, **changes))
 
 
-def plan_search(**settings: Any) -> dict[str, Any]:
-    """Check the settings of `search`, and say what it would do. Nothing is written, decoded or downloaded."""
+def plan_search(*, estimate: bool = False, **settings: Any) -> dict[str, Any]:
+    """Check the settings of `search`, and say what it would do. Nothing is written, decoded or downloaded.
+
+    With `estimate`, a few training steps are timed on this machine, which gives `device_hours`.
+    """
     request, _ = _request(settings.pop("task", None), settings.pop("known", None), settings)
     manifest = request.manifest(_describe(request))
     if request.folder:
@@ -103,7 +112,16 @@ def plan_search(**settings: Any) -> dict[str, Any]:
             )
     budgets, blueprint = request.budgets, manifest.blueprint
     plan, halving = planned(manifest), request.method in METHODS and METHODS[request.method].schedule is Hyperband
+    timing = {}
+    if estimate and request.training:
+        from nago.study.timing import estimate_hours
+
+        elsewhere = request.engine.is_remote and request.execution.device != "cpu"
+        here = replace(request.execution, device="auto") if elsewhere else request.execution
+        timing = estimate_hours(manifest, here, sum(plan) if plan else None)
     return manifest.settings | {
+        "engine": request.engine.name,
+        "parallel": request.engine.parallel,
         "space": blueprint.name if blueprint else None,
         "max_params": blueprint.fixed["max_params"] if blueprint else None,
         "ranges": {key: str(span) for key, span in blueprint.ranges.items()} if blueprint else {},
@@ -113,6 +131,7 @@ def plan_search(**settings: Any) -> dict[str, Any]:
         "trials": None if plan is None else len(plan),
         "total_epochs": None if plan is None else sum(plan),
         "max_hours": request.stop.get("max_hours"),
+        **timing,
     }
 
 
@@ -125,12 +144,6 @@ def _request(task: Any, known: Known | None, settings: dict[str, Any]) -> tuple[
     request = Request({"space": task.space} | settings, training=False, has_known=known is not None)
     task.check(request.budgets)
     return request, known
-
-
-def _engine(request: Request, study: Study) -> Engine:
-    if request.engine == "simulated":
-        return Simulated(request.parallel, max((trial.finished or 0 for trial in study.trials), default=0))
-    return Inline()
 
 
 def _check_callable(name: str, function: Any, arguments: str) -> None:
@@ -153,10 +166,11 @@ def _where(request: Request) -> dict[str, Any]:
 
 def _load(request: Request) -> Dataset:
     """The training split alone."""
-    from nago.train.device import pick_device
-
     given = request.given
-    pick_device(request.execution.device)
+    if not request.engine.is_remote:
+        from nago.train.device import pick_device
+
+        pick_device(request.execution.device)
     dataset = given.get("dataset", "digits")
     if request.folder:
         files.refuse_foreign(request.folder, MANIFEST)
@@ -165,15 +179,22 @@ def _load(request: Request) -> Dataset:
     return load_dataset(dataset, image_size=given.get("image_size"), test=False, **_where(request))
 
 
-def _training_task(request: Request, study: Study, data: Dataset, on_step: OnStep | None) -> TrainingTask:
-    from nago.train.device import pick_device
+def _training_task(request: Request, study: Study, data: Dataset, jobs: Dispatcher, on_step: OnStep | None) -> Task:
+    settings = study.manifest.settings
+    sizes = settings["train_size"], settings["val_size"], request.seed
+    training = {key: value for key, value in settings.items() if key in RECIPE_KEYS}
+    training |= asdict(request.execution) | {"device": request.engine.device}
+    if not request.engine.is_in_process:
+        source = {"dataset": request.given.get("dataset", "digits"), "image_size": data.image_size} | _where(request)
+        recipe = SearchData(portable(source), sizes, data.fingerprint)
+        return TrainingTask(study, recipe, training, request.keep_checkpoints, None)
 
-    settings, execution = study.manifest.settings, request.execution
-    if execution.compile is None:  # On a CPU one build serves every trial, so even short ones repay it.
-        execution = replace(execution, compile=pick_device(execution.device).type == "cpu")
-    recipe = {key: value for key, value in settings.items() if key in RECIPE_KEYS}
-    data = data.for_search(settings["train_size"], settings["val_size"], request.seed)
-    return TrainingTask(study, data, recipe | asdict(execution), request.keep_checkpoints, on_step)
+    def step(trial: Trial, done: int, total: int) -> None:
+        jobs.check_wanted()
+        if on_step:
+            on_step(trial, done, total)
+
+    return TrainingTask(study, data.for_search(*sizes), training, request.keep_checkpoints, step)
 
 
 def _has_trials(folder: Path) -> bool:

@@ -11,14 +11,14 @@ def merged(trials: Sequence[Trial]) -> Trial:
     """The first finished trial, with the mean metrics of all that finished. It fails only if all did."""
     done = [trial for trial in trials if trial.state is State.DONE]
     if len(done) < 2:
-        return (done or trials)[0]
+        return (done or sorted(trials, key=lambda trial: trial.lost))[0]
     samples = tuple(trial.metrics for trial in done)
     means = {
         name: statistics.mean(sample[name] for sample in samples)
         for name in samples[0]
         if all(isinstance(sample.get(name), int | float) for sample in samples)
     }
-    return Score(**vars(done[0]) | {"metrics": samples[0] | means, "samples": samples})
+    return Score(**vars(replace(done[0], metrics=samples[0] | means)), samples=samples)
 
 
 class Repeats:

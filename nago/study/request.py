@@ -9,7 +9,7 @@ from nago import ranks, values
 from nago.architecture import COSTS
 from nago.data import DataInfo
 from nago.data.dataset import search_sizes
-from nago.engines import ENGINES
+from nago.engines import ENGINE_KEYS, EngineSettings
 from nago.errors import ConfigError, PluginError, need, show
 from nago.generators import load_plugin
 from nago.optimizers import METHODS, Optimizer
@@ -28,18 +28,9 @@ if TYPE_CHECKING:
 
 DEFAULT_TRIALS = 100
 MAX_TRIALS = 1_000_000
-MAX_REPEATS, MAX_PARALLEL = 1_000, 10_000
+MAX_REPEATS = 1_000
 STOP_KEYS = ("trials", "total_epochs", "max_hours")
-CHANGEABLE_KEYS = (
-    *STOP_KEYS,
-    "limits",
-    "engine",
-    "parallel",
-    "plugins",
-    "keep_checkpoints",
-    "data_dir",
-    *EXECUTION_KEYS,
-)
+CHANGEABLE_KEYS = (*STOP_KEYS, "limits", "plugins", "keep_checkpoints", "data_dir", *ENGINE_KEYS, *EXECUTION_KEYS)
 _RECIPE_KEYS = tuple(key for key in RECIPE_KEYS if key != "epochs")
 _TRAINING_KEYS = ("train_size", "val_size", *_RECIPE_KEYS)
 _BUDGET_KEYS = ("min_epochs", "max_epochs", "eta")
@@ -99,12 +90,7 @@ class Request:
         self.budgets = budgets[-1:] if preset and not preset.schedule else budgets
         self.repeats = values.integer("repeats", given.get("repeats", 1), 1, MAX_REPEATS)
         self.seed, self.execution = values.seed(given.get("seed", 0)), Execution.among(given)
-        self.engine = values.choice("engine", given.get("engine", "inline"), ENGINES)
-        self.parallel = values.integer("parallel", given.get("parallel", 1), 1, MAX_PARALLEL)
-        if self.engine == "inline" and self.parallel > 1:
-            raise ConfigError(f"The inline engine runs one trial at a time, not {self.parallel}. Change the engine.")
-        if self.engine == "simulated" and training:
-            raise ConfigError("The simulated engine is for a table or a function as task, and not for real training.")
+        self.engine = EngineSettings(given, self.folder, self.execution.device if training else None)
         self.keep_checkpoints = values.boolean("keep_checkpoints", given.get("keep_checkpoints", False))
         self.objectives, self.limits, self.stop = self._objectives(has_known), self._limits(has_known), self._stop()
 

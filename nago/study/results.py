@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nago import seeds, values
+from nago import files, seeds, values
 from nago.architecture import COSTS, Architecture
 from nago.data.sources import Source, same_split
 from nago.errors import ConfigError, SearchError
@@ -24,7 +24,7 @@ from nago.study.candidates import breach, sample_within
 from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest
 from nago.study.repeats import merged
-from nago.train.run import follow
+from nago.train.run import Run, follow
 from nago.trial import State, Trial, config_key
 
 MAX_SAMPLES = 100_000
@@ -181,8 +181,30 @@ class Results:
         indices, seed = range(values.integer("n", n, 1, MAX_SAMPLES)), values.seed(seed)
         return [sample_within(generator, own | shape, limits, sample_seeds(seed, index)) for index in indices]
 
+    def epochs_done(self, trial: Trial) -> int | None:
+        """For a running trial, those that are checkpointed; None for one that failed."""
+        if trial.state is State.RUNNING:
+            return len(Run(self.trial_folder(trial.id)).metrics()["history"])
+        return trial.budget if trial.state is State.DONE else None
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether nothing runs and the limits allow no more."""
+        if any(trial.state is State.RUNNING for trial in self.trials):
+            return False
+        stop, left = self.manifest.stop, self.manifest.stop.get("total_epochs", math.inf) - self.epochs
+        # With several workers, the next budget depends on the order in which trials ended.
+        spent = left < self.budgets[0] or (left < self.budgets[-1] and not files.is_held(self.folder))
+        return (
+            spent
+            or len(self._trials) >= stop.get("trials", math.inf)
+            or self.elapsed >= stop.get("max_hours", math.inf) * 3600
+        )
+
     def seconds_left(self) -> float | None:
         """From the time that an epoch has taken so far. None while there is nothing to go by."""
+        if self.is_finished:
+            return 0.0
         stop, estimates = self.manifest.stop, []
         ended = sum(trial.budget for trial in self.trials if trial.state is not State.RUNNING)
         if ended and (plan := planned(self.manifest)) is not None:
@@ -211,5 +233,5 @@ class Results:
             "seconds_left": self.seconds_left(),
             "best": dict(vars(ranking[0])) if ranking else None,
             "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
-            "trials": [dict(vars(trial)) for trial in self.trials],
+            "trials": [vars(trial) | {"epochs_done": self.epochs_done(trial)} for trial in self.trials],
         }

@@ -176,12 +176,13 @@ class Study(Results):
         error: str | None = None,
         cost: float | None = None,
         finished: float | None = None,
+        lost: bool = False,
     ) -> Trial:
         """End a trial with its metrics, or with the `error` that it failed with. A second result is ignored.
 
         Metrics that cannot be stored, and an objective that is missing or not finite, fail the trial.
         `cost` is in seconds, and by default the time since the trial was handed out. `finished` is a Unix time,
-        by default now.
+        by default now. With `lost`, the error is not held against the config.
         """
         running = self.open().trial(trial.id if isinstance(trial, Trial) else trial)
         if running.state is not State.RUNNING:
@@ -199,7 +200,8 @@ class Study(Results):
         state, error = (State.DONE, None) if error is None else (State.FAILED, str(error))
         cost, finished = values.number("cost", cost, 0), time.time() if finished is None else finished
         finished = values.number("finished", finished)
-        return self._record(replace(running, state=state, metrics=found, error=error, cost=cost, finished=finished))
+        ended = replace(running, state=state, metrics=found, error=error, cost=cost, finished=finished)
+        return self._record(replace(ended, lost=lost and state is State.FAILED))
 
 
 def load_study(folder: str | os.PathLike[str]) -> Study:

@@ -1,17 +1,18 @@
 """What a trial does: train a sampled network, or call a user's function."""
 
 import copy
+import functools
 import gc
 import logging
 import math
-import numbers
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from nago.data import Dataset
-from nago.engines import Job, Outcome
+from nago.engines.base import Job, Outcome, failure
+from nago.study.jobs import SearchData, TrialJob
+from nago.study.metrics import UnusableResult, plain_metrics
 from nago.study.results import Results
 from nago.train.run import ARCHITECTURE, Run
 from nago.trial import Config, Trial
@@ -38,85 +39,62 @@ class TableTask(Protocol):
     def check(self, budgets: Sequence[int]) -> None: ...
 
 
-def _failure(error: BaseException) -> Outcome:
-    log.debug("A trial failed.", exc_info=error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return Outcome(error=f"{type(error).__name__}: {str(error)[:2000]} (in {place.name}, line {place.lineno})")
-
-
+@dataclass(frozen=True)
 class FunctionTask:
-    """On a `simulated` clock a call lasts its metric `train_seconds`, or else a second for each epoch."""
+    """A bare number is the `objective`. On a `simulated` clock a call lasts its `train_seconds`, or else its budget."""
 
-    def __init__(self, function: Function, simulated: bool) -> None:
-        self._function, self._simulated = function, simulated
+    function: Function
+    objective: str
+    simulated: bool
 
     def job(self, trial: Trial) -> Job:
-        def run() -> Outcome:
-            try:
-                outcome = Outcome(self._function(copy.deepcopy(trial.config), trial.budget, trial.seed))
-            except Exception as error:
-                outcome = _failure(error)
-            if not self._simulated:
-                return outcome
-            seconds: Any = outcome.value.get("train_seconds") if isinstance(outcome.value, Mapping) else None
-            usable = isinstance(seconds, numbers.Real) and 0 <= float(seconds) < math.inf
-            return replace(outcome, seconds=float(seconds if usable else trial.budget))
+        return functools.partial(self._call, copy.deepcopy(trial.config), trial.budget, trial.seed)
 
-        return run
+    def _call(self, config: Config, budget: int, seed: int) -> Outcome:
+        metrics: dict[str, Any] = {}
+        try:
+            outcome = Outcome(metrics := plain_metrics(self.function(config, budget, seed), self.objective))
+        except UnusableResult as error:
+            outcome = Outcome(error=str(error))
+        except Exception as error:
+            log.debug("A trial failed.", exc_info=error)
+            outcome = failure(error)
+        if not self.simulated:
+            return outcome
+        seconds = metrics.get("train_seconds")
+        return replace(
+            outcome, seconds=seconds if isinstance(seconds, int | float) and 0 <= seconds < math.inf else budget
+        )
 
     def tidy(self, trial: Trial) -> None:
         """A function leaves no files of ours."""
 
 
+@dataclass(frozen=True)
 class TrainingTask:
-    """Each trial is a run in its own folder, so it resumes from its last epoch. `data.test` is for validation."""
+    """Each trial is a run in its own folder, so it resumes from its last epoch."""
 
-    def __init__(
-        self,
-        study: Results,
-        data: Dataset,
-        settings: Mapping[str, Any],
-        keep_checkpoints: bool,
-        on_step: Callable[[Trial, int, int], object] | None,
-    ) -> None:
-        self._study, self._data, self._settings = study, data, settings
-        self._keep, self._on_step = keep_checkpoints, on_step
+    study: Results
+    data: Dataset | SearchData
+    settings: Mapping[str, Any]
+    keep_checkpoints: bool
+    on_step: Callable[[Trial, int, int], object] | None
 
     def job(self, trial: Trial) -> Job:
-        from nago.train.fitting import fit
-        from nago.train.latency import measure_latency
-
-        run, manifest = Run(self._study.trial_folder(trial.id)), self._study.manifest
+        run, manifest = Run(self.study.trial_folder(trial.id).resolve()), self.study.manifest
         assert manifest.blueprint is not None
         if (run.folder / ARCHITECTURE).exists():
             arch = run.architecture()
         else:
             arch = manifest.blueprint.generator(trial.config).sample(trial.seed, **manifest.settings["shape"])
         # The warm-up is set for the full budget, and takes the same share of a shorter one.
-        warmup = self._settings["warmup_epochs"] * trial.budget / self._study.budgets[-1]
-        settings: dict[str, Any] = dict(self._settings) | {"epochs": trial.budget, "warmup_epochs": warmup}
-
-        def on_step(done: int, total: int) -> None:
-            if self._on_step:
-                self._on_step(trial, done, total)
-
-        def train() -> Outcome:
-            earlier = run.metrics()
-            try:  # A full disk or a damaged file is no fault of the config, so it ends the search and not the trial.
-                result = (
-                    earlier["result"]
-                    or fit(arch, self._data, seed=trial.seed, output=run.folder, on_step=on_step, **settings).metrics
-                )
-                latency = measure_latency(arch, settings["device"])
-            except (RuntimeError, MemoryError) as error:
-                return _failure(error)
-            metrics = {"val_error": 1 - result["test_accuracy"], "val_loss": result["test_loss"], "latency": latency}
-            metrics |= {key: result[key] for key in ("train_seconds", "batch_splits")}
-            return Outcome(metrics, seconds=result["train_seconds"] if earlier["history"] else None)
-
-        return train
+        warmup = self.settings["warmup_epochs"] * trial.budget / self.study.budgets[-1]
+        settings = dict(self.settings) | {"epochs": trial.budget, "warmup_epochs": warmup, "seed": trial.seed}
+        on_step = functools.partial(self.on_step, trial) if self.on_step else None
+        return TrialJob(arch.to_dict(), run.folder, settings, self.data, on_step)
 
     def tidy(self, trial: Trial) -> None:
-        if not self._keep:
-            Run(self._study.trial_folder(trial.id)).drop_weights()
-        gc.collect()
+        if not self.keep_checkpoints:
+            Run(self.study.trial_folder(trial.id)).drop_weights()
+        if isinstance(self.data, Dataset):
+            gc.collect()

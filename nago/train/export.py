@@ -109,7 +109,8 @@ def export(run: str | os.PathLike[str] | Network, output: str | os.PathLike[str]
     graph.add("Gemm", features, *model.classifier[1].parameters(), transB=1)
     graph.nodes[-1].output[0] = "logits"
 
-    shapes = {"images": ["batch", arch.channels, arch.image_size, arch.image_size], "logits": ["batch", arch.classes]}
+    side = arch.image_size
+    shapes: dict[str, list[Any]] = {"images": ["batch", arch.channels, side, side], "logits": ["batch", arch.classes]}
     ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in shapes.items()]
     proto = helper.make_model(
         helper.make_graph(graph.nodes, "nago", ends[0], ends[1], graph.constants),

@@ -25,7 +25,7 @@ class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
     def __init__(self, keys: np.ndarray, budgets: Sequence[int]) -> None:
         super().__init__()
         count, logs = int(keys.max(initial=0)) + 1, torch.tensor(budgets, dtype=torch.float64).log()
-        self._keys, self._gaps = torch.as_tensor(keys), (logs[:, None] - logs).abs() / max(logs[-1] - logs[0], 1e-9)
+        self._keys, self._gaps = torch.as_tensor(keys), (logs[:, None] - logs).abs() / (logs[-1] - logs[0] + 1e-9)
         priors = {
             "lengths": (count, math.log(0.6 * math.sqrt(count)), 0.75),
             "scale": (1, 0.2, 0.5),

@@ -43,7 +43,8 @@ class GpProposer(RandomProposer):
     def tell(self, trial: Trial) -> None:
         if trial.state in (State.DONE, State.FAILED):
             self.running.pop(trial.id, None)
-            self.ended[trial.id] = trial
+            if not trial.lost:
+                self.ended[trial.id] = trial
             return
         point, rejected = self.space.encode(trial.config), trial.state is State.REJECTED
         [key] = _keys(point[None])
@@ -148,7 +149,7 @@ class _Acquisition:
         }
 
     def score(self, beliefs: Beliefs) -> np.ndarray:
-        scores = self._improvement.expected([beliefs[name] for name in self._problem.objectives]) + 1e-150
+        scores: np.ndarray = self._improvement.expected([beliefs[name] for name in self._problem.objectives]) + 1e-150
         for name, limit in self._problem.limits.items():
             scores = scores * chance_within(beliefs[name], limit)
         return scores

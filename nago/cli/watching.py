@@ -1,0 +1,102 @@
+"""nago status and nago cancel."""
+
+import statistics
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import RenderableType
+
+import nago
+from nago import values
+from nago.cli import console
+from nago.cli.command import Report
+from nago.trial import State, Trial, samples_of
+
+if TYPE_CHECKING:
+    from nago.study import Study
+
+_BEST_SHOWN, _FAILED_SHOWN = 10, 5
+_WATCH_SECONDS = 2
+
+
+def status(
+    study: Annotated[str, typer.Argument(help="The --output of nago search.")],
+    every: Annotated[bool, typer.Option("--all", help="List every trial, and not only the best.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the search ends.")] = False,
+) -> Report:
+    """Show a study's progress and its best trials. It only reads, so the search may be running."""
+    found, seen = nago.load_study(study), None
+    while watch and not found.is_finished:
+        if (now := [(trial.state, found.epochs_done(trial)) for trial in found.trials]) != seen:
+            console.redraw(report(found, every).shown)
+        seen, started = now, time.monotonic()
+        found = nago.load_study(study)
+        time.sleep(max(_WATCH_SECONDS, 10 * (time.monotonic() - started)))
+    return report(found, every)
+
+
+def cancel(folder: Annotated[str, typer.Argument(help="The --output of nago search or nago train.")]) -> Report:
+    """Stop a search or a training, and end its jobs. Running its command again goes on from the checkpoints."""
+    from nago.study.manifest import MANIFEST
+
+    ended = nago.cancel(folder)
+    driver = "The driver is stopped." if ended["drivers"] else "No driver was running."
+    line = f"{driver} Ended {ended['slurm_jobs']} Slurm jobs." if ended["slurm_jobs"] else driver
+    is_study = (values.path("folder", folder) / MANIFEST).exists()
+    return Report(ended, [line], console.call("status", folder) if is_study else console.call("train", "--help"))
+
+
+def _figure(trial: Trial, name: str) -> str:
+    """A metric; for several samples, their mean, standard deviation and count."""
+    if not (found := [metrics[name] for metrics in samples_of(trial)]):
+        return str(trial.state)
+    spread = f" ± {statistics.stdev(found):.2g} (n={len(found)})" if len(set(found)) > 1 else ""
+    return console.text(trial.metrics[name]) + spread
+
+
+def result_of(study: "Study", trial: Trial) -> str:
+    return ", ".join(f"{name} {_figure(trial, name)}" for name in study.objectives)
+
+
+def _table(study: "Study", title: str, trials: list[Trial]) -> list[RenderableType]:
+    rows = [
+        {"trial": trial.id, "epochs": trial.budget}
+        | {name: _figure(trial, name) for name in study.objectives}
+        | {"source": trial.source, "config": trial.config}
+        for trial in trials
+    ]
+    return ["", title, console.table(rows), ""] if rows else []
+
+
+def report(study: "Study", every: bool) -> Report:
+    summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
+    counts = ", ".join(f"{summary[state]} {state}" for state in ("done", "failed", "running"))
+    shown: list[RenderableType] = [
+        f"{study.folder}: {summary['method']} with budgets {console.text(study.budgets)}. Trials: {counts}.",
+        f"{study.epochs:,} epochs took {console.duration(study.elapsed)}; "
+        f"time left {console.duration(summary['seconds_left'])}.",
+    ]
+    if study.rejections:
+        shown.append(f"{len(study.rejections)} proposals were turned away before training.")
+    running = [
+        {"trial": trial.id, "epochs": f"{study.epochs_done(trial)} of {trial.budget}", "config": trial.config}
+        for trial in study.trials
+        if trial.state is State.RUNNING
+    ]
+    shown += ["", "Running, or to be resumed:", console.table(running)] if running else []
+    if every:
+        shown += _table(study, "All trials:", study.trials)
+    elif not several:
+        shown += _table(study, "The best, allowing for noise:", ranking[:_BEST_SHOWN])
+    if several:
+        shown += _table(study, "The Pareto front; nago sample --trial takes any of these:", study.pareto_front())
+    failed = [trial for trial in study.trials if trial.state is State.FAILED]
+    shown += [f"Trial {trial.id} failed: {trial.error}" for trial in (failed if every else failed[-_FAILED_SHOWN:])]
+    if ranking:
+        shown.append(f"Best: trial {ranking[0].id}, {result_of(study, ranking[0])}.")
+    if not study.manifest.blueprint:
+        return Report(summary, shown, console.call("status", study.folder, "--all"))
+    if not ranking:
+        return Report(summary, shown, console.call("search", study.folder))
+    return Report(summary, shown, console.call("sample", study.folder, output=study.folder / "samples"))
