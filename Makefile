@@ -4,21 +4,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO ?= runs/demo
 
-.PHONY: demo test test-gpu
+.PHONY: demo install test test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/nago search examples/digits.yaml --output $(DEMO)/search
 	$(BIN)/nago sample $(DEMO)/search --output $(DEMO)/archs
 	$(BIN)/nago train $(DEMO)/archs/sample-0.json --dataset digits --output $(DEMO)/final
 
-test: $(VENV)/.installed-extras
+install: $(VENV)/.installed-extras
+
+test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 $(PYTEST_FLAGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
-test-gpu: $(VENV)/.installed-extras
+test-gpu: install
 	$(BIN)/pytest -m gpu --require gpu
 
 $(BIN)/pip:

@@ -25,6 +25,13 @@ def pytest_addoption(parser):
     parser.addoption("--require", action="append", default=[], choices=list(NEEDS), help="Fail where these would skip.")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slurm"):  # One at a time, since each fills the small cluster.
+            item.add_marker(pytest.mark.xdist_group("slurm"))
+
+
 def pytest_runtest_setup(item):
     for name, (present, reason) in NEEDS.items():
         if item.get_closest_marker(name) and not present():

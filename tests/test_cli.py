@@ -61,7 +61,9 @@ def test_a_dry_run_writes_nothing(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("NAGO_CACHE", str(tmp_path / "cache"))
     before = sorted(tmp_path.rglob("*"))
     for dataset in "cifar10", "images":
-        assert json.loads(cli("search", "--dataset", dataset, "--dry-run", "--json").stdout)["budgets"] == [30, 60, 120]
+        assert json.loads(cli("search", "--dataset", dataset, "--dry-run", "--no-estimate", "--json").stdout)[
+            "budgets"
+        ] == [30, 60, 120]
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -70,7 +72,9 @@ def test_a_dry_run_writes_nothing(cli, tmp_path, monkeypatch):
 def test_yaml_is_read_as_it_was_meant(cli, number, encoding):
     lines = ["# é", "dataset: CIFAR-10", f"max-params: {number}", "seed: 010", "trials: 9", "eta:", "pins: {mid_n: 2}"]
     Path("s.yaml").write_text("\n".join(lines), encoding, newline="\r\n")
-    plan = json.loads(cli("search", "s.yaml", "--trials", "7", "--pin", "top_n=4", "--dry-run", "--json").stdout)
+    plan = json.loads(
+        cli("search", "s.yaml", "--trials", "7", "--pin", "top_n=4", "--dry-run", "--no-estimate", "--json").stdout
+    )
     assert (plan["max_params"], plan["seed"], plan["trials"], plan["shape"]["image_size"]) == (3e6, 10, 7, 32)
     assert (plan["ranges"]["mid_n"], plan["ranges"]["top_n"]) == ("2", "4")
 
@@ -78,7 +82,7 @@ def test_yaml_is_read_as_it_was_meant(cli, number, encoding):
 def test_a_tilde_is_the_home_folder(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(image_folder(tmp_path / "home" / "data").parent))
     Path("s.yaml").write_text("dataset: ~/data")
-    assert json.loads(cli("search", "s.yaml", "--dry-run", "--json").stdout)["shape"]["classes"] == 2
+    assert json.loads(cli("search", "s.yaml", "--dry-run", "--no-estimate", "--json").stdout)["shape"]["classes"] == 2
 
 
 LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))

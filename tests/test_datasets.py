@@ -239,7 +239,7 @@ def test_processes_that_start_together_decode_once():
 @pytest.mark.parametrize("name", ["cifar10", "cifar100", "imagenet", "mit67", "flowers102", "sport8"])
 def test_each_recipe_plans_its_search_and_trains_samples_of_another_sets_winner(name, cli):
     recipes = ROOT / "experiments" / "recipes"
-    plan = cli("search", recipes / f"{name}_search.yaml", "--dry-run", "--json")
+    plan = cli("search", recipes / f"{name}_search.yaml", "--dry-run", "--no-estimate", "--json")
     assert json.loads(plan.stdout)["max_params"] == (4e6 if "cifar" in name else 6e6)
     nago.search(space="hnag-small", pins="mid_n=1,top_n=3", task=lambda *_: 0.5, trials=1, output="s")
     next(make for dataset, make, *_ in LAYOUTS.values() if dataset == name)(Path("data"))

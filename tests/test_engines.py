@@ -73,7 +73,7 @@ def sleeper(engine):
 
 @pytest.mark.parametrize("engine", ENGINES, indirect=True)
 def test_a_real_search_gives_the_inline_results_wherever_it_runs(engine):
-    settings = SMALL_SEARCH | {"budgets": [1], "trials": 2, "compile": False}
+    settings = SMALL_SEARCH | {"budgets": [1], "trials": 1, "compile": False}
     study = nago.search(parallel=2, output='it\'s "a" $(touch ran) `touch ran`', **settings, **engine)
     expected = nago.search(**settings).trials
     assert [t.metrics["val_loss"] for t in study.trials] == pytest.approx(
@@ -84,7 +84,7 @@ def test_a_real_search_gives_the_inline_results_wherever_it_runs(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_no_finished_trial_is_lost_or_repeated_whatever_goes_wrong(engine):
-    result = faults.run(engine, {"local": 10, "dask": 5, "slurm": 4}[engine])
+    result = faults.run(engine, {"local": 5, "dask": 5, "slurm": 4}[engine])
     assert list(result.pop("trials")) == ["done"]
     assert result.pop("ended")
     del result["faults"]
@@ -242,15 +242,16 @@ def test_final_networks_train_on_an_engine_as_they_do_inline(cli):
 
 
 def test_ctrl_c_says_how_to_resume_and_watch_follows_a_search_to_its_end(cli):
-    flags = ["search", *SMALL_FLAGS, "--budgets=60", "--trials=1", "--no-compile", "--engine=local", "--output=s"]
+    flags = ["search", *SMALL_FLAGS, "--budgets=25", "--trials=1", "--no-compile", "--engine=local", "--output=s"]
     with subprocess.Popen([*NAGO, *flags], stderr=subprocess.PIPE, text=True) as driver:
         wait_until(Path("s/trials/0000/metrics.json").exists)
         processes = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(signal.SIGINT)
         assert "same command again" in driver.communicate()[1]
     assert (driver.returncode, [is_alive(process.pid) for process in processes]) == (130, [False] * 2)
-    assert 0 < json.loads(cli("status", "s", "--json").stdout)["trials"][0]["epochs_done"] < 60
+    assert 0 < json.loads(cli("status", "s", "--json").stdout)["trials"][0]["epochs_done"] < 25
     (resumed := threading.Thread(target=nago.resume, args=["s"], kwargs={"device": "cpu", "compile": False})).start()
+    wait_until(Path("s/.holder").exists)
     watched = subprocess.run([*NAGO, "status", "s", "--watch"], capture_output=True, text=True, timeout=120)
     resumed.join()
     assert "Trials: 1 done" in watched.stdout

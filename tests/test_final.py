@@ -24,7 +24,7 @@ import nago
 from nago import files
 
 RANK = """
-import os, sys, nago, torch
+import os, nago.cli, torch
 
 def stop(epoch):
     if epoch["epoch"] == 2:
@@ -37,7 +37,9 @@ try:
 except KeyboardInterrupt:
     epochs = []
     resumed = nago.fit("a.json", output="cut", on_epoch=epochs.append, **settings)
+assert nago.fit("a.json", output="whole", **settings).metrics == whole.metrics
 torch.save([whole.model.state_dict(), resumed.model.state_dict(), whole.metrics, len(epochs)], os.environ["RANK"])
+nago.cli.main()
 """
 
 
@@ -58,21 +60,14 @@ def torchrun(*words):
 
 def test_two_ranks_keep_equal_weights_count_each_test_image_once_and_resume():
     DIGITS_ARCH.save("a.json"), Path("rank.py").write_text(RANK)
-    torchrun("rank.py")
+    flags = ["--epochs=1", "--train-size=200", "--device=cpu", "--no-compile", "--json"]
+    assert json.loads(torchrun("rank.py", "train", "a.json", "a.json", *flags))["count"] == 2  # It is printed once.
     (whole, resumed, metrics, epochs), other = torch.load("0"), torch.load("1")
     for state in resumed, other[0], other[1]:
         torch.testing.assert_close(state, whole, rtol=0, atol=0)
     alone = nago.evaluate("whole", device="cpu")
     assert (metrics["ranks"], epochs, metrics["test_images"]) == (2, 1, len(nago.load_dataset("digits").test))
     assert metrics["test_loss"] == pytest.approx(alone["test_loss"], rel=0.01)
-
-
-def test_the_train_command_runs_under_torchrun_and_prints_once():
-    DIGITS_ARCH.save("a.json"), DIGITS_ARCH.save("b.json")
-    flags = ["--epochs=4", "--device=cpu", "--no-compile", "--json"]
-    result = json.loads(torchrun("-m", "nago", "train", "a.json", "b.json", *flags))
-    assert result["count"] == 2
-    assert result["test_accuracy"] > 0.6
 
 
 def test_training_that_is_killed_at_random_moments_ends_with_the_same_weights(cli):

@@ -8,7 +8,7 @@ import typer
 from rich.console import RenderableType
 
 import nago
-from nago import values
+from nago import files, values
 from nago.cli import console
 from nago.cli.command import Report
 from nago.trial import State, Trial, samples_of
@@ -23,17 +23,16 @@ _WATCH_SECONDS = 2
 def status(
     study: Annotated[str, typer.Argument(help="The --output of nago search.")],
     every: Annotated[bool, typer.Option("--all", help="List every trial, and not only the best.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the search ends.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the search stops.")] = False,
 ) -> Report:
     """Show a study's progress and its best trials. It only reads, so the search may be running."""
     found, seen = nago.load_study(study), None
-    while watch and not found.is_finished:
+    while watch and files.is_held(found.folder) and not found.is_finished:
         if (now := [(trial.state, found.epochs_done(trial)) for trial in found.trials]) != seen:
             console.redraw(report(found, every).shown)
-        seen, started = now, time.monotonic()
-        found = nago.load_study(study)
-        time.sleep(max(_WATCH_SECONDS, 10 * (time.monotonic() - started)))
-    return report(found, every)
+        time.sleep(_WATCH_SECONDS + len(now) / 1000)
+        found, seen = nago.load_study(study), now
+    return report(nago.load_study(study) if watch else found, every)
 
 
 def cancel(folder: Annotated[str, typer.Argument(help="The --output of nago search or nago train.")]) -> Report:

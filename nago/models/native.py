@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +24,7 @@ from nago.models.kernels import Kernels
 DTYPES = (torch.float32, torch.bfloat16)
 _SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "winograd.cpp")]
 _HEADER = Path(__file__).with_name("numbers.h")
-_FLAGS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-trapping-math"]
+_FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fopenmp", "-fno-trapping-math"]
 # Named instruction sets and not -march=native, since the nodes of a cluster share the cache.
 _VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"],
@@ -155,6 +156,16 @@ def _recipe() -> tuple[str, list[str], Path]:
     return compiler, flags, files.cache_folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
 
 
+def _build(command: list[str], library: Path) -> None:
+    def call(*words: object) -> None:
+        subprocess.run([*command, *map(str, words)], check=True, capture_output=True, text=True, timeout=300)
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool, files.replacing(library) as partial:
+        objects = [Path(scratch, f"{source.stem}.o") for source in _SOURCES]
+        list(pool.map(lambda source, target: call("-c", source, "-o", target), _SOURCES, objects))
+        call("-shared", *objects, "-o", partial)
+
+
 def load_without_a_trace() -> None:
     """Load the kernels for this process. If the cache lacks them, it stays as it is."""
     if not _recipe()[2].exists():
@@ -168,9 +179,7 @@ def load() -> NativeKernels | None:
     compiler, flags, library = _recipe()
     try:
         if not library.exists():
-            with files.replacing(library) as partial:
-                command = [*shlex.split(compiler), *flags, *map(str, _SOURCES), "-o", str(partial)]
-                subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
+            _build([*shlex.split(compiler), *flags], library)
         return NativeKernels(library)
     except (OSError, subprocess.SubprocessError) as error:
         log.warning(

@@ -148,8 +148,13 @@ class SearchSpace:
 
     def complete(self, partial: Config, rng: np.random.Generator) -> Config:
         """A config that has the values of `partial`, less those that its own choices switch off."""
-        tries = filter(None, (self._redrawn(partial, np.zeros(len(self.keys), bool), rng) for _ in range(_TRIES)))
-        fitting = [found for found in tries if all(found.get(key, value) == value for key, value in partial.items())]
+        fitting = []
+        for _ in range(_TRIES):
+            found = self._redrawn(partial, np.zeros(len(self.keys), bool), rng)
+            if found and all(found.get(key, value) == value for key, value in partial.items()):
+                fitting.append(found)
+                if partial.keys() <= found.keys():
+                    break
         if not fitting:
             raise ConfigError(f"The space holds no config with {show(partial)}. Change or remove it.")
         return max(fitting, key=lambda found: len(found.keys() & partial.keys()))

@@ -16,17 +16,21 @@ def drive(study: Study, task: Task, jobs: Dispatcher, on_trial: Callable[[Study,
     """Run trials until the study's limits are reached. `on_trial` hears of each when it starts and when it ends."""
     notify = on_trial or (lambda study, trial: None)
     failures, succeeded = 0, any(trial.state is State.DONE for trial in study.trials)
+    has_more = True  # After a no, only a new result can change the answer.
     while True:
         is_failing = failures >= (LATER_FAILURES if succeeded else FIRST_FAILURES)
-        while not is_failing and jobs.has_room and (trial := study.next_trial()):
-            jobs.start(trial.id, task.job(trial))
-            notify(study, trial)
+        while has_more and not is_failing and jobs.has_room:
+            if trial := study.next_trial():
+                jobs.start(trial.id, task.job(trial))
+                notify(study, trial)
+            has_more = trial is not None
         if not jobs:
             break
         for id, outcome in jobs.outcomes():
             times = {"cost": outcome.seconds, "finished": outcome.finished}
             ended = study.tell(id, outcome.value, error=outcome.error, lost=bool(outcome.fault), **times)
             task.tidy(ended)
+            has_more = True
             succeeded |= ended.state is State.DONE
             failures = 0 if ended.state is State.DONE else failures + 1
             notify(study, ended)

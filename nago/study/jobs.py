@@ -46,7 +46,7 @@ class FitJob:
     arch: Mapping[str, Any]
     folder: Path
     settings: Mapping[str, Any]
-    imports: ClassVar = ("nago.train.fitting", "torch._dynamo")
+    imports: ClassVar = ("nago.train.fitting",)
 
     def progress(self) -> int:
         return len(Run(self.folder).metrics()["history"])

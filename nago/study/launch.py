@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nago import files, values
-from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.data import BUILT_IN, DataInfo, Dataset, describe_dataset, load_dataset, locate
 from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.engines import Dispatcher
 from nago.engines.tickets import pack
@@ -156,8 +156,10 @@ def _check_callable(name: str, function: Any, arguments: str) -> None:
 
 
 def _describe(request: Request) -> DataInfo:
-    default = "digits" if request.training else "cifar10"  # For a task of one's own, the shape that `sample` assumes.
-    return describe_dataset(request.given.get("dataset", default), request.given.get("image_size"), **_where(request))
+    if not request.training and not {"dataset", "image_size"} & request.given.keys():
+        return BUILT_IN["cifar10"]  # For a task of one's own, the shape that `sample` assumes.
+    dataset = request.given.get("dataset", "digits" if request.training else "cifar10")
+    return describe_dataset(dataset, request.given.get("image_size"), **_where(request))
 
 
 def _where(request: Request) -> dict[str, Any]:

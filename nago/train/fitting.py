@@ -76,7 +76,8 @@ def fit(
     data, recipe, execution = prepare(arch, dataset, data_dir, train_size, seed, split, **settings)
     device, source = devices.pick_device(execution.device), None if isinstance(dataset, Dataset) else locate(dataset)
     manifest = {
-        "settings": asdict(recipe) | {"seed": seed, "dataset": data.fingerprint, "train_size": len(data.train)},
+        "settings": asdict(recipe)
+        | {"seed": seed, "split": data.split, "dataset": data.fingerprint, "train_size": len(data.train)},
         "dataset_name": data.name,
         "split": data.split,
         "class_names": data.class_names,

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nago.models import Network
 from nago.train.device import autocast
 from nago.train.settings import Recipe
+from nago.train.sgd import Sgd
 
 
 class Step:
@@ -26,24 +27,12 @@ class Step:
         self._shared = DistributedDataParallel(model, broadcast_buffers=False) if ranks > 1 else None
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._recipe, self._device, self._dtype = recipe, device, dtype
-        self._params = list(model.parameters())
-        self._optimizer = torch.optim.SGD(
-            self._params,
-            lr=torch.zeros((), device=device) if model.tuned else 0.0,
-            momentum=recipe.momentum,
-            weight_decay=recipe.weight_decay,
-            fused=model.tuned or None,
-        )
-        # Made now, so that the first step is like every other, and each has its parameter's memory layout.
-        self._momentum = {name: torch.zeros_like(param) for name, param in model.named_parameters()}
-        for param, buffer in zip(self._params, self._momentum.values(), strict=True):
-            self._optimizer.state[param]["momentum_buffer"] = buffer
+        self._optimizer: Any = Sgd(model, recipe, device, fused=model.tuned)
         self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self._scaler.scale(torch.zeros((), device=device))  # Creates its tensors.
 
     def set_rate(self, rate: float) -> None:
-        group = self._optimizer.param_groups[0]
-        group["lr"] = group["lr"].fill_(rate) if self.model.tuned else rate
+        self._optimizer.set_rate(rate)
 
     def __call__(self, images: Tensor, labels: Tensor) -> None:
         self._optimizer.zero_grad()
@@ -55,7 +44,9 @@ class Step:
                 torch.autograd.backward(self._scaler.scale(self._loss(x, y) / count))
         self._scaler.unscale_(self._optimizer)
         if self._recipe.grad_clip:
-            torch.nn.utils.clip_grad_norm_(self._params, self._recipe.grad_clip, foreach=self.model.tuned or None)
+            torch.nn.utils.clip_grad_norm_(
+                self._optimizer.params, self._recipe.grad_clip, foreach=self.model.tuned or None
+            )
         self._scaler.step(self._optimizer)
         self._scaler.update()
 
@@ -80,7 +71,7 @@ class Step:
         scaler = self._scaler
         return {
             "model": self.model.state_dict(),
-            "momentum": self._momentum,
+            "momentum": self._optimizer.momentum,
             "scaler": {"scale": scaler._scale, "good_steps": scaler._growth_tracker} if scaler.is_enabled() else {},
         }
 
