@@ -1,4 +1,8 @@
-"""Search on CIFAR-10, kill the search once and resume it; then train a sample of the winner for about 12 minutes."""
+"""Search and train on CIFAR-10, at a scale that suits a CPU.
+
+search: run BOHB, kill it once and resume it. train: train a sample of its winner. front: search error against memory,
+and train a sample from the middle of the Pareto front.
+"""
 
 import argparse
 import subprocess
@@ -13,6 +17,7 @@ import nago
 
 KILL_AFTER = 15
 TRAIN_SECONDS = 12 * 60
+"""By the speed of a short run, which is optimistic."""
 
 
 def finished(study: Path) -> list[nago.Trial]:
@@ -53,10 +58,32 @@ def train(dataset: str, output: Path) -> dict[str, Any]:
     return {"minutes": (time.monotonic() - started) / 60, "params": arch.params} | result
 
 
+def front(dataset: str, output: Path) -> dict[str, Any]:
+    flags = ["--method", "mobo", "--objective", "val_error", "--objective", "memory", "--max-epochs", 3, "--trials", 16]
+    status = nago_json("search", HERE / "cifar10_cpu.yaml", *flags, "--dataset", dataset, "--output", output / "front")
+    points = [
+        {"id": trial["id"]} | {key: trial["metrics"][key] for key in status["objectives"]}
+        for trial in status["pareto_front"]
+    ]
+    flags = [
+        "--trial",
+        chosen := points[len(points) // 2]["id"],
+        "--epochs",
+        3,
+        "--train-size",
+        20_000,
+        "--batch-size",
+        64,
+    ]
+    result = nago_json("train", output / "front", *flags, "--output", output / "front-final")
+    trained = {"trial": chosen} | {key: result[key] for key in ("epochs", "test_accuracy", "test_images")}
+    return {"minutes": status["elapsed"] / 60, "sources": status["sources"], "front": points, "trained": trained}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["search", "train"])
+    parser.add_argument("step", choices=list(steps := {"search": search, "train": train, "front": front}))
     parser.add_argument("--dataset", default="cifar10")
     parser.add_argument("--output", type=Path, default=Path("runs/cifar10-cpu"))
     args = parser.parse_args()
-    record(f"cifar10_cpu_{args.step}", (search if args.step == "search" else train)(args.dataset, args.output))
+    record(f"cifar10_cpu_{args.step}", steps[args.step](args.dataset, args.output))

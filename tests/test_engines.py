@@ -17,6 +17,7 @@ from helpers import DIGITS_ARCH, NAGO, SMALL_FLAGS, SMALL_SEARCH, assert_same_we
 import nago
 from nago import State
 from nago.engines import Dispatcher, Outcome
+from nago.study.launch import stored_settings
 
 ENGINES = ["local", "dask", pytest.param("slurm", marks=pytest.mark.slurm)]
 SLEEPER = """
@@ -250,7 +251,9 @@ def test_ctrl_c_says_how_to_resume_and_watch_follows_a_search_to_its_end(cli):
         assert "same command again" in driver.communicate()[1]
     assert (driver.returncode, [is_alive(process.pid) for process in processes]) == (130, [False] * 2)
     assert 0 < json.loads(cli("status", "s", "--json").stdout)["trials"][0]["epochs_done"] < 25
-    (resumed := threading.Thread(target=nago.resume, args=["s"], kwargs={"device": "cpu", "compile": False})).start()
+    assert nago.plan_search(**stored_settings("s"))["engine"] == "local"
+    changes = {"device": "cpu", "compile": False, "engine": "inline"}
+    (resumed := threading.Thread(target=nago.resume, args=["s"], kwargs=changes)).start()
     wait_until(Path("s/.holder").exists)
     watched = subprocess.run([*NAGO, "status", "s", "--watch"], capture_output=True, text=True, timeout=120)
     resumed.join()

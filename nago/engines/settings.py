@@ -1,5 +1,6 @@
 """Check the settings of an engine, and start it."""
 
+import json
 import logging
 import re
 import shutil
@@ -15,17 +16,18 @@ from nago.engines.simulated import Simulated
 from nago.engines.slurm import Slurm
 from nago.errors import ConfigError, need, show
 
-_TLS = ("tls_ca", "tls_cert", "tls_key")
+TLS_KEYS = ("tls_ca", "tls_cert", "tls_key")
 _SBATCH = {"partition": "partition", "account": "account", "mem": "mem", "cpus": "cpus-per-task", "time": "time"}
 ENGINES = {
     "inline": (),
     "local": ("per_gpu",),
     "slurm": (*_SBATCH, "gpus", "setup", "sbatch"),
-    "dask": ("address", "client", *_TLS),
+    "dask": ("address", "client", *TLS_KEYS),
     "simulated": (),
 }
 """Each with the settings that are its own. Another engine ignores them, so one file can serve them all."""
-ENGINE_KEYS = ("engine", "parallel", "retries", "trial_timeout", *(key for keys in ENGINES.values() for key in keys))
+_COMMON = ("engine", "parallel", "retries", "trial_timeout")
+ENGINE_KEYS = (*_COMMON, *(key for keys in ENGINES.values() for key in keys))
 MAX_PARALLEL, MAX_LOCAL = 10_000, 256
 _DEFAULT_ON_CPU, _DEFAULT_ON_SLURM = 8, 4
 _OURS = ("job-name", "output", "error", "array", "wrap", "chdir")
@@ -68,6 +70,14 @@ class EngineSettings:
     def is_remote(self) -> bool:
         """Whether jobs may have other devices than this machine."""
         return self.name in ("slurm", "dask")
+
+    def to_dict(self) -> dict[str, Any]:
+        """What starts this engine again, as JSON apart from the paths under TLS_KEYS. A client cannot be stored."""
+        if "client" in self._given:
+            return {}
+        own = {key: value for key, value in self._given.items() if key in (*_COMMON, *ENGINES[self.name])}
+        plain: dict[str, Any] = json.loads(json.dumps(own, default=str))
+        return plain | {"engine": self.name} | (self._tls if self.name == "dask" else {})
 
     def _check_local(self) -> None:
         self._gpus = [] if self.device == "cpu" else visible_gpus()
@@ -115,9 +125,9 @@ class EngineSettings:
         need("distributed", "The dask engine", extra="dask")
         if ("address" in given) == ("client" in given):
             raise ConfigError("The dask engine needs one running cluster: its --address, or in Python its client.")
-        self._tls = {key: values.path(key, given[key]) for key in _TLS if key in given}
+        self._tls = {key: values.path(key, given[key]) for key in TLS_KEYS if key in given}
         if missing := [
-            key for key in (*_TLS[:2], *self._tls) if self._tls and not self._tls.get(key, Path()).is_file()
+            key for key in (*TLS_KEYS[:2], *self._tls) if self._tls and not self._tls.get(key, Path()).is_file()
         ]:
             raise ConfigError(f"TLS needs the file {missing[0]}, but that is {show(given.get(missing[0]))}. Give it.")
 

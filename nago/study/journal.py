@@ -39,6 +39,10 @@ def read(path: Path) -> list[Trial]:
     return _parse(path)[0]
 
 
+def has_trials(study: Path) -> bool:
+    return any(event.state is not State.REJECTED for event in read(study / JOURNAL))
+
+
 class Writer:
     """For the one process that holds the study's lock. `events` are those that were there before."""
 

@@ -1,4 +1,4 @@
-"""Start, resume or only plan a search."""
+"""Start or resume a search."""
 
 import contextlib
 import inspect
@@ -11,25 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from nago import files, values
-from nago.data import BUILT_IN, DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.data import Dataset, load_dataset, locate
 from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.engines import Dispatcher
+from nago.engines.settings import TLS_KEYS
 from nago.engines.tickets import pack
 from nago.errors import ConfigError, show
-from nago.optimizers import METHODS
-from nago.optimizers.schedules import Hyperband, bracket_plan
 from nago.study import journal
 from nago.study.candidates import Known
 from nago.study.driver import drive
 from nago.study.jobs import SearchData, portable
 from nago.study.manifest import MANIFEST, Manifest, keep_plugins
 from nago.study.request import CHANGEABLE_KEYS, Request, search_keywords
-from nago.study.results import planned
 from nago.study.study import Study
 from nago.study.tasks import Function, FunctionTask, TableTask, Task, TrainingTask
 from nago.train.run import follow, refer
 from nago.train.settings import RECIPE_KEYS
-from nago.trial import State, Trial
+from nago.trial import Trial
 
 OnTrial = Callable[[Study, Trial], object]
 OnStep = Callable[[Trial, int, int], object]
@@ -47,12 +45,11 @@ def search(
     """Run a search to its end, or resume the one in `output`. `settings` are the flags of `nago search`.
 
     `task(config, budget, seed)` stands in for training, and returns a number or a dict of metrics; objectives are
-    minimised. With it, `space` may be any ConfigurationSpace, and a `Table` brings its own.
-    `known(config)` gives metrics that need no training.
-    `on_trial(study, trial)` hears of each start and end, and `on_step(trial, done, total)` of each training step.
-    Without `output`, the study goes into a new folder in `runs/`.
+    minimised. With it, `space` may be any ConfigurationSpace, and a `Table` brings its own. `known(config)` gives
+    metrics that need no training. `on_trial(study, trial)` hears of each start and end, and with the inline engine
+    `on_step(trial, done, total)` of each training step. Without `output`, the study goes into a new folder in `runs/`.
     """
-    request, known = _request(task, known, settings | {"dataset": dataset})
+    request, known = checked_request(task, known, settings | {"dataset": dataset})
     if task and not request.engine.is_in_process:
         pack(task)  # Refuses one that cannot be sent.
     data = None if task else _load(request)
@@ -87,55 +84,19 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
     stored |= {"dataset": follow(manifest.dataset, folder), "data_dir": follow(manifest.data_dir, folder)}
     stored |= {"image_size": manifest.settings["shape"]["image_size"], "space": manifest.blueprint, "output": folder}
     stored["split"] = stored["split"] if stored["split"] in (OFFICIAL, HELD_OUT) else None
+    if values.find(changes.get("engine", manifest.engine.get("engine")), [manifest.engine.get("engine", "")]):
+        stored |= {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
     return stored | changes
 
 
 def resume(
     study: str | os.PathLike[str], *, on_trial: OnTrial | None = None, on_step: OnStep | None = None, **changes: Any
 ) -> Study:
-    """Go on with a study from its folder alone. `changes` may set limits, the engine, the device and data paths."""
+    """Go on with a study from its folder alone, on its last engine. `changes` are settings that may change."""
     return search(on_trial=on_trial, on_step=on_step, **stored_settings(study, **changes))
 
 
-def plan_search(*, estimate: bool = False, **settings: Any) -> dict[str, Any]:
-    """Check the settings of `search`, and say what it would do. Nothing is written, decoded or downloaded.
-
-    With `estimate`, a few training steps are timed on this machine, which gives `device_hours`.
-    """
-    request, _ = _request(settings.pop("task", None), settings.pop("known", None), settings)
-    manifest = request.manifest(_describe(request))
-    if request.folder:
-        files.refuse_foreign(request.folder, MANIFEST)
-        if request.stored and _has_trials(request.folder):
-            files.refuse_changes(
-                request.folder, request.stored.frozen() | {"dataset": None, "split": None}, manifest.frozen()
-            )
-    budgets, blueprint = request.budgets, manifest.blueprint
-    plan, halving = planned(manifest), request.method in METHODS and METHODS[request.method].schedule is Hyperband
-    timing = {}
-    if estimate and request.training:
-        from nago.study.timing import estimate_hours
-
-        elsewhere = request.engine.is_remote and request.execution.device != "cpu"
-        here = replace(request.execution, device="auto") if elsewhere else request.execution
-        timing = estimate_hours(manifest, here, sum(plan) if plan else None)
-    return manifest.settings | {
-        "engine": request.engine.name,
-        "parallel": request.engine.parallel,
-        "space": blueprint.name if blueprint else None,
-        "max_params": blueprint.fixed["max_params"] if blueprint else None,
-        "ranges": {key: str(span) for key, span in blueprint.ranges.items()} if blueprint else {},
-        "limits": request.limits,
-        "brackets": [list(bracket_plan(budgets, bracket).values()) for bracket in range(len(budgets) * halving)],
-        "trials_by_budget": None if plan is None else {str(budget): plan.count(budget) for budget in budgets},
-        "trials": None if plan is None else len(plan),
-        "total_epochs": None if plan is None else sum(plan),
-        "max_hours": request.stop.get("max_hours"),
-        **timing,
-    }
-
-
-def _request(task: Any, known: Known | None, settings: dict[str, Any]) -> tuple[Request, Known | None]:
+def checked_request(task: Any, known: Known | None, settings: dict[str, Any]) -> tuple[Request, Known | None]:
     _check_callable("task", task, "config, budget, seed")
     _check_callable("known", known, "config")
     if not isinstance(task, TableTask):
@@ -155,17 +116,6 @@ def _check_callable(name: str, function: Any, arguments: str) -> None:
         raise ConfigError(f"{name} must be a function of ({arguments}), but is {show(function)}.") from None
 
 
-def _describe(request: Request) -> DataInfo:
-    if not request.training and not {"dataset", "image_size"} & request.given.keys():
-        return BUILT_IN["cifar10"]  # For a task of one's own, the shape that `sample` assumes.
-    dataset = request.given.get("dataset", "digits" if request.training else "cifar10")
-    return describe_dataset(dataset, request.given.get("image_size"), **_where(request))
-
-
-def _where(request: Request) -> dict[str, Any]:
-    return {key: request.given.get(key) for key in ("data_dir", "split")}
-
-
 def _load(request: Request) -> Dataset:
     """The training split alone."""
     given = request.given
@@ -177,8 +127,8 @@ def _load(request: Request) -> Dataset:
     if request.folder:
         files.refuse_foreign(request.folder, MANIFEST)
     if not isinstance(dataset, Dataset) and locate(dataset) in ("cifar10", "cifar100"):
-        request.manifest(_describe(request))  # Refuses bad settings before a download.
-    return load_dataset(dataset, image_size=given.get("image_size"), test=False, **_where(request))
+        request.manifest(request.describe())  # Refuses bad settings before a download.
+    return load_dataset(dataset, image_size=given.get("image_size"), test=False, **request.where)
 
 
 def _training_task(request: Request, study: Study, data: Dataset, jobs: Dispatcher, on_step: OnStep | None) -> Task:
@@ -187,7 +137,7 @@ def _training_task(request: Request, study: Study, data: Dataset, jobs: Dispatch
     training = {key: value for key, value in settings.items() if key in RECIPE_KEYS}
     training |= asdict(request.execution) | {"device": request.engine.device}
     if not request.engine.is_in_process:
-        source = {"dataset": request.given.get("dataset", "digits"), "image_size": data.image_size} | _where(request)
+        source = {"dataset": request.given.get("dataset", "digits"), "image_size": data.image_size} | request.where
         recipe = SearchData(portable(source), sizes, data.fingerprint)
         return TrainingTask(study, recipe, training, request.keep_checkpoints, None)
 
@@ -199,12 +149,8 @@ def _training_task(request: Request, study: Study, data: Dataset, jobs: Dispatch
     return TrainingTask(study, data.for_search(*sizes), training, request.keep_checkpoints, step)
 
 
-def _has_trials(folder: Path) -> bool:
-    return any(event.state is not State.REJECTED for event in journal.read(folder / journal.JOURNAL))
-
-
 def _open(request: Request, data: Dataset | None, known: Known | None) -> Study:
-    manifest, given = request.manifest(data.info if data else _describe(request)), request.given
+    manifest, given = request.manifest(data.info if data else request.describe()), request.given
     if not (folder := request.folder):
         Path("runs").mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=time.strftime("search-%Y%m%d-%H%M%S-"), dir="runs"))
@@ -221,13 +167,16 @@ def _open(request: Request, data: Dataset | None, known: Known | None) -> Study:
     with contextlib.ExitStack() as lock:
         lock.enter_context(files.writing_to(folder))
         stored = Manifest.read(folder) if (folder / MANIFEST).exists() else None
-        if stored and _has_trials(folder):
+        if stored and journal.has_trials(folder):
             files.refuse_changes(folder, stored.frozen(), manifest.frozen())
         elif not stored or stored.frozen() != manifest.frozen():  # No work is lost if a study starts afresh.
             (folder / journal.JOURNAL).unlink(missing_ok=True)
         if not stored:
             manifest.write(folder)  # First, since it marks the folder as a study.
         plugins = keep_plugins(folder, request.plugins) or (stored.plugins if stored else [])
-        replace(manifest, plugins=plugins).write(folder)
+        engine = {
+            key: refer(value, folder) if key in TLS_KEYS else value for key, value in request.engine.to_dict().items()
+        }
+        replace(manifest, plugins=plugins, engine=engine).write(folder)
         space = None if request.of_generators else request.own_space()
         return Study(folder, known, request.optimizer, space).open(lock.pop_all())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nago import ranks, values
 from nago.architecture import COSTS
-from nago.data import DataInfo
+from nago.data import BUILT_IN, DataInfo, describe_dataset
 from nago.data.dataset import search_sizes
 from nago.engines import ENGINE_KEYS, EngineSettings
 from nago.errors import ConfigError, PluginError, need, show
@@ -153,6 +153,16 @@ class Request:
         if "max_hours" in given:
             stop["max_hours"] = values.positive("max_hours", given["max_hours"])
         return stop or (self.stored.stop if self.stored else {"trials": DEFAULT_TRIALS})
+
+    @property
+    def where(self) -> dict[str, Any]:
+        return {key: self.given.get(key) for key in ("data_dir", "split")}
+
+    def describe(self) -> DataInfo:
+        if not self.training and not {"dataset", "image_size"} & self.given.keys():
+            return BUILT_IN["cifar10"]  # For a task of one's own, the shape that `sample` assumes.
+        dataset = self.given.get("dataset", "digits" if self.training else "cifar10")
+        return describe_dataset(dataset, self.given.get("image_size"), **self.where)
 
     def sizes(self, available: int) -> tuple[int, int]:
         """The numbers of training and of validation images."""

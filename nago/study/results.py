@@ -6,6 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -201,14 +202,18 @@ class Results:
             or self.elapsed >= stop.get("max_hours", math.inf) * 3600
         )
 
+    @cached_property
+    def _planned_epochs(self) -> int | None:
+        return None if (plan := planned(self.manifest)) is None else sum(plan)
+
     def seconds_left(self) -> float | None:
         """From the time that an epoch has taken so far. None while there is nothing to go by."""
         if self.is_finished:
             return 0.0
         stop, estimates = self.manifest.stop, []
         ended = sum(trial.budget for trial in self.trials if trial.state is not State.RUNNING)
-        if ended and (plan := planned(self.manifest)) is not None:
-            estimates.append(max(0, sum(plan) - ended) * self.elapsed / ended)
+        if ended and self._planned_epochs is not None:
+            estimates.append(max(0, self._planned_epochs - ended) * self.elapsed / ended)
         if "max_hours" in stop:
             estimates.append(max(0, stop["max_hours"] * 3600 - self.elapsed))
         return min(estimates, default=None)

@@ -80,7 +80,7 @@ def evaluate(
     with files.intact(stored.folder / MANIFEST):
         dataset = dataset or follow(manifest["dataset"], stored.folder)
         data_dir = data_dir or follow(manifest["data_dir"], stored.folder)
-        trained_on = manifest["dataset_name"], manifest["split"]
+        trained_on = manifest["dataset_name"], manifest["settings"]["split"]
     if dataset is None:
         raise ConfigError(f"{stored.folder} was trained on arrays. Give the dataset to score it on.")
     split = split or same_split(dataset, data_dir, *trained_on)

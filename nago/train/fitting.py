@@ -79,7 +79,6 @@ def fit(
         "settings": asdict(recipe)
         | {"seed": seed, "split": data.split, "dataset": data.fingerprint, "train_size": len(data.train)},
         "dataset_name": data.name,
-        "split": data.split,
         "class_names": data.class_names,
         **dict(zip(("mean", "std"), data.normalisation, strict=True)),
         "centre_crop": data.centre_crop,
