@@ -24,6 +24,11 @@ def spread(values: Sequence[float]) -> dict[str, float]:
     return {"mean": statistics.fmean(values), "std": statistics.stdev(values), "count": len(values)}
 
 
+def summarise(values: Sequence[float]) -> dict[str, float]:
+    """`spread`, and the standard error of the mean."""
+    return spread(values) | {"sem": statistics.stdev(values) / len(values) ** 0.5}
+
+
 def record(name: str, result: Mapping[str, Any]) -> None:
     """Print a result, and keep it in results/ with what it was measured on."""
     machine = {

@@ -20,7 +20,7 @@ import moocore
 import numpy as np
 import optuna
 import torch
-from common import record, spread
+from common import record, summarise
 
 import nago
 
@@ -95,8 +95,10 @@ def run(folder: Path, test: str, method: str, seed: int) -> dict[str, float]:
         trained = [(trial.config, trial.budget) for trial in study.trials]
         result["fallbacks"] = sum(trial.source == "fallback" for trial in study.trials)
         if workers:  # All the time that the search really took counts as if every worker had waited for it.
-            lasted = study.elapsed + time.process_time() - started
-            result["busy"] = study.seconds / (int(workers) * lasted)
+            own, last_start = time.process_time() - started, max(t.finished - t.cost for t in study.trials)
+            result["busy"] = study.seconds / (int(workers) * (study.elapsed + own))
+            tail = sum(max(0, trial.finished - last_start) for trial in study.trials)
+            result["busy until the last start"] = (study.seconds - tail) / (int(workers) * (last_start + own))
     if name == "graphs":
         luckiest = min(study.trials, key=lambda trial: trial.metrics["error"])
         for key, trial in ("best", study.best()), ("luckiest", luckiest):
@@ -117,8 +119,7 @@ def compare(folder: Path, test: str, methods: Sequence[str], seeds: Sequence[int
     with ProcessPoolExecutor(jobs) as pool:
         for method in methods:
             runs = list(pool.map(functools.partial(run, folder, test, method), seeds))
-            figures = {key: spread([found[key] for found in runs]) for key in runs[0]}
-            result[method] = {key: row | {"sem": row["std"] / len(runs) ** 0.5} for key, row in figures.items()}
+            result[method] = {key: summarise([found[key] for found in runs]) for key in runs[0]}
             words = (f"{key} {row['mean']:.2f} ± {row['sem']:.2f}" for key, row in result[method].items())
             print(f"{test}, {method}: {', '.join(words)}", flush=True)
     return result

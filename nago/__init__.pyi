@@ -22,10 +22,18 @@ from .generators import (
 )
 from .models import create_model
 from .optimizers import Optimizer
+from .refinement.delta import label_pairs
+from .refinement.edits import Edit, apply_edits, list_edits
+from .refinement.encoder import Encoder
+from .refinement.predictor import ContextPredictor, DifferencePredictor
+from .refinement.pretraining import pretrain_encoder
+from .refinement.proxies import naswot, synflow, zen_score
 from .search_spaces.space import SearchSpace
 from .study import Study, create_study, load_study, plan_search, resume, search
 from .study.candidates import generator_costs
 from .study.finals import fit_many
+from .study.nasbench import NasBench101, NasBench201
+from .study.refining import refine
 from .study.table import Table
 from .train.evaluation import evaluate
 from .train.export import export
@@ -48,12 +56,18 @@ __all__ = [
     "Chain",
     "Complete",
     "ConfigError",
+    "ContextPredictor",
     "Costs",
     "Dataset",
+    "DifferencePredictor",
+    "Edit",
+    "Encoder",
     "Execution",
     "Generator",
     "GraphModel",
     "NagoError",
+    "NasBench101",
+    "NasBench201",
     "Node",
     "Optimizer",
     "PluginError",
@@ -69,6 +83,7 @@ __all__ = [
     "Table",
     "TrainingError",
     "Trial",
+    "apply_edits",
     "bench",
     "cancel",
     "check_dataset",
@@ -83,16 +98,23 @@ __all__ = [
     "fit",
     "fit_many",
     "generator_costs",
+    "label_pairs",
+    "list_edits",
     "load_dataset",
     "load_model",
     "load_plugin",
     "load_study",
     "measure_latency",
+    "naswot",
     "plan_search",
     "predict",
+    "pretrain_encoder",
+    "refine",
     "register_graph_model",
     "resume",
     "search",
     "stage_costs",
+    "synflow",
     "tunable",
+    "zen_score",
 ]

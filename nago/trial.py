@@ -25,7 +25,8 @@ class Proposal:
     """A config to evaluate for `budget` epochs.
 
     `source` says what chose it: "random", "model", "promotion", "given", or "fallback" where a model failed.
-    `parent` is the id of the trial that a promotion follows.
+    `parent` is the id of the trial that a promotion follows. `predictions` counts the networks that a refinement's
+    predictor scored to find it.
     """
 
     config: Config
@@ -33,6 +34,7 @@ class Proposal:
     source: str = "custom"
     bracket: int | None = None
     parent: int | None = None
+    predictions: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import nago
+from nago.optimizers import METHODS
 
 ROOT = Path(__file__).parent.parent
 TINY = nago.Generator(nago.WS(3, 2, 0.5), nago.ER(1, 0.5), nago.WS(3, 2, 0.5), max_params=6000)
@@ -34,6 +35,7 @@ SMALL_FLAGS = [
     *("--space", "hnag-small", "--pin", "top_n=3,mid_n=1", "--max-params", "6k", "--train-size", "200"),
     *("--val-size", "50", "--batch-size", "50", "--device", "cpu"),
 ]
+OF_GENERATORS = [name for name, method in METHODS.items() if not method.refines]
 NAGO = [sys.executable, "-m", "nago"]
 
 

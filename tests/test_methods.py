@@ -8,7 +8,7 @@ import moocore
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL_FLAGS, bowl, plane
+from helpers import OF_GENERATORS, SMALL_FLAGS, bowl, plane
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,7 +42,7 @@ def objectives(method):
     return ["error"] if METHODS[method].for_several else ["error", "cost"]
 
 
-@pytest.mark.parametrize(("method", "repeats"), [*((name, 1) for name in METHODS), ("bohb", 2), ("mf-bo", 2)])
+@pytest.mark.parametrize(("method", "repeats"), [*((name, 1) for name in OF_GENERATORS), ("bohb", 2), ("mf-bo", 2)])
 def test_stopped_after_any_event_and_resumed_every_method_makes_the_same_next_proposal(method, repeats):
     """Three trials run at once and end out of order. Some fail, and a limit turns some proposals away."""
     settings = {"space": mixed(), "method": method, "objectives": objectives(method), "known": cost}

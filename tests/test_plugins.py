@@ -7,10 +7,9 @@ from pathlib import Path
 
 import networkx as nx
 import pytest
-from helpers import NAGO, ROOT, SMALL_FLAGS, python
+from helpers import NAGO, OF_GENERATORS, ROOT, SMALL_FLAGS, python
 
 import nago
-from nago.optimizers import METHODS
 from nago.search_spaces import SPACES
 
 EXAMPLE = ROOT / "examples" / "fading.py"
@@ -34,7 +33,7 @@ def test_a_study_remembers_its_plugin_after_the_file_is_gone(cli):
 
 
 @pytest.mark.parametrize(
-    ("space", "method"), [*((space, "bohb") for space in SPACES), *(("hnag-small", method) for method in METHODS)]
+    ("space", "method"), [*((space, "bohb") for space in SPACES), *(("hnag-small", method) for method in OF_GENERATORS)]
 )
 def test_a_plugin_works_in_every_space_and_with_every_method(space, method):
     study = nago.search(task=lambda *_: 0.5, space=space, method=method, plugins=[EXAMPLE], bottom="fading", trials=2)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import nago
-from nago.cli import data, flags, inspecting, listing, sampling, searching, training, using, watching
+from nago.cli import data, flags, inspecting, listing, refining, sampling, searching, training, using, watching
 from nago.cli.command import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -30,6 +30,7 @@ def _about(
 app.command("search")(
     command(searching.search, flags.DATA, flags.SEARCH, flags.GENERATOR, flags.RECIPE, flags.EXECUTION, flags.ENGINE)
 )
+app.command("refine")(command(refining.refine, flags.DATA, flags.REFINE, flags.RECIPE, flags.EXECUTION, flags.ENGINE))
 app.command("status")(command(watching.status))
 app.command("cancel")(command(watching.cancel))
 app.command("sample")(command(sampling.sample, flags.SHAPE, flags.GENERATOR))

@@ -59,6 +59,21 @@ SEARCH = (
     Flag("max_hours", "X", "Start no trial once trials have been running for this long."),
     Flag("keep_checkpoints", None, "Keep the weights of finished trials. Default: no."),
 )
+_LIKE_SEARCH = ("image_size", "val_size", "limit", "trials", "total_epochs", "max_hours", "keep_checkpoints")
+REFINE = (
+    Flag("output", "DIR", "The refinement's folder. Default: runs/refine."),
+    Flag("method", "NAME", "delta-nas (the default), arch2vec-bo, arch2vec-rl; see nago list methods."),
+    Flag("epochs", "N", "The budget of each trial. Default: the study's largest, or else 120."),
+    Flag("trial", "ID", "Start from this trial of the study, not from the best."),
+    Flag("pool", "N", "How many samples or variants there are to pick from. Default: 256."),
+    Flag("max_params", "N", "The most parameters. Default: the limit that the start was sampled under."),
+    Flag("objective", "NAME", "To minimise: val_error (the default), val_loss, a cost, latency or train_seconds."),
+    Flag("repeats", "N", "Score each network by N trainings. Default: 1."),
+    Flag("encoder", "FILE", "arch2vec: a pre-trained encoder. Default: pre-train one on the pool."),
+    Flag("proxy", "NAME", "Delta-NAS: naswot (the default), zen (the published form's) or synflow."),
+    Flag("pairs", "N", "Delta-NAS: the pairs of networks that the proxy scores. Default: 64; published form: 256."),
+    *(flag for flag in SEARCH if flag.key in _LIKE_SEARCH),
+)
 ENGINE = (
     Flag("engine", "NAME", "Where training runs: inline (the default), local, slurm or dask."),
     Flag("parallel", "N", "Jobs at once. Default: one a GPU or core, 4 on Slurm, one a Dask worker."),

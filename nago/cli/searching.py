@@ -19,18 +19,21 @@ from nago.trial import State, Trial
 if TYPE_CHECKING:
     from nago.study import Study
 
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the settings, show the plan, write nothing.")]
+Estimate = Annotated[bool, typer.Option(help="In a dry run, time a few steps to estimate device-hours.")]
+
 
 def search(
     config: Annotated[str | None, typer.Argument(help="A YAML file of settings, or a study to resume.")] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the settings, show the plan, write nothing.")
-    ] = False,
-    estimate: Annotated[bool, typer.Option(help="In a dry run, time a few steps to estimate device-hours.")] = True,
+    dry_run: DryRun = False,
+    estimate: Estimate = True,
     **flags: Any,
 ) -> Report:
     """Search for a good generator. The same command again resumes. Flags override the YAML file."""
-    settings = _settings(config, flags)
-    settings.setdefault("output", "runs/search")
+    return run_search({"output": "runs/search"} | _settings(config, flags), dry_run, estimate)
+
+
+def run_search(settings: dict[str, Any], dry_run: bool, estimate: bool) -> Report:
     if dry_run:
         plan = nago.plan_search(estimate=estimate, **settings)
         rows = [{"setting": key, "value": value} for key, value in plan.items() if key != "ranges" and value]
@@ -38,7 +41,7 @@ def search(
         again = console.call(
             *(word for word in sys.argv[1:] if word not in ("--dry-run", "--estimate", "--no-estimate"))
         )
-        return Report(plan, [console.table(rows), "", console.table(ranges)], again)
+        return Report(plan, [console.table(rows), *(["", console.table(ranges)] if ranges else [])], again)
     with console.bars() as bars:
         display = _Display(bars)
         study = nago.search(**settings, on_trial=display.on_trial, on_step=display.on_step)

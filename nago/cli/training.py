@@ -83,11 +83,9 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _samples(study: "Study", source: dict[str, Any], seed: int, choice: dict[str, Any]) -> dict[str, "Architecture"]:
-    from nago.data.sources import Place
-
     if source["dataset"] is None:
         raise ConfigError(f"{study.folder} does not name a data set. Give --dataset.")
-    own = study.manifest.dataset_name == Place.of(source["dataset"], source["data_dir"]).name
+    own = study.is_own_data(source) or study.manifest.refines
     size = choice.get("image_size", study.manifest.settings["shape"]["image_size"] if own else None)
     shape = nago.describe_dataset(image_size=size, **source).shape
     options: dict[str, Any] = {

@@ -87,15 +87,20 @@ def report(study: "Study", every: bool) -> Report:
     if every:
         shown += _table(study, "All trials:", study.trials)
     elif not several:
-        shown += _table(study, "The best, allowing for noise:", ranking[:_BEST_SHOWN])
+        title = "The best:" if study.manifest.refines else "The best, allowing for noise:"
+        shown += _table(study, title, ranking[:_BEST_SHOWN])
     if several:
         shown += _table(study, "The Pareto front; nago sample --trial takes any of these:", study.pareto_front())
     failed = [trial for trial in study.trials if trial.state is State.FAILED]
     shown += [f"Trial {trial.id} failed: {trial.error}" for trial in (failed if every else failed[-_FAILED_SHOWN:])]
     if ranking:
         shown.append(f"Best: trial {ranking[0].id}, {result_of(study, ranking[0])}.")
-    if not study.manifest.blueprint:
+    if "architecture" in summary:
+        shown.append(f"Its network is in {summary['architecture']}.")
+    if not (study.manifest.blueprint or study.manifest.refines):
         return Report(summary, shown, console.call("status", study.folder, "--all"))
     if not ranking:
         return Report(summary, shown, console.call("search", study.folder))
+    if study.manifest.refines:
+        return Report(summary, shown, console.call("train", study.folder, output=f"{study.folder.resolve()}-final"))
     return Report(summary, shown, console.call("sample", study.folder, output=study.folder / "samples"))

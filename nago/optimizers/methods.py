@@ -2,7 +2,9 @@
 
 import logging
 import pkgutil
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +25,9 @@ class Method:
 
     Without a `schedule`, all trials get the full budget. `for_several` names the method to take in place of one
     that minimises a single objective. `extra` is the optional package that it needs.
+
+    A method that `refines` searches among single networks. Its `proposer` is a whole optimizer in `nago.refinement`,
+    and `options` are its own settings with their defaults.
     """
 
     summary: str
@@ -30,6 +35,18 @@ class Method:
     schedule: type[Hyperband | Tapering] | None = None
     for_several: str | None = None
     extra: str | None = None
+    refines: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def build(self, problem: Problem) -> Optimizer:
+        if not self.refines:
+            return Scheduled(problem, self)
+        refiner: Optimizer = pkgutil.resolve_name(f"nago.refinement.{self.proposer}")(problem)
+        return refiner
+
+
+def _refining(summary: str, optimizer: str, **options: object) -> Method:
+    return Method(f"to refine: {summary}", optimizer, refines=True, options=options)
 
 
 _RANDOM, _DENSITY, _GP = "proposers:RandomProposer", "proposers:DensityProposer", "gp.proposer:GpProposer"
@@ -46,6 +63,12 @@ METHODS = {
         "bohb with HpBandSter's sampler, as in the paper",
         *("hpbandster_proposer:HpBandSterProposer", Hyperband, "mo-bohb", "hpbandster"),
     ),
+    "delta-nas": _refining("edits chosen by a proxy and by results", "delta:Delta", proxy="naswot", pairs=64),
+    "delta-nas-published": _refining("edits chosen by a proxy alone", "delta:PublishedDelta", proxy="zen", pairs=256),
+    "arch2vec-bo": _refining("Bayesian optimisation on pre-trained embeddings", "arch2vec:Dngo", encoder=None),
+    "arch2vec-rl": _refining("REINFORCE on pre-trained embeddings", "reinforce:Reinforce", encoder=None),
+    "arch2vec-gd": _refining("gradient ascent on pre-trained embeddings", "arch2vec:Ascent", encoder=None),
+    "supervised-bo": _refining("arch2vec-bo with embeddings learned from results", "arch2vec:SupervisedDngo"),
 }
 
 

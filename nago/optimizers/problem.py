@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from nago.trial import Config, State, Trial
 
 if TYPE_CHECKING:
     from nago.search_spaces.space import SearchSpace
+
+ENCODER, PROXIES = "encoder.safetensors", "proxies.json"
+"""What a refinement prepares once, and keeps in the study's folder."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Problem:
     objectives: tuple[str, ...]
     limits: Mapping[str, float]
     counting: Counting
+    folder: Path
+    settings: Mapping[str, Any]
 
     def losses(self, trial: Trial) -> list[float]:
         """Lower is better, and infinite for a trial without a result."""

@@ -80,6 +80,8 @@ class Judge:
         try:
             if blueprint:
                 metrics = generator_costs(blueprint.generator(config), samples, settings["seed"], **settings["shape"])
+            elif self._manifest.refines:
+                metrics = asdict(count_costs(self._manifest.networks.architecture(config)))
         except PluginError:
             raise
         except ConfigError as error:  # More nodes than the parameter limit has room for.

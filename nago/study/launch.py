@@ -17,6 +17,7 @@ from nago.engines import Dispatcher
 from nago.engines.settings import TLS_KEYS
 from nago.engines.tickets import pack
 from nago.errors import ConfigError, show
+from nago.optimizers.problem import ENCODER, PROXIES
 from nago.study import journal
 from nago.study.candidates import Known
 from nago.study.driver import drive
@@ -63,6 +64,7 @@ def search(
                 assert data is not None
                 work = _training_task(request, study, data, jobs, on_step)
             drive(study, work, jobs, on_trial)
+        study.write_winner()
     return study
 
 
@@ -82,7 +84,10 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
         raise ConfigError(f"{folder} was started from Python on a task or arrays of your own. Run that program again.")
     stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", "dataset")}
     stored |= {"dataset": follow(manifest.dataset, folder), "data_dir": follow(manifest.data_dir, folder)}
-    stored |= {"image_size": manifest.settings["shape"]["image_size"], "space": manifest.blueprint, "output": folder}
+    stored |= {"image_size": manifest.settings["shape"]["image_size"], "output": folder}
+    stored["space"] = manifest.blueprint or manifest.networks
+    if stored.get("encoder"):
+        stored["encoder"] = folder / ENCODER
     stored["split"] = stored["split"] if stored["split"] in (OFFICIAL, HELD_OUT) else None
     if values.find(changes.get("engine", manifest.engine.get("engine")), [manifest.engine.get("engine", "")]):
         stored |= {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
@@ -170,9 +175,12 @@ def _open(request: Request, data: Dataset | None, known: Known | None) -> Study:
         if stored and journal.has_trials(folder):
             files.refuse_changes(folder, stored.frozen(), manifest.frozen())
         elif not stored or stored.frozen() != manifest.frozen():  # No work is lost if a study starts afresh.
-            (folder / journal.JOURNAL).unlink(missing_ok=True)
+            for name in journal.JOURNAL, ENCODER, PROXIES:
+                (folder / name).unlink(missing_ok=True)
         if not stored:
             manifest.write(folder)  # First, since it marks the folder as a study.
+        if request.options.encoder:
+            request.options.encoder.save(folder / ENCODER)
         plugins = keep_plugins(folder, request.plugins) or (stored.plugins if stored else [])
         engine = {
             key: refer(value, folder) if key in TLS_KEYS else value for key, value in request.engine.to_dict().items()

@@ -5,12 +5,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from nago import files
+from nago.architecture import Architecture
 from nago.errors import ConfigError
 from nago.generators.plugins import load_plugin, plugin_file
 from nago.search_spaces import Blueprint
+from nago.trial import Trial
+
+if TYPE_CHECKING:
+    from nago.refinement.own import OwnNetworks
+    from nago.search_spaces.space import SearchSpace
 
 VERSION = 1
 MANIFEST = "study.json"
@@ -21,8 +27,8 @@ _PLUGINS = "plugins"
 class Manifest:
     """`settings` and `space` decide the results and never change. The others may, each time the study resumes.
 
-    `space` has the key "generators" for a Blueprint, or "configspace" for a user's own space. `stop` holds the
-    limits on the search's length, and `limits` those on a network's costs.
+    `space` has the key "generators" for a Blueprint, "networks" for a refinement, or "configspace" for a user's own
+    space. `stop` holds the limits on the search's length, and `limits` those on a network's costs.
     """
 
     settings: dict[str, Any]
@@ -53,8 +59,34 @@ class Manifest:
     def blueprint(self) -> Blueprint | None:
         return Blueprint.from_dict(self.space["generators"]) if "generators" in self.space else None
 
+    @property
+    def refines(self) -> bool:
+        """Whether its configs are single networks of our own."""
+        return "networks" in self.space
+
+    @cached_property
+    def networks(self) -> "OwnNetworks":
+        from nago.refinement.own import OwnNetworks
+
+        return OwnNetworks(self.space["networks"])
+
+    def search_space(self) -> "SearchSpace":
+        from nago.search_spaces.space import SearchSpace
+
+        if self.blueprint:
+            return SearchSpace.of_generators(self.blueprint)
+        return self.networks if self.refines else SearchSpace.from_dict(self.space["configspace"])
+
+    def architecture(self, trial: Trial) -> Architecture:
+        """The network that a trial trains."""
+        if self.blueprint:
+            return self.blueprint.generator(trial.config).sample(trial.seed, **self.settings["shape"])
+        return self.networks.architecture(trial.config)
+
     def frozen(self) -> dict[str, Any]:
         """All that may not change, flat and under the names that users know."""
+        if self.refines:
+            return self.settings | dict(self.space["networks"])
         if not self.blueprint:
             return self.settings | {"space": self.space["configspace"]}
         fixed = {"space": self.blueprint.name} | dict(self.blueprint.fixed)

@@ -18,6 +18,7 @@ from nago.optimizers.schedules import MAX_RUNGS, geometric_budgets
 from nago.search_spaces import SPACE_KEYS, Blueprint, make_blueprint
 from nago.search_spaces.named import end_config
 from nago.study.manifest import MANIFEST, Manifest
+from nago.study.options import OPTION_KEYS, Options, is_of_networks
 from nago.study.starts import is_study, start_configs, start_entries
 from nago.study.tasks import TRAINING_METRICS
 from nago.train.settings import EXECUTION_KEYS, MAX_EPOCHS, RECIPE_KEYS, Execution, Recipe
@@ -48,7 +49,7 @@ SEARCH_KEYS = (
         "seed",
         "output",
     ),
-    *(*_BUDGET_KEYS, *_TRAINING_KEYS, *SPACE_KEYS, *CHANGEABLE_KEYS),
+    *(*_BUDGET_KEYS, *_TRAINING_KEYS, *SPACE_KEYS, *OPTION_KEYS, *CHANGEABLE_KEYS),
 )
 _SINGULARS = ("objective", "limit", "plugin", "pin", "range")
 
@@ -71,7 +72,8 @@ class Request:
         self.training, self.space = training, given.get("space", "hnag")
         self.space = getattr(self.space, "blueprint", None) or self.space
         self.of_generators = isinstance(self.space, str | Blueprint)
-        if training and not self.of_generators:
+        self.refines = hasattr(self.space, "record") and is_of_networks(self.space)
+        if training and not (self.of_generators or self.refines):
             raise ConfigError(
                 f"space is {show(self.space)}, not a name. A ConfigurationSpace needs a function as task."
             )
@@ -79,12 +81,13 @@ class Request:
         if idle := [key for key in unused if key in given]:
             raise ConfigError(f"{idle[0]} has no effect with a space or a task of your own. Remove it.")
 
-        method = given.get("method", "bohb")
+        method = given.get("method", "delta-nas" if is_of_networks(self.space) else "bohb")
         self.optimizer = method if isinstance(method, type) and issubclass(method, Optimizer) else None
         self.method = method.__name__ if self.optimizer else values.choice("method", method, METHODS)
         preset, budgets = None if self.optimizer else METHODS[self.method], self._budgets()
         if preset and preset.extra:
             need(preset.extra, f"The method {self.method}", preset.extra)
+        self.options = Options(given, self.method, preset, self.space)
         if training and ranks.count() > 1:
             raise ConfigError("torchrun spreads one network over several GPUs. Start a search without it.")
         self.budgets = budgets[-1:] if preset and not preset.schedule else budgets
@@ -126,6 +129,8 @@ class Request:
         texts = {name for name in names if isinstance(name, str)}
         if not 1 <= len(texts) == len(names) <= MAX_OBJECTIVES:
             raise ConfigError(f"objectives must be 1 to {MAX_OBJECTIVES} different names, but is {show(names)}.")
+        if len(names) > 1 and not self.optimizer and is_of_networks(self.space):
+            raise ConfigError(f"A refinement minimises one objective, but got {show(names)}. Bound others by --limit.")
         if len(names) > 1 and not self.optimizer and (other := METHODS[self.method].for_several):
             raise ConfigError(
                 f"{self.method} minimises one objective, but got {show(names)}. Use --method {other} or mf-bo, or "
@@ -138,7 +143,7 @@ class Request:
             return self.stored.limits if self.stored else {}
         limits = values.pairs("limit", self.given["limits"] or {})
         if limits and not has_known:
-            if not self.of_generators:
+            if not (self.of_generators or self.refines):
                 raise ConfigError("A limit in a space of your own needs known=, a function from config to costs.")
             limits = values.keywords("counted cost", limits, COSTS)
         return {name: values.positive(f"The limit on {name}", limit) for name, limit in limits.items()}
@@ -177,7 +182,7 @@ class Request:
         settings = {"method": self.method, "objectives": self.objectives, "budgets": self.budgets, "seed": self.seed}
         settings |= {"task": "training" if self.training else "your own", "shape": info.shape}
         stored_space, space = self._space(info.shape)
-        settings |= {"repeats": self.repeats, "start_from": self._starts(space)}
+        settings |= {"repeats": self.repeats, "start_from": self._starts(space)} | self.options.settings
         if self.training:
             train_size, val_size = self.sizes(info.train_images)
             # Every budget gets the recipe of the largest, so that short trials rank generators as long ones do.
@@ -187,6 +192,8 @@ class Request:
         return Manifest(settings, stored_space, self.stop, self.limits, [], None, None)
 
     def _starts(self, space: "SearchSpace") -> list[Config]:
+        if self.refines:
+            return list(self.space.starts)
         given = self.given.get("start_from", [])
         earlier: list[Config] = self.stored.settings["start_from"] if self.stored else []
         if earlier and any(map(is_study, start_entries(given))):  # That study may have gone on, or be gone.
@@ -202,6 +209,13 @@ class Request:
         """As it is stored, and as it is used."""
         from nago.search_spaces.space import SearchSpace
 
+        if self.refines:
+            if self.space.shape != shape:
+                raise ConfigError(
+                    f"The network is for {self.space.shape}, but the data set has {dict(shape)}. Give its --dataset."
+                )
+            self.space.architecture(self.space.member(0))  # Refuses a max_params that leaves no room.
+            return {"networks": self.space.record}, self.space
         if not self.of_generators:
             space = self.own_space()
             return {"configspace": space.to_dict()}, space

@@ -14,7 +14,7 @@ import numpy as np
 
 from nago import files, seeds, values
 from nago.architecture import COSTS, Architecture
-from nago.data.sources import Source, same_split
+from nago.data.sources import Place, Source, same_split
 from nago.errors import ConfigError, SearchError
 from nago.generators import Generator
 from nago.optimizers import METHODS
@@ -25,7 +25,7 @@ from nago.study.candidates import breach, sample_within
 from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest
 from nago.study.repeats import merged
-from nago.train.run import Run, follow
+from nago.train.run import ARCHITECTURE, Run, follow
 from nago.trial import State, Trial, config_key
 
 MAX_SAMPLES = 100_000
@@ -123,7 +123,9 @@ class Results:
         Several samples of a config make one `Score`. The largest budget's order allows for noise, as in `best`.
         """
         longest, *shorter = self._scores() or [[]]
-        objective, noisy = self.objectives[0], self.manifest.settings["task"] == "training"
+        objective = self.objectives[0]
+        # The configs of a refinement do not show which networks are alike, so its neighbours get no say by default.
+        noisy = self.manifest.settings["task"] == "training" and not self.manifest.refines
         return by_estimate(longest, objective, noisy and objective not in COSTS) + [
             score for scores in shorter for score in sorted(scores, key=lambda t: (t.metrics[objective], t.id))
         ]
@@ -145,7 +147,21 @@ class Results:
         losses = np.array([[score.metrics[name] for name in self.objectives] for score in scores], float)
         return list(itertools.compress(scores, non_dominated(losses.reshape(-1, len(self.objectives)))))
 
+    def architecture(self, trial: int | None = None) -> Architecture:
+        """The very network that `trial`, by default the best, has trained."""
+        found = self.best() if trial is None else self.trial(trial)
+        if (path := self.trial_folder(found.id) / ARCHITECTURE).exists():
+            return Architecture.load(path)
+        if not (self.manifest.blueprint or self.manifest.refines):
+            raise ConfigError(f"{self.folder} searched a space of your own, not networks. Use study.best().config.")
+        return self.manifest.architecture(found)
+
+    def best_architecture(self) -> Architecture:
+        return self.architecture()
+
     def generator(self, trial: int) -> Generator:
+        if self.manifest.refines:
+            raise ConfigError(f"{self.folder} searched networks, not generators. Use study.best_architecture().")
         if not (blueprint := self.manifest.blueprint):
             raise ConfigError(f"{self.folder} searched a space of your own, not generators. Use study.best().config.")
         self.manifest.load_plugins(self.folder)
@@ -167,19 +183,29 @@ class Results:
             split = same_split(dataset, data_dir, self.manifest.dataset_name, self.manifest.settings.get("split"))
         return {"dataset": dataset, "data_dir": data_dir, "split": split}
 
+    def is_own_data(self, source: dict[str, Any]) -> bool:
+        """Whether what `data_source` gave is the data set that the study trained on."""
+        return self.manifest.dataset_name == Place.of(source["dataset"], source["data_dir"]).name
+
     def sample(
         self, n: int = 1, *, seed: int = 0, trial: int | None = None, max_params: float | None = None, **shape: int
     ) -> list[Architecture]:
         """Networks from the generator of `trial`, by default the best.
 
         They have the study's size, image size, channels and classes, unless `max_params` or `shape` gives others.
-        Only with the study's own do they keep its limits.
+        Only with the study's own do they keep its limits. A refinement gives its one network `n` times.
         """
+        own, indices = self.manifest.settings["shape"], range(values.integer("n", n, 1, MAX_SAMPLES))
+        if self.manifest.refines:
+            if own | shape != own or max_params is not None:
+                raise ConfigError(
+                    f"{self.folder} refined one network, for {own}. It cannot take another shape or size."
+                )
+            return [self.architecture(trial)] * len(indices)
         generator = self.best_generator() if trial is None else self.generator(trial)
-        own = self.manifest.settings["shape"]
         limits = self.manifest.limits if own | shape == own and max_params is None else {}
         generator = generator if max_params is None else replace(generator, max_params=max_params)
-        indices, seed = range(values.integer("n", n, 1, MAX_SAMPLES)), values.seed(seed)
+        seed = values.seed(seed)
         return [sample_within(generator, own | shape, limits, sample_seeds(seed, index)) for index in indices]
 
     def epochs_done(self, trial: Trial) -> int | None:
@@ -237,6 +263,7 @@ class Results:
             "elapsed": self.elapsed,
             "seconds_left": self.seconds_left(),
             "best": dict(vars(ranking[0])) if ranking else None,
+            **({"architecture": str(self.folder / ARCHITECTURE)} if ranking and self.manifest.refines else {}),
             "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
             "trials": [vars(trial) | {"epochs_done": self.epochs_done(trial)} for trial in self.trials],
         }

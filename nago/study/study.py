@@ -12,7 +12,6 @@ from nago import files, seeds, values
 from nago.errors import ConfigError
 from nago.optimizers import METHODS, Optimizer
 from nago.optimizers.cost_model import CostModel
-from nago.optimizers.methods import Scheduled
 from nago.optimizers.problem import Problem
 from nago.study import journal
 from nago.study.candidates import Judge, Known
@@ -20,6 +19,7 @@ from nago.study.manifest import Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
 from nago.study.repeats import Repeats
 from nago.study.results import Results
+from nago.train.run import ARCHITECTURE
 from nago.trial import Proposal, State, Trial
 
 if TYPE_CHECKING:
@@ -46,8 +46,6 @@ class Study(Results):
 
     def open(self, lock: contextlib.ExitStack | None = None) -> Self:
         """Become the writer, and tell the optimizer all stored events. `lock` hands over one that is already held."""
-        from nago.search_spaces.space import SearchSpace
-
         if self._lock:
             return self
         with lock or contextlib.ExitStack() as stack:
@@ -55,11 +53,7 @@ class Study(Results):
                 stack.enter_context(files.writing_to(self.folder))
                 self.manifest = Manifest.read(self.folder)
                 self.manifest.load_plugins(self.folder)
-            space = self._space or (
-                SearchSpace.of_generators(self.manifest.blueprint)
-                if self.manifest.blueprint
-                else SearchSpace.from_dict(self.manifest.space["configspace"])
-            )
+            space = self._space or self.manifest.search_space()
             self._judge, self._repeats = Judge(self.manifest, self._known), Repeats(self.manifest.settings["repeats"])
             self._starts = list(self.manifest.settings["start_from"])
             if self._method:
@@ -67,7 +61,9 @@ class Study(Results):
             else:
                 name = values.choice("method", self.manifest.settings["method"], METHODS, "Pass your class as method.")
                 goals = tuple(self.budgets), tuple(self.objectives), self.manifest.limits
-                self._optimizer = Scheduled(Problem(space, *goals, self._judge.counting), METHODS[name])
+                self._optimizer = METHODS[name].build(
+                    Problem(space, *goals, self._judge.counting, self.folder, self.manifest.settings)
+                )
             self._costs = CostModel(space, self.manifest.limits)
             self._journal = journal.Writer(self.folder / journal.JOURNAL)
             self._reset([])
@@ -201,7 +197,14 @@ class Study(Results):
         cost, finished = values.number("cost", cost, 0), time.time() if finished is None else finished
         finished = values.number("finished", finished)
         ended = replace(running, state=state, metrics=found, error=error, cost=cost, finished=finished)
-        return self._record(replace(ended, lost=lost and state is State.FAILED))
+        ended = self._record(replace(ended, lost=lost and state is State.FAILED))
+        self.write_winner()
+        return ended
+
+    def write_winner(self) -> None:
+        """Keep a refinement's best network so far in its folder."""
+        if self.manifest.refines and (ranking := self.ranking()):
+            self.architecture(ranking[0].id).save(self.folder / ARCHITECTURE)
 
 
 def load_study(folder: str | os.PathLike[str]) -> Study:

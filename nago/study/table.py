@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class Row(Mapping[str, Any]):
         return len(self._columns)
 
 
-def _read(path: Path) -> tuple[dict[str, int], np.ndarray]:
+def read_table(path: Path) -> tuple[dict[str, int], np.ndarray]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
@@ -59,6 +60,17 @@ def _read(path: Path) -> tuple[dict[str, int], np.ndarray]:
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise ConfigError(f"{path} has two columns named {show(twice[0])}. Rename one.")
     return {name: index for index, name in enumerate(header) if name}, rows
+
+
+@contextmanager
+def naming_columns(path: Path, columns: Iterable[str]) -> Iterator[None]:
+    """Explain the errors of a user's functions on the first row."""
+    try:
+        yield
+    except KeyError as error:
+        raise unknown(f"column of {path}", error.args[0], columns, "Check the metrics and the budgets.") from error
+    except TypeError as error:
+        raise ConfigError(f"The first row of {path} gives no result ({error}). Check its cells.") from error
 
 
 class Table:
@@ -82,7 +94,7 @@ class Table:
         where: Callable[[Row], object] | None = None,
     ) -> None:
         self.path, self._metrics, self._known = values.path("path", path), metrics, known
-        columns, cells = _read(self.path)
+        columns, cells = read_table(self.path)
 
         def column(name: str) -> str:
             return values.choice(f"column of {self.path}", name, columns)
@@ -141,12 +153,8 @@ class Table:
     def check(self, budgets: Sequence[int]) -> None:
         """Refuse, before a search starts, a budget or a column that the table lacks."""
         cells, [row, *_] = next(iter(self._rows.items()))
-        try:
+        with naming_columns(self.path, row):
             self._costs(self._config(cells))
             for budget in budgets:
                 found = (key for key, rows in self._rows.items() if self._at(rows, budget))
                 self(self._config(next(found, cells)), budget, 0)
-        except KeyError as error:
-            raise unknown(f"column of {self.path}", error.args[0], row, "Check the metrics and the budgets.") from error
-        except TypeError as error:
-            raise ConfigError(f"The first row of {self.path} gives no result ({error}). Check its cells.") from error

@@ -14,7 +14,7 @@ from nago.engines.base import Job, Outcome, failure
 from nago.study.jobs import SearchData, TrialJob
 from nago.study.metrics import UnusableResult, plain_metrics
 from nago.study.results import Results
-from nago.train.run import ARCHITECTURE, Run
+from nago.train.run import Run
 from nago.trial import Config, Trial
 
 Function = Callable[[Config, int, int], object]
@@ -81,12 +81,7 @@ class TrainingTask:
     on_step: Callable[[Trial, int, int], object] | None
 
     def job(self, trial: Trial) -> Job:
-        run, manifest = Run(self.study.trial_folder(trial.id).resolve()), self.study.manifest
-        assert manifest.blueprint is not None
-        if (run.folder / ARCHITECTURE).exists():
-            arch = run.architecture()
-        else:
-            arch = manifest.blueprint.generator(trial.config).sample(trial.seed, **manifest.settings["shape"])
+        run, arch = Run(self.study.trial_folder(trial.id).resolve()), self.study.architecture(trial.id)
         # The warm-up is set for the full budget, and takes the same share of a shorter one.
         warmup = self.settings["warmup_epochs"] * trial.budget / self.study.budgets[-1]
         settings = dict(self.settings) | {"epochs": trial.budget, "warmup_epochs": warmup, "seed": trial.seed}

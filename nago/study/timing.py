@@ -13,11 +13,11 @@ from nago.architecture import Architecture
 from nago.data import Dataset, Split
 from nago.errors import ConfigError
 from nago.models import native
-from nago.search_spaces.space import SearchSpace
 from nago.study.manifest import Manifest
 from nago.train.device import device_name, pick_device
 from nago.train.fitting import fit
 from nago.train.settings import Execution
+from nago.trial import Trial
 
 NETWORKS, STEPS, PATIENCE = 5, 3, 5.0
 """No further network is timed once PATIENCE seconds have passed."""
@@ -41,12 +41,7 @@ def _image_seconds(arch: Architecture, batch_size: int, execution: Execution) ->
 
 def estimate_hours(manifest: Manifest, execution: Execution, epochs: int | None) -> dict[str, Any]:
     """The mean `epoch_seconds` of random points of the space on this machine, and the `device_hours` of `epochs`."""
-    assert manifest.blueprint is not None
-    settings, space, device = (
-        manifest.settings,
-        SearchSpace.of_generators(manifest.blueprint),
-        pick_device(execution.device),
-    )
+    settings, space, device = manifest.settings, manifest.search_space(), pick_device(execution.device)
     on_cpu, batch_size = device.type == "cpu", settings["batch_size"]
     if on_cpu:  # Its speed for each image hardly depends on the batch.
         batch_size = max(2, min(batch_size, _CPU_PIXELS // settings["shape"]["image_size"] ** 2))
@@ -57,7 +52,7 @@ def estimate_hours(manifest: Manifest, execution: Execution, epochs: int | None)
     seconds, started, rng = [], time.monotonic(), seeds.stream(settings["seed"], "estimate")
     for index in range(10 * NETWORKS):
         try:
-            arch = space.generator(space.sample(rng)).sample(index, **settings["shape"])
+            arch = manifest.architecture(Trial(space.sample(rng), 1, id=index, seed=index))
         except ConfigError:  # The search would turn it away.
             continue
         seconds.append(_image_seconds(arch, batch_size, execution) * settings["train_size"])

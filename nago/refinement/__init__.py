@@ -1,0 +1,1 @@
+"""Search among single networks: arch2vec, Delta-NAS, edits and zero-cost proxies."""

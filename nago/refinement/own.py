@@ -1,0 +1,151 @@
+"""Our own networks as a space: the samples of a generator, or the variants of one architecture."""
+
+import functools
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import ConfigSpace as CS
+import numpy as np
+
+from nago import seeds
+from nago.architecture import Architecture
+from nago.architecture.nodes import JUNCTION, MAX_STAGES, MEAN, MERGES
+from nago.generators import Generator
+from nago.refinement.edits import KINDS, OPS, Draft, Edit, apply_edits, op_name, parameter_limit
+from nago.refinement.space import Graph, NetworkSpace
+from nago.trial import Config, config_key
+
+if TYPE_CHECKING:
+    from torch import nn
+
+NEIGHBOURS = 48
+"""Edits drawn for each network. One of 1,000 operations has about 20,000."""
+MOST_EDITS = 32
+PROXY_SIZE = 64
+_OPS, _MERGES = ("stem", JUNCTION, *OPS, "sep_conv1x1"), ("none", *MERGES, MEAN)
+_SAMPLE_WEIGHT = 4  # In the encoding, two samples lie as far apart as 16 changed operations.
+
+
+class OwnNetworks(NetworkSpace):
+    """A config is `{"sample": 3, "edits": ["op 7 conv5x5"]}`. Its edits are the net change, in a fixed order.
+
+    `record` has the `pool`'s size, a `seed` and `max_params`. With a `generator` and a `shape`, the pool is its
+    samples. With an `architecture`, which is sample 0, the pool is that and variants with a few random edits.
+    """
+
+    fields = {"op": _OPS, "merge": _MERGES, "stage": tuple(map(str, range(MAX_STAGES)))}  # noqa: RUF012
+
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        self.record, self._seed = dict(record), record["seed"]
+        self._given = Architecture.from_dict(record["architecture"]) if "architecture" in record else None
+        samples = 1 if self._given else record["pool"]
+        key = CS.Integer("sample", (0, samples - 1)) if samples > 1 else CS.Constant("sample", 0)
+        space = CS.ConfigurationSpace()
+        space.add(key)
+        super().__init__(space, record["pool"])
+        self._base, self._variant = functools.lru_cache(256)(self._draw), functools.cache(self._vary)
+
+    @property
+    def shape(self) -> dict[str, int]:
+        if not self._given:
+            return dict(self.record["shape"])
+        return {key: getattr(self._given, key) for key in ("image_size", "channels", "classes")}
+
+    @property
+    def starts(self) -> list[Config]:
+        """The given architecture is trained first, so that the result can be compared with it."""
+        return [self.member(0)] if self._given else []
+
+    def _draw(self, sample: int) -> Architecture:
+        if self._given:
+            return self._given
+        return Generator.from_dict(self.record["generator"]).sample(seeds.derive(self._seed, sample), **self.shape)
+
+    def _draft(self, config: Config) -> Draft:
+        return Draft(self._base(config["sample"]), map(Edit.of, config["edits"]))
+
+    def architecture(self, config: Config) -> Architecture:
+        base = self._base(config["sample"])
+        if not config["edits"] and base.params <= parameter_limit(base, self.record["max_params"]):
+            return base
+        return apply_edits(base, config["edits"], self.record["max_params"])
+
+    def _config(self, sample: int, draft: Draft, touched: Iterable[int]) -> Config:
+        """What sets the `touched` nodes of `draft` apart from those of the sample."""
+        edits, nodes = [], self._base(sample).nodes
+        for id in set(touched):
+            old, new = nodes[draft.positions[id] - 1], draft.nodes[id]
+            edits += [Edit("add", id, source) for source in new.inputs if source not in old.inputs]
+            edits += [Edit("remove", id, source) for source in old.inputs if source not in new.inputs]
+            edits += [Edit("op", id, op_name(new))] if op_name(new) != op_name(old) else []
+            edits += [Edit("merge", id, new.merge)] if new.merge != old.merge and len(new.inputs) > 1 else []
+        edits.sort(key=lambda edit: (KINDS.index(edit.kind), edit))
+        return {"sample": sample, "edits": list(map(str, edits))}
+
+    @staticmethod
+    def _random_edit(draft: Draft, rng: np.random.Generator) -> Edit | None:
+        """Each kind is tried equally often, at any node."""
+        ids = list(draft.nodes)
+        for _ in range(100):
+            if options := draft.edits_at(ids[rng.integers(len(ids))], KINDS[rng.integers(len(KINDS))]):
+                return options[int(rng.integers(len(options)))]
+        return None
+
+    def _vary(self, index: int) -> Config:
+        draft, touched, rng = Draft(self._base(0)), [], seeds.stream(self._seed, "variant", index)
+        most = min(max(4, len(draft.nodes) // 4), MOST_EDITS)
+        for _ in range(rng.integers(1, most + 1) if index else 0):
+            if edit := self._random_edit(draft, rng):
+                draft.apply(edit)
+                touched.append(edit.node)
+        return self._config(0, draft, touched)
+
+    def member(self, index: int) -> Config:
+        return self._variant(index) if self._given else {"sample": index, "edits": []}
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        return {config_key(self.member(index)): index for index in reversed(range(self.size))}
+
+    @functools.cached_property
+    def distinct(self) -> np.ndarray:
+        return np.isin(np.arange(self.size), list(self._indices.values()))
+
+    def identity(self, config: Config) -> Hashable:
+        return self._indices.get(key := config_key(config), key)
+
+    def graph(self, config: Config) -> Graph:
+        draft = self._draft(config)
+        nodes, at = draft.nodes.values(), draft.positions
+        labels = [
+            (_OPS.index(op_name(node)), _MERGES.index(node.merge) if len(node.inputs) > 1 else 0, node.stage)
+            for node in nodes
+        ]
+        edges = [(at[source], at[node.id]) for node in nodes for source in node.inputs]
+        return Graph(np.array([(0, 0, 0), *labels]), np.array(edges))
+
+    def encoding(self, config: Config) -> Mapping[str, int]:
+        """Relative to the sample, so that its length follows the edits and not the network."""
+        sample, nodes = config["sample"], {node.id: node for node in self._base(config["sample"]).nodes}
+        entries = {f"{sample}": _SAMPLE_WEIGHT}
+        for edit in map(Edit.of, config["edits"]):
+            place = f"{sample} {edit.node}"
+            entries[f"{place} {edit.value}"] = -1 if edit.kind == "remove" else 1
+            if edit.kind in ("op", "merge"):
+                entries[f"{place} {op_name(nodes[edit.node]) if edit.kind == 'op' else nodes[edit.node].merge}"] = -1
+        return entries
+
+    def neighbours(self, config: Config) -> list[Config]:
+        draft, rng = self._draft(config), seeds.stream(self._seed, config_key(config))
+        touched, found = [Edit.of(edit).node for edit in config["edits"]], []
+        for edit in sorted(set(filter(None, (self._random_edit(draft, rng) for _ in range(NEIGHBOURS))))):
+            with draft.trying(edit):
+                found.append(self._config(config["sample"], draft, [*touched, edit.node]))
+        return found
+
+    def model(self, config: Config) -> tuple["nn.Module", tuple[int, int, int]]:
+        from nago.models import create_model
+
+        arch = self.architecture(config)
+        side = min(arch.image_size, PROXY_SIZE)
+        return create_model(arch, tuned=False), (arch.channels, side, side)
