@@ -47,3 +47,12 @@ def test_a_later_version_is_refused_by_name(expected, file):
     Path(file).write_text(Path(file).read_text().replace('"version": 1', '"version": 99', 1))
     with pytest.raises(nago.ConfigError, match=rf"{file}.* version 99"):
         nago.Architecture.load("architecture.json"), nago.load_model("run"), nago.load_study("study")
+
+
+@pytest.mark.parametrize("name", ["delta-nas", "arch2vec-bo"])
+def test_a_stored_refinement_opens_whole_and_goes_on(expected, name):
+    stored = nago.load_study(name)
+    assert [trial.config for trial in stored.trials] == expected[name]
+    assert stored.best_architecture() == nago.Architecture.load(f"{name}/architecture.json")
+    resumed = nago.resume(name, trials=6, compile=False).trials
+    assert (resumed[:5], resumed[5].state, resumed[5].source) == (stored.trials, "done", "model")

@@ -41,7 +41,7 @@ def run_search(settings: dict[str, Any], dry_run: bool, estimate: bool) -> Repor
         again = console.call(
             *(word for word in sys.argv[1:] if word not in ("--dry-run", "--estimate", "--no-estimate"))
         )
-        return Report(plan, [console.table(rows), *(["", console.table(ranges)] if ranges else [])], again)
+        return Report(plan, [console.table(rows), "", console.table(ranges) if ranges else ""], again)
     with console.bars() as bars:
         display = _Display(bars)
         study = nago.search(**settings, on_trial=display.on_trial, on_step=display.on_step)

@@ -102,7 +102,7 @@ class Encoder(nn.Module):
                 about = files.unstamp(
                     json.loads((opened.metadata() or {}).get("about", "{}")), "encoder", VERSION, file
                 )
-                encoder = cls(about["fields"])
+                encoder = cls(about["fields"], values.integer("Its width", state["heads.weight"].shape[1], 1, 1_024))
                 encoder.load_state_dict(state)
                 encoder.metrics = about["metrics"]
         except (safetensors.SafetensorError, RuntimeError) as error:

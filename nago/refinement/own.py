@@ -70,7 +70,7 @@ class OwnNetworks(NetworkSpace):
             return base
         return apply_edits(base, config["edits"], self.record["max_params"])
 
-    def _config(self, sample: int, draft: Draft, touched: Iterable[int]) -> Config:
+    def _net_change(self, sample: int, draft: Draft, touched: Iterable[int]) -> Config:
         """What sets the `touched` nodes of `draft` apart from those of the sample."""
         edits, nodes = [], self._base(sample).nodes
         for id in set(touched):
@@ -98,7 +98,7 @@ class OwnNetworks(NetworkSpace):
             if edit := self._random_edit(draft, rng):
                 draft.apply(edit)
                 touched.append(edit.node)
-        return self._config(0, draft, touched)
+        return self._net_change(0, draft, touched)
 
     def member(self, index: int) -> Config:
         return self._variant(index) if self._given else {"sample": index, "edits": []}
@@ -140,7 +140,7 @@ class OwnNetworks(NetworkSpace):
         touched, found = [Edit.of(edit).node for edit in config["edits"]], []
         for edit in sorted(set(filter(None, (self._random_edit(draft, rng) for _ in range(NEIGHBOURS))))):
             with draft.trying(edit):
-                found.append(self._config(config["sample"], draft, [*touched, edit.node]))
+                found.append(self._net_change(config["sample"], draft, [*touched, edit.node]))
         return found
 
     def model(self, config: Config) -> tuple["nn.Module", tuple[int, int, int]]:

@@ -42,7 +42,7 @@ def _descend(model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: flo
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = rate * min(1, 2 - 2 * step / steps)
         optimizer.zero_grad()
-        loss().backward()  # type: ignore[no-untyped-call]
+        loss().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 5, foreach=True)
         optimizer.step()
     model.eval().requires_grad_(False)
@@ -70,7 +70,7 @@ def _loss(encoder: Encoder, graphs: Sequence[Graph], kl_weight: float, rng: np.r
     first, second = (z.index_select(0, ends) for ends in torch.from_numpy(pairs.T.copy()))
     edges = F.binary_cross_entropy_with_logits(encoder.edge_logits(first, second), exists)
     kl = (mean.square() + (2 * log_deviation).exp() - 1 - 2 * log_deviation).sum(1).mean() / 2
-    return sum(labels, edges + kl_weight * kl)  # type: ignore[no-any-return]
+    return sum(labels, edges + kl_weight * kl)
 
 
 def reconstruction(encoder: Encoder, graphs: Sequence[Graph]) -> dict[str, float]:

@@ -85,7 +85,8 @@ def zen_score(
     for _ in range(values.integer("repeats", repeats, 1)):
         for module in model.modules():
             if isinstance(module, _WEIGHTED + _BATCH_NORMS) and module.weight is not None:
-                module.weight.copy_(_noise(model, module.weight.shape, rng) if isinstance(module, _WEIGHTED) else 1)
+                drawn = isinstance(module, _WEIGHTED)
+                module.weight.copy_(_noise(model, module.weight.shape, rng) if drawn else torch.ones(()))
                 if module.bias is not None:
                     module.bias.zero_()
         x = _noise(model, size, rng)

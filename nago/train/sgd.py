@@ -30,7 +30,9 @@ class Sgd:
     @torch.no_grad()
     def step(self) -> None:
         sgd(
-            *(self.params, [param.grad for param in self.params], list(self.momentum.values())),
+            self.params,
+            [param.grad for param in self.params],
+            list(self.momentum.values()),
             fused=self._fused or None,
             grad_scale=getattr(self, "grad_scale", None),
             found_inf=getattr(self, "found_inf", None),

@@ -12,6 +12,7 @@ from botorch.optim.fit import fit_gpytorch_mll_scipy
 from torch import Tensor
 
 _FIT_STEPS = 40
+_EFFECTS = 1.5
 
 
 class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
@@ -20,14 +21,19 @@ class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
     A row holds a config's features and then the index of its budget. `keys` gives the key of each feature. Each
     budget has its own scale and offset. All settings are logarithms with normal priors; the lengths' prior grows
     with the number of keys (Hvarfner, Hellsten and Nardi, 2024).
+
+    Each unordered choice also has an effect of its own, whose variance is not fitted. So a choice that was never tried
+    stays in doubt, even where the others of its key have made no difference.
     """
 
     def __init__(self, keys: np.ndarray, budgets: Sequence[int]) -> None:
         super().__init__()
         count, logs = int(keys.max(initial=0)) + 1, torch.tensor(budgets, dtype=torch.float64).log()
         self._keys, self._gaps = torch.as_tensor(keys), (logs[:, None] - logs).abs() / (logs[-1] - logs[0] + 1e-9)
+        is_choice = np.bincount(keys)[keys] > 1  # A choice's feature is the root of 1/8.
+        self._effects = torch.as_tensor(is_choice * 8 * _EFFECTS / count)
         priors = {
-            "lengths": (count, math.log(0.6 * math.sqrt(count)), 0.75),
+            "lengths": (count, math.log(0.6 * math.sqrt(count)), 0.5),
             "scale": (1, 0.2, 0.5),
             "budget_scales": (len(budgets), 0.0, 0.3),
             "fading": (1, -1.5, 1.0),
@@ -46,7 +52,9 @@ class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
             squares = torch.addmm(a.square().sum(1)[:, None] + b.square().sum(1), a, b.T, alpha=-2)
             shared, same = between[first][:, second], first[:, None] == second
         distances = squares.clamp_min(1e-18).sqrt()
-        result: Tensor = shared * (1 + distances + squares / 3) * (-distances).exp() + same
+        u, v = x1[:, :-1] * self._effects, x2[:, :-1]
+        effects = (u * v).sum(1) if diag else u @ v.T
+        result: Tensor = shared * (1 + distances + squares / 3) * (-distances).exp() + same + effects
         return result
 
 
