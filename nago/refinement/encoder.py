@@ -44,7 +44,8 @@ class Encoder(nn.Module):
             )
             for inputs in [sum(self._counts), *[width] * (LAYERS - 1)]
         )
-        self.own_weights, self.edge_bias = nn.Parameter(torch.ones(LAYERS)), nn.Parameter(torch.zeros(()))
+        # At a weight of 1, two joined nodes with the same other neighbours would get one sum, whatever their labels.
+        self.own_weights, self.edge_bias = nn.Parameter(torch.full([LAYERS], 3.0)), nn.Parameter(torch.zeros(()))
         self.heads, self.labels = nn.Linear(width, 2 * LATENT), nn.Linear(LATENT, sum(self._counts))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,10 @@ from nago.errors import ConfigError
 from nago.refinement.encoder import LATENT, Encoder, mean_by_graph
 from nago.refinement.space import Batch, Graph, NetworkSpace
 
-EPOCHS, FEWEST_STEPS, MOST_STEPS = 10, 300, 20_000
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 10, 300, 50_000
 BATCH_GRAPHS, BATCH_NODES = 32, 1_024
+_RATE, _EDGE_WEIGHT = 3e-3, 8
+"""Edges are far harder to learn than labels."""
 _ALL_PAIRS = 16
 """Up to this many nodes, the loss sees every pair. Above, it sees the edges and some random pairs for each node."""
 _MOST_HELD_OUT = 10_000
@@ -70,7 +72,7 @@ def _loss(encoder: Encoder, graphs: Sequence[Graph], kl_weight: float, rng: np.r
     first, second = (z.index_select(0, ends) for ends in torch.from_numpy(pairs.T.copy()))
     edges = F.binary_cross_entropy_with_logits(encoder.edge_logits(first, second), exists)
     kl = (mean.square() + (2 * log_deviation).exp() - 1 - 2 * log_deviation).sum(1).mean() / 2
-    return sum(labels, edges + kl_weight * kl)
+    return sum(labels, _EDGE_WEIGHT * edges + kl_weight * kl)
 
 
 def reconstruction(encoder: Encoder, graphs: Sequence[Graph]) -> dict[str, float]:
@@ -93,7 +95,7 @@ def pretrain_encoder(
 ) -> Encoder:
     """An encoder for the pool of `space`, such as a `NasBench201`'s. It sees no result, and comes back frozen.
 
-    Nine tenths of the pool train it, by default for ten epochs within 300 to 20,000 steps. Its `metrics` give the
+    Nine tenths of the pool train it, by default for ten epochs within 300 to 50,000 steps. Its `metrics` give the
     `reconstruction` of the others. With a `kl_weight` of 0 it is a plain autoencoder, without noise.
     """
     if not isinstance(space, NetworkSpace):
@@ -113,7 +115,7 @@ def pretrain_encoder(
         def loss() -> Tensor:
             return _loss(encoder, list(map(graph, itertools.islice(indices, count))), kl_weight, rng)
 
-        _descend(encoder, loss, steps, 1e-3)
+        _descend(encoder, loss, steps, _RATE)
         found = reconstruction(encoder, list(map(graph, held[:_MOST_HELD_OUT])))
     encoder.metrics = {"steps": steps, "kl_weight": kl_weight, "seed": seed, "reconstruction": found}
     return encoder
