@@ -28,10 +28,12 @@ from .refinement.encoder import Encoder
 from .refinement.predictor import ContextPredictor, DifferencePredictor
 from .refinement.pretraining import pretrain_encoder
 from .refinement.proxies import naswot, synflow, zen_score
+from .reporting.writing import Report, report
 from .search_spaces.space import SearchSpace
 from .study import Study, create_study, load_study, plan_search, resume, search
 from .study.candidates import generator_costs
 from .study.finals import fit_many
+from .study.hpbandster_logs import import_hpbandster
 from .study.nasbench import NasBench101, NasBench201
 from .study.refining import refine
 from .study.table import Table
@@ -73,6 +75,7 @@ __all__ = [
     "PluginError",
     "Proposal",
     "Recipe",
+    "Report",
     "Result",
     "Score",
     "SearchError",
@@ -98,6 +101,7 @@ __all__ = [
     "fit",
     "fit_many",
     "generator_costs",
+    "import_hpbandster",
     "label_pairs",
     "list_edits",
     "load_dataset",
@@ -111,6 +115,7 @@ __all__ = [
     "pretrain_encoder",
     "refine",
     "register_graph_model",
+    "report",
     "resume",
     "search",
     "stage_costs",

@@ -154,6 +154,17 @@ def keywords(kind: str, given: Mapping[str, Any], names: Iterable[str]) -> dict[
     return result
 
 
+def text(value: object) -> str:
+    """A value for people to read, with four digits."""
+    if isinstance(value, Mapping):
+        return " ".join(f"{key}={text(entry)}" for key, entry in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(text, value))
+    if type(value) is int or (isinstance(value, float) and abs(value) >= 1000):
+        return f"{value:,.0f}"
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def settle(frozen: object, **fields: object) -> None:
     """Store checked values on a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():

@@ -17,6 +17,7 @@ NEEDS = {
     "gpu": (torch.cuda.is_available, "no CUDA device"),
     "cifar": (lambda: os.path.isdir(os.environ.get("NAGO_CIFAR10", "")), "NAGO_CIFAR10 names no folder"),
     "slurm": (lambda: shutil.which("sinfo") and os.environ.get("SLURM_CONF"), "SLURM_CONF names no cluster"),
+    "chromium": (lambda: shutil.which("chromium"), "no chromium on the PATH"),
     "compiler": (lambda: shutil.which("c++") and sys.platform == "linux", "no c++ on Linux"),
 }
 

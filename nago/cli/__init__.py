@@ -5,7 +5,19 @@ from typing import Annotated
 import typer
 
 import nago
-from nago.cli import data, flags, inspecting, listing, refining, sampling, searching, training, using, watching
+from nago.cli import (
+    data,
+    flags,
+    inspecting,
+    listing,
+    refining,
+    reporting,
+    sampling,
+    searching,
+    training,
+    using,
+    watching,
+)
 from nago.cli.command import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -32,6 +44,7 @@ app.command("search")(
 )
 app.command("refine")(command(refining.refine, flags.DATA, flags.REFINE, flags.RECIPE, flags.EXECUTION, flags.ENGINE))
 app.command("status")(command(watching.status))
+app.command("report")(command(reporting.report))
 app.command("cancel")(command(watching.cancel))
 app.command("sample")(command(sampling.sample, flags.SHAPE, flags.GENERATOR))
 app.command("train")(command(training.train, flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION, flags.ENGINE))
@@ -43,6 +56,7 @@ app.command("draw")(command(inspecting.draw))
 app.command("bench")(command(training.bench, flags.BENCH))
 app.command("list")(command(listing.listing))
 app.command("check-plugin")(command(listing.check_plugin))
+app.command("import-hpbandster")(command(reporting.import_hpbandster))
 _data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at a data set.")
 _data.command("check")(command(data.check, flags.CHECK))
 app.add_typer(_data, name="data")

@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column, Table
 
-from nago import ranks
+from nago import ranks, values
 
 _LOG_WIDTH = 200
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=ranks.rank() > 0)
@@ -48,16 +48,6 @@ def bars() -> Progress:
     )
 
 
-def text(value: object) -> str:
-    if isinstance(value, Mapping):
-        return " ".join(f"{key}={text(entry)}" for key, entry in value.items())
-    if isinstance(value, list | tuple):
-        return ", ".join(map(text, value))
-    if type(value) is int or (isinstance(value, float) and abs(value) >= 1000):
-        return f"{value:,.0f}"
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
 def duration(seconds: float | None) -> str:
     return "unknown" if seconds is None else str(datetime.timedelta(seconds=round(min(seconds, 1e12))))
 
@@ -70,7 +60,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
     ]
     result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:
-        result.add_row(*(text(row.get(name)) for name in rows[0]))
+        result.add_row(*(values.text(row.get(name)) for name in rows[0]))
     return result
 
 

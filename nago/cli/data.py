@@ -6,6 +6,7 @@ import typer
 from rich.console import RenderableType
 
 import nago
+from nago import values
 from nago.cli import console
 from nago.cli.command import Report
 
@@ -27,7 +28,7 @@ def check(dataset: Annotated[str, typer.Argument(help="A data set's name, or a f
         console.table([*rows, {"class": "all"} | found["images"]]),
         "",
         f"{found['dataset']}: {len(rows):,} classes, split: {found['split']}. It trains at {found['image_size']} px.",
-        f"Skipped files: {console.text(found['skipped']) or 'none'}. Broken files: {len(found['broken']) or 'none'}.",
+        f"Skipped files: {values.text(found['skipped']) or 'none'}. Broken files: {len(found['broken']) or 'none'}.",
         *(f"  {path}: {reason}" for path, reason in found["broken"].items()),
     ]
     if found["other_images"]:

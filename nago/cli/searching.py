@@ -78,7 +78,7 @@ class _Display:
         started = time.monotonic()
         if (trial.state is State.DONE or not self._best) and started > self._due and (ranking := study.ranking()):
             self._due = started + 20 * (time.monotonic() - started)
-            self._best = f"best {console.text(ranking[0].metrics[objective])} (trial {ranking[0].id}), "
+            self._best = f"best {values.text(ranking[0].metrics[objective])} (trial {ranking[0].id}), "
         note = f"{self._best}time left {console.duration(left)}"
         total = None if left is None else study.elapsed + left
         self._bars.update(self._search, completed=study.elapsed, total=total, note=note)

@@ -51,7 +51,7 @@ def _figure(trial: Trial, name: str) -> str:
     if not (found := [metrics[name] for metrics in samples_of(trial)]):
         return str(trial.state)
     spread = f" ± {statistics.stdev(found):.2g} (n={len(found)})" if len(set(found)) > 1 else ""
-    return console.text(trial.metrics[name]) + spread
+    return values.text(trial.metrics[name]) + spread
 
 
 def result_of(study: "Study", trial: Trial) -> str:
@@ -72,7 +72,7 @@ def report(study: "Study", every: bool) -> Report:
     summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
     counts = ", ".join(f"{summary[state]} {state}" for state in ("done", "failed", "running"))
     shown: list[RenderableType] = [
-        f"{study.folder}: {summary['method']} with budgets {console.text(study.budgets)}. Trials: {counts}.",
+        f"{study.folder}: {summary['method']} with budgets {values.text(study.budgets)}. Trials: {counts}.",
         f"{study.epochs:,} epochs took {console.duration(study.elapsed)}; "
         f"time left {console.duration(summary['seconds_left'])}.",
     ]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from nago import files
@@ -39,6 +40,15 @@ def read(path: Path) -> list[Trial]:
     return _parse(path)[0]
 
 
+def _line(trial: Trial) -> bytes:
+    return json.dumps(files.stamp("trial", VERSION) | {"id": trial.id} | vars(trial), allow_nan=False).encode() + b"\n"
+
+
+def write(path: Path, events: Iterable[Trial]) -> None:
+    """A whole journal at once."""
+    files.write_bytes(path, b"".join(map(_line, events)))
+
+
 def has_trials(study: Path) -> bool:
     return any(event.state is not State.REJECTED for event in read(study / JOURNAL))
 
@@ -52,11 +62,11 @@ class Writer:
 
     def append(self, trial: Trial) -> None:
         """When this returns, the event is on the disk. It takes the place of a torn line."""
-        line = json.dumps(files.stamp("trial", VERSION) | {"id": trial.id} | vars(trial), allow_nan=False) + "\n"
+        line = _line(trial)
         with self._path.open("ab+") as file:
             file.truncate(self._length)
             file.seek(max(0, self._length - 1))
-            content = (b"" if file.read(1) in (b"", b"\n") else b"\n") + line.encode()
+            content = (b"" if file.read(1) in (b"", b"\n") else b"\n") + line
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from nago.study.manifest import Manifest
 from nago.study.repeats import merged
 from nago.train.run import ARCHITECTURE, Run, follow
 from nago.trial import State, Trial, config_key
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_SAMPLES = 100_000
 
@@ -109,20 +112,23 @@ class Results:
     def trial_folder(self, id: int) -> Path:
         return self.folder / "trials" / f"{id:04d}"
 
-    def _scores(self) -> list[list[Trial]]:
+    def counts(self, trial: Trial) -> bool:
+        """Whether it has a result, and keeps the limits as they now stand."""
+        return trial.state is State.DONE and not breach(trial.metrics, self.manifest.limits)
+
+    def scores(self) -> dict[int, list[Trial]]:
         """For each budget with a result, the largest first: its configs within the limits, each with its samples."""
         groups: dict[int, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
-        for trial in self._trials.values():
-            if trial.state is State.DONE and not breach(trial.metrics, self.manifest.limits):
-                groups[trial.budget][config_key(trial.config)].append(trial)
-        return [list(map(merged, groups[budget].values())) for budget in sorted(groups, reverse=True)]
+        for trial in filter(self.counts, self._trials.values()):
+            groups[trial.budget][config_key(trial.config)].append(trial)
+        return {budget: list(map(merged, groups[budget].values())) for budget in sorted(groups, reverse=True)}
 
     def ranking(self) -> list[Trial]:
         """One entry for each finished config and budget: larger budgets first, and then by the first objective.
 
         Several samples of a config make one `Score`. The largest budget's order allows for noise, as in `best`.
         """
-        longest, *shorter = self._scores() or [[]]
+        longest, *shorter = self.scores().values() or [[]]
         objective = self.objectives[0]
         # The configs of a refinement do not show which networks are alike, so its neighbours get no say by default.
         noisy = self.manifest.settings["task"] == "training" and not self.manifest.refines
@@ -142,7 +148,7 @@ class Results:
 
     def pareto_front(self) -> list[Trial]:
         """The configs that no other beats in all objectives, by their means at the largest budget with a result."""
-        longest, *_ = self._scores() or [[]]
+        longest, *_ = self.scores().values() or [[]]
         scores = sorted(longest, key=lambda t: ([t.metrics[name] for name in self.objectives], t.id))
         losses = np.array([[score.metrics[name] for name in self.objectives] for score in scores], float)
         return list(itertools.compress(scores, non_dominated(losses.reshape(-1, len(self.objectives)))))
@@ -243,6 +249,19 @@ class Results:
         if "max_hours" in stop:
             estimates.append(max(0, stop["max_hours"] * 3600 - self.elapsed))
         return min(estimates, default=None)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row for each trial, with a column for each field of `Trial`, each `config.KEY` and each `metrics.NAME`."""
+        import pandas as pd
+
+        own = ["id", "state", "budget", "source", "bracket", "parent", "repeat_of", "seed", "cost", "finished"]
+        own += ["predictions", "lost", "error"]
+        table = pd.DataFrame([vars(trial) | {"state": str(trial.state)} for trial in self.trials], columns=own)
+        nested = (
+            pd.DataFrame([getattr(trial, name) for trial in self.trials]).add_prefix(f"{name}.", axis=1)
+            for name in ("config", "metrics")
+        )
+        return pd.concat([table.astype(dict.fromkeys(("bracket", "parent", "repeat_of"), "Int64")), *nested], axis=1)
 
     def summary(self) -> dict[str, Any]:
         """What `nago status --json` prints."""

@@ -1,0 +1,40 @@
+"""nago report and nago import-hpbandster."""
+
+from typing import Annotated
+
+import typer
+
+import nago
+from nago.cli import console, watching
+from nago.cli.command import Report
+
+
+def report(
+    studies: Annotated[list[str], typer.Argument(help="The --output of one or several searches.")],
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Default: report.html in the study, or for several here.")
+    ] = None,
+    format: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Also write pdf, png, csv or hpbandster. May be repeated.")
+    ] = None,
+) -> Report:
+    """Write a page on what studies found, finished or not. It works offline."""
+    written = nago.report(studies, output, formats=format or ())
+    page, *others = written.files
+    line = f"Wrote {page}, and {len(others)} files in {page.with_suffix('')}." if others else f"Wrote {page}."
+    data = {"output": str(page), "files": list(map(str, written.files)), "notes": written.notes}
+    return Report(data, [f"{line} Open the page in a browser."], console.call("status", studies[0]))
+
+
+def import_hpbandster(
+    logs: Annotated[str, typer.Argument(help="The folder with configs.json and results.json.")],
+    output: Annotated[str, typer.Option(metavar="DIR", help="The study to make.")],
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Give a key of the configs our name. May be repeated.")
+    ] = None,
+    budget_scale: Annotated[str, typer.Option(metavar="X", help="Multiplies the budgets, to give epochs.")] = "1",
+) -> Report:
+    """Make a study of HpBandSter's logs, to view it and to start a search from it."""
+    study = nago.import_hpbandster(logs, output, rename=rename or (), budget_scale=budget_scale)
+    status = watching.report(study, every=False)
+    return Report(status.data, status.shown, console.call("report", output))

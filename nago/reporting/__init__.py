@@ -1,0 +1,1 @@
+"""What studies found, as a page, figures and tables."""

@@ -1,0 +1,96 @@
+"""The statistics of a report. Intervals hold 95%."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from nago.trial import Config
+
+_FOLDS, _TREES, _MOST_CONFIGS, _MOST_KEYS = 5, 40, 1_000, 20
+
+
+class Interval(NamedTuple):
+    estimate: float
+    low: float
+    high: float
+
+
+def rank_correlation(first: Sequence[float], second: Sequence[float]) -> Interval:
+    """Spearman's, with the interval of Bonett and Wright (2000). It needs four pairs, and neither side constant."""
+    rho = float(stats.spearmanr(first, second).statistic)
+    centre = math.atanh(min(1 - 1e-12, max(rho, 1e-12 - 1)))
+    half = stats.norm.ppf(0.975) * math.sqrt((1 + rho**2 / 2) / (len(first) - 3))
+    return Interval(rho, math.tanh(centre - half), math.tanh(centre + half))
+
+
+class Spread(NamedTuple):
+    """The standard deviations `within` and `between` groups, and the `share` of the variance that is between."""
+
+    within: float
+    between: float
+    share: Interval
+
+
+def spread(groups: Sequence[Sequence[float]]) -> Spread:
+    """A one-way analysis of variance with random effects. `share` is the intraclass correlation, cut off at 0.
+
+    It needs two groups, one of them with two values, and values that are not all equal.
+    """
+    sizes, means = np.array(list(map(len, groups))), np.array(list(map(np.mean, groups)))
+    freedom = len(groups) - 1, int(sizes.sum()) - len(groups)
+    between = float(sizes @ (means - sizes @ means / sizes.sum()) ** 2) / freedom[0]
+    within = float(sum(len(group) * np.var(group) for group in groups)) / freedom[1]
+    size = float(sizes.sum() - sizes @ sizes / sizes.sum()) / freedom[0]
+
+    def share(factor: float) -> float:
+        return max(0.0, float((between / factor - within) / (between / factor + (size - 1) * within)))
+
+    ends = map(share, stats.f.ppf([0.975, 0.025], *freedom))
+    return Spread(math.sqrt(within), math.sqrt(max(0, between - within) / size), Interval(share(1), *ends))
+
+
+def is_numeric(column: Sequence[Any]) -> bool:
+    return all(value is None or type(value) in (int, float) for value in column)
+
+
+def _codes(column: Sequence[Any]) -> np.ndarray:
+    """Trees see only the order. A key that a config lacks comes first."""
+    if is_numeric(column):
+        return np.unique([-math.inf if value is None else float(value) for value in column], return_inverse=True)[1]
+    return np.unique([json.dumps(value) for value in column], return_inverse=True)[1]
+
+
+def importance(configs: Sequence[Config], losses: Sequence[float]) -> tuple[float, dict[str, float]]:
+    """The R² of a random forest on the ranks of held-out results, and how much of it is lost when a key is shuffled.
+
+    The keys come most important first. They are those that vary, and at most the 20 that the forest uses most.
+    """
+    from sklearn.ensemble import RandomForestRegressor
+
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(len(configs))[:_MOST_CONFIGS]
+    columns = {key: _codes([configs[row].get(key) for row in rows]) for key in sorted(set().union(*configs))}
+    keys, y = [key for key, column in columns.items() if column.any()], stats.rankdata(np.array(losses)[rows])
+    if not keys or not np.ptp(y):
+        return 0.0, {}
+    x, fold = np.stack([columns[key] for key in keys], 1), np.arange(len(y)) % _FOLDS
+    forests = [
+        RandomForestRegressor(_TREES, min_samples_leaf=2, max_features=0.6, random_state=0).fit(x[held], y[held])
+        for held in (fold != part for part in range(_FOLDS))
+    ]
+    used = np.argsort(-sum(forest.feature_importances_ for forest in forests), kind="stable")[:_MOST_KEYS]
+    repeats = max(3, _MOST_CONFIGS // len(y))
+    tables = np.tile(x, (1 + len(used), repeats, 1, 1))
+    for table, column in zip(tables[1:], used, strict=True):
+        table[..., column] = rng.permuted(table[..., column], axis=1)
+    predicted = np.zeros(tables.shape[:-1])
+    for part, forest in enumerate(forests):
+        found = forest.predict(tables[:, :, fold == part].reshape(-1, len(keys)))
+        predicted[:, :, fold == part] = found.reshape(len(tables), repeats, -1)
+    whole, *shuffled = (1 - np.square(predicted - y).mean((1, 2)) / y.var()).tolist()
+    lost = {keys[column]: whole - left for column, left in zip(used, shuffled, strict=True)}
+    return whole, dict(sorted(lost.items(), key=lambda entry: -entry[1]))

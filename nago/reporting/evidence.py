@@ -1,0 +1,150 @@
+"""The sections on how far a search can be trusted, and on what it shows of its space."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.stats import rankdata
+
+from nago import values
+from nago.reporting import estimators
+from nago.reporting.parts import Plot, Section, Series
+from nago.reporting.subjects import Subject, by_objective
+from nago.trial import State, config_key, samples_of
+
+FEWEST_PAIRS, FEWEST_REPEATED, FEWEST_CONFIGS, FEWEST_RANDOM = 8, 4, 20, 10
+LOWEST_FIT = 0.1
+_KEYS_PLOTTED = 2
+
+
+def _too_few(subject: Subject, what: str, found: int, needed: int) -> str:
+    return f"Too few trials to tell. That takes {needed} {what}, and {subject.name} has {found}."
+
+
+def budgets(subjects: Sequence[Subject]) -> Section:
+    about = (
+        "Spearman's rank correlation between successive budgets, over the configs that have a result at both, with its "
+        "95% interval. A search promotes only good configs, which are alike, so the whole space's figure is usually "
+        "higher."
+    )
+    section = Section("budgets", "Do short budgets rank as long ones do?", about)
+    for subject in subjects:
+        if len(subject.study.budgets) == 1:
+            section.notes.append(f"{subject.name} has one budget.")
+        for short, long in itertools.pairwise(subject.study.budgets):
+            earlier = {config_key(score.config): score for score in subject.scores.get(short, [])}
+            both = [score for score in subject.scores.get(long, []) if config_key(score.config) in earlier]
+            x, y = subject.values([earlier[config_key(score.config)] for score in both]), subject.values(both)
+            what = f"configs with results at both {short} and {long} epochs"
+            if len(both) < FEWEST_PAIRS:
+                section.notes.append(_too_few(subject, what, len(both), FEWEST_PAIRS))
+            elif len(set(x)) == 1 or len(set(y)) == 1:
+                section.notes.append(f"{subject.name} has no ranks, since results at {short} or {long} epochs all tie.")
+            else:
+                row = {"study": subject.name, "short": short, "long": long, "configs": len(both)}
+                found = estimators.rank_correlation(x, y)
+                section.rows.append(row | dict(zip(("correlation", "95% from", "95% to"), found, strict=True)))
+                series = [subject.series(rankdata(x).tolist(), rankdata(y).tolist(), "points", both)]
+                section.plots.append(Plot(f"rank at budget {short}", f"rank at budget {long}", series, subject.name))
+    return section
+
+
+def spread(subjects: Sequence[Subject]) -> Section:
+    about = (
+        "Searching generators pays if samples of one differ less than generators do. Each column of dots is one config "
+        "with several samples. The share is that of the variance which lies between configs, with its 95% interval."
+    )
+    section = Section("spread", "Spread within and between generators", about)
+    for subject in subjects:
+        repeated = {b: [s for s in scores if len(samples_of(s)) > 1] for b, scores in subject.scores.items()}
+        budget, scores = max(repeated.items(), key=lambda entry: len(entry[1]), default=(0, []))
+        scores.sort(key=lambda score: score.metrics[subject.objective])
+        groups = [[sample[subject.objective] for sample in samples_of(score)] for score in scores]
+        if len(groups) < FEWEST_REPEATED:
+            what = "configs with several samples at one budget"
+            section.notes.append(f"{_too_few(subject, what, len(groups), FEWEST_REPEATED)} Search with --repeats 3.")
+        elif len(set(itertools.chain(*groups))) == 1:
+            section.notes.append(f"In {subject.name}, all samples have one result.")
+        else:
+            found = estimators.spread(groups)
+            row = {"study": subject.name, "budget": budget, "configs": len(groups), "samples": sum(map(len, groups))}
+            row |= {"sd within": found.within, "sd between": found.between}
+            section.rows.append(row | dict(zip(("share between", "95% from", "95% to"), found.share, strict=True)))
+            x, y = zip(*((place, one) for place, group in enumerate(groups, 1) for one in group), strict=True)
+            series = [
+                Series("samples", x, y, "cloud", subject.colour),
+                Series("mean", range(1, len(groups) + 1), subject.values(scores), "line", subject.colour),
+            ]
+            section.plots.append(Plot("configs, best first", subject.objective, series, subject.name))
+    return section
+
+
+def settings(subjects: Sequence[Subject]) -> Section:
+    about = (
+        "A random forest learns the ranks of the results at the budget with the most configs. The fit is its R² on "
+        "results that it has not seen, and a setting's importance is the R² that is lost when that setting is shuffled."
+    )
+    section = Section("settings", "Which settings matter", about)
+    for subject in subjects:
+        budget, scores = max(subject.scores.items(), key=lambda entry: len(entry[1]), default=(0, []))
+        if subject.study.manifest.refines:
+            section.notes.append(f"{subject.name} searched single networks, which have no settings.")
+            continue
+        if len(scores) < FEWEST_CONFIGS:
+            what = "configs with a result at one budget"
+            section.notes.append(_too_few(subject, what, len(scores), FEWEST_CONFIGS))
+            continue
+        fit, lost = estimators.importance([score.config for score in scores], subject.values(scores))
+        if fit < LOWEST_FIT:
+            section.notes.append(
+                f"Too few trials to tell, or too much noise: in {subject.name}, the settings of {len(scores)} configs "
+                f"do not predict their results (the fit is {fit:.2f})."
+            )
+            continue
+        row = {"study": subject.name, "budget": budget, "configs": len(scores), "fit": fit}
+        section.rows += [row | {"setting": key, "importance": share} for key, share in lost.items()]
+        bars = [subject.series(list(lost.values()), list(lost), "bars")]
+        section.plots.append(Plot("importance", "", bars, subject.name))
+        for key in list(lost)[:_KEYS_PLOTTED]:
+            having = [score for score in scores if score.config.get(key) is not None]
+            x, y = [score.config[key] for score in having], subject.values(having)
+            series = [subject.series(x if estimators.is_numeric(x) else list(map(values.text, x)), y, "cloud", having)]
+            section.plots.append(Plot(key, subject.objective, series, subject.name, zoomed=True))
+    return section
+
+
+def distribution(subjects: Sequence[Subject]) -> Section:
+    about = (
+        "The share of random configs that reach a result (Radosavovic et al., 2019). Only configs drawn by chance "
+        "count, at the budget with the most of them, and a failed one reaches nothing. Higher and further left is "
+        "better."
+    )
+    section = Section("distribution", "Error distribution of the design space", about)
+    section.notes += [f"{one.name} has no finished trial yet." for one in subjects if not one.scores]
+    for objective, group in by_objective(subjects).items():
+        series = []
+        for subject in group:
+            drawn = [
+                trial
+                for trial in subject.study.trials
+                if trial.source == "random"
+                and trial.repeat_of is None
+                and trial.finished is not None
+                and not trial.lost
+            ]
+            budget = max(subject.study.budgets[::-1], key=[trial.budget for trial in drawn].count)
+            drawn = [trial for trial in drawn if trial.budget == budget]
+            found = sorted(subject.values([trial for trial in drawn if trial.state is State.DONE]))
+            if len(found) < FEWEST_RANDOM:
+                what = "random configs with a result at one budget"
+                section.notes.append(_too_few(subject, what, len(found), FEWEST_RANDOM))
+                continue
+            shares = (np.arange(len(found) + 1) / len(drawn)).tolist()
+            series.append(
+                Series(f"{subject.name}, budget {budget}", [found[0], *found], shares, "steps", subject.colour)
+            )
+            row = {"study": subject.name, "budget": budget, "configs": len(drawn), "failed": len(drawn) - len(found)}
+            quantiles = np.quantile(found, [0, 0.25, 0.5, 0.75]).tolist()
+            section.rows.append(row | dict(zip(("lowest", "25%", "median", "75%"), quantiles, strict=True)))
+        section.plots += [Plot(objective, "share of configs at or below", series)] if series else []
+    return section

@@ -1,0 +1,80 @@
+"""A study as a report speaks of it."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nago import values
+from nago.reporting.parts import Series
+from nago.study.results import Results
+from nago.trial import Trial, samples_of
+
+
+@dataclass(frozen=True)
+class Subject:
+    study: Results
+    name: str
+    colour: int
+
+    @property
+    def objective(self) -> str:
+        return self.study.objectives[0]
+
+    @cached_property
+    def scores(self) -> dict[int, list[Trial]]:
+        return self.study.scores()
+
+    @cached_property
+    def ranking(self) -> list[Trial]:
+        return self.study.ranking()
+
+    def values(self, trials: Sequence[Trial], metric: str | None = None) -> list[float]:
+        return [trial.metrics[metric or self.objective] for trial in trials]
+
+    def series(self, x: Sequence[Any], y: Sequence[Any], style: Any, trials: Sequence[Trial] = ()) -> Series:
+        notes = [f"trial {trial.id}, budget {trial.budget}" for trial in trials]
+        return Series(self.name, x, y, style, self.colour, notes)
+
+    def row(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
+        """A result with its spread, its config, and the command that gives its networks."""
+        found = [sample[self.objective] for sample in samples_of(score)]
+        row = {"study": self.name, "trial": score.id, "budget": score.budget, "samples": len(found)}
+        row |= {name: score.metrics[name] for name in metrics}
+        row["sd of the samples"] = float(np.std(found, ddof=1)) if len(found) > 1 else None
+        manifest, folder = self.study.manifest, self.study.folder
+        row["generator" if manifest.blueprint else "config"] = self._described(score.config)
+        if manifest.blueprint or manifest.refines:
+            place = f"./{folder}" if str(folder).startswith("-") else str(folder)
+            row["command"] = shlex.join(["nago", "sample", place, "--trial", str(score.id)])
+        return row
+
+    def _described(self, config: Mapping[str, Any]) -> str:
+        """Graphs as the flags of `nago sample` spell them, and then the other keys. This builds no plug-in's model."""
+        words, rest = [], dict(config)
+        for slot, options in (self.study.manifest.blueprint.slots if self.study.manifest.blueprint else {}).items():
+            name = rest.pop(f"{slot}_model", next(iter(options)))
+            fields = ",".join(f"{field}={values.text(config[key])}" for field, key in options[name].items())
+            rest = {key: value for key, value in rest.items() if key not in options[name].values()}
+            words.append(f"{slot} {name}:{fields}")
+        return "\n".join([*words, values.text(rest)]).strip()
+
+
+def subjects_of(studies: Sequence[Results]) -> list[Subject]:
+    """Each is named by as much of its path as tells it from the others."""
+    paths = [os.path.abspath(study.folder) for study in studies]
+    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return [Subject(studies[i], os.path.relpath(path, shared), i) for i, path in enumerate(paths)]
+
+
+def by_objective(subjects: Sequence[Subject]) -> dict[str, list[Subject]]:
+    """Those that have a result. Only studies of one objective can share a plot."""
+    groups: dict[str, list[Subject]] = {}
+    for subject in subjects:
+        if subject.scores:
+            groups.setdefault(subject.objective, []).append(subject)
+    return groups
