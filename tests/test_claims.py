@@ -1,0 +1,54 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import claims
+import claims_lab
+import numpy as np
+import pytest
+
+import nago
+
+TINY = replace(
+    claims_lab.SCALES["small"],
+    max_params=10_000,
+    budgets=(1, 2, 3),
+    search={"image_size": 8, "train_size": 64, "val_size": 200, "batch_size": 32},
+    trials=1,
+    generators=4,
+    repeats=2,
+    samples=2,
+    final={"train_size": 64, "epochs": 1, "batch_size": 32},
+    long_epochs=1,
+)
+
+
+@pytest.mark.parametrize("claim", claims.CLAIMS)
+def test_the_paper_scale_passes_a_dry_run_and_writes_nothing(claim, capsys):
+    claims.main([claim, "--scale", "paper", "--dry-run", "--output", "lab"])
+    plans = json.loads(capsys.readouterr().out)
+    assert all(plan["epochs"] == 8 * 600 for name, plan in plans.items() if name.startswith("final"))
+    assert all(plan["trainings"] >= 50 for name, plan in plans.items() if name.startswith("search"))
+    assert plans and not Path("lab").exists()
+
+
+def test_a_difference_has_the_interval_of_the_textbook():
+    found = claims.difference([2, 4, 6], [1, 2, 3], paired=True)  # Differences 1, 2, 3; t is 4.303 at 2 degrees.
+    assert list(found.values()) == pytest.approx([2, 2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5], abs=1e-3)
+
+
+def test_the_spread_is_that_of_the_samples_of_each_generator(tmp_path):
+    lab = claims_lab.Lab(TINY, tmp_path, {"dataset": "digits"})
+    found = claims.run(claims.CLAIMS["alike"], lab)
+    trials = nago.load_study(tmp_path / "search-long").to_dataframe()
+    variances = trials.groupby("config.top_p")["metrics.val_error"].var()
+    assert found["sd within"] == pytest.approx(100 * np.sqrt(variances.mean()))
+    assert found["generators"] == len(variances) == 4
+
+
+def test_the_regularisers_are_tried_on_the_same_networks_and_seeds(tmp_path):
+    claims.run(claims.CLAIMS["regularisers"], claims_lab.Lab(TINY, tmp_path, {"dataset": "digits"}))
+    plain, regularised = (tmp_path / f"final-{name}" / "sample-1" for name in ("plain", "regularised"))
+    assert (plain / "architecture.json").read_text() == (regularised / "architecture.json").read_text()
+    first, second = (json.loads((run / "run.json").read_text())["settings"] for run in (plain, regularised))
+    assert {key for key in first if first[key] != second[key]} == {"drop_path", "aux_weight"}
