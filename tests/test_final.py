@@ -65,6 +65,7 @@ def test_two_ranks_keep_equal_weights_count_each_test_image_once_and_resume():
     (whole, resumed, metrics, epochs), other = torch.load("0"), torch.load("1")
     for state in resumed, other[0], other[1]:
         torch.testing.assert_close(state, whole, rtol=0, atol=0)
+    assert other[2] == metrics
     alone = nago.evaluate("whole", device="cpu")
     assert (metrics["ranks"], epochs, metrics["test_images"]) == (2, 1, len(nago.load_dataset("digits").test))
     assert metrics["test_loss"] == pytest.approx(alone["test_loss"], rel=0.01)

@@ -145,6 +145,7 @@ def fit(
             "torch": str(torch.__version__),
             **how,
         }
+        metrics, history = team.by_leader(lambda: (metrics, history))  # Each rank has its own clock.
         if run:
             team.by_leader(partial(store, run, checkpoint, metrics))
     return Result(model.cpu(), metrics, history, run.folder if run else None)

@@ -24,7 +24,9 @@ class Step:
         self, model: Network, recipe: Recipe, device: torch.device, dtype: torch.dtype, ranks: int = 1
     ) -> None:
         self.model, self.splits, self._ranks = model, 1, ranks
-        self._shared = DistributedDataParallel(model, broadcast_buffers=False) if ranks > 1 else None
+        self._shared = DistributedDataParallel(model) if ranks > 1 else None
+        if self._shared:
+            self._shared.broadcast_buffers = False  # The argument of this name is deprecated.
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._recipe, self._device, self._dtype = recipe, device, dtype
         self._optimizer: Any = Sgd(model, recipe, device, fused=model.tuned)
