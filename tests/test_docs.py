@@ -6,6 +6,7 @@ import pytest
 from helpers import ROOT
 from typer.main import get_command
 
+import nago
 from nago.cli import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,4 +32,11 @@ def test_the_examples_run(page, cli):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-        assert f"# {heading.replace('-', ' ')}" in (page.parent / file).read_text().lower()
+        assert (page.parent / file).exists()
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / file).read_text().lower()
+
+
+def test_the_api_page_lists_the_public_names():
+    names, members = (ROOT / "docs" / "api.md").read_text().split("## A study")
+    assert sorted(re.findall(r"`(\w+)`", names)) == sorted(["nago", *nago.__all__])
+    assert set(re.findall(r"`study\.(\w+)", members)) <= set(dir(nago.Study))
