@@ -7,6 +7,7 @@ published proxies of the first: nasbench201_proxies_all.csv.xz (FreeREA) and nas
 
 import argparse
 import functools
+import json
 import tempfile
 import time
 from collections import defaultdict
@@ -153,7 +154,9 @@ def searches(args: argparse.Namespace, names: list[str], seeds: int) -> dict[str
     pretrained(args, names[0])
     with ProcessPoolExecutor(args.jobs) as pool:
         for key in [(name, method) for name in names for method in METHODS]:
-            result[", ".join(key)] = found = over_seeds(pool.map(functools.partial(search, args, *key), range(seeds)))
+            if not (kept := args.output / f"{'-'.join(key)}.json").exists():
+                kept.write_text(json.dumps(list(pool.map(functools.partial(search, args, *key), range(seeds)))))
+            result[", ".join(key)] = found = over_seeds(json.loads(kept.read_text()))
             print(*key, {name: round(figure["mean"], 3) for name, figure in found.items()}, flush=True)
     return result
 
@@ -218,7 +221,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", type=Path)
     parser.add_argument("--part", action="append", choices=list(PARTS), help="Default: all.")
-    parser.add_argument("--output", type=Path, default=Path("runs/encoders"), help="Where the encoders are kept.")
+    parser.add_argument("--output", type=Path, default=Path("runs/refine"), help="Finished work is reused from here.")
     parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
     torch.set_num_threads(1)
