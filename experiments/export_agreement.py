@@ -4,6 +4,7 @@ import argparse
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import torch
@@ -13,31 +14,46 @@ from properties import draw, images_for
 import nago
 
 
-def gap(arch: nago.Architecture, path: Path) -> float:
-    """The largest difference of a logit. BatchNorm has a real batch's statistics, and its weights have moved."""
+def gaps(arch: nago.Architecture, path: Path) -> dict[str, float]:
+    """The largest difference of a logit from PyTorch's float32: in onnxruntime, and in PyTorch's own float64.
+
+    BatchNorm's weights have moved, and it has the statistics of a batch that holds the test images. With those of a
+    few other images, an untrained deep network's logits can pass a million, where float32 cannot resolve 1e-4.
+    """
     torch.manual_seed(0)
-    model, images = nago.create_model(arch, tuned=False), images_for(arch, 3)
+    model, batch = nago.create_model(arch, tuned=False), images_for(arch, max(6, 4096 // arch.image_size**2))
+    images = batch[:3]
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.1 if weight.ndim == 1 else 0)
         for module in model.modules():
             module.momentum = 1.0
-        model(torch.randn(max(4, 4096 // arch.image_size**2), *images.shape[1:]))
+        model(batch)
         expected = model.eval()(images).numpy()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(nago.export(model, path), options)
-    found = [session.run(None, {"images": images[:count].numpy()})[0] for count in (1, 3)]
-    return max(float(abs(logits - expected[: len(logits)]).max()) for logits in found)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(nago.export(model, path), options)
+        found = [session.run(None, {"images": images[:count].numpy()})[0] for count in (1, 3)]
+        exact = model.double()(images.double()).numpy()
+    return {
+        "onnxruntime": max(float(abs(logits - expected[: len(logits)]).max()) for logits in found),
+        "float64": float(abs(exact - expected).max()),
+        "largest logit": float(abs(expected).max()),
+    }
+
+
+def run(count: int, path: Path) -> dict[str, Any]:
+    rows = [gaps(draw(seed)[0], path) for seed in range(count)]
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    return {
+        "samples": count,
+        **{key: {"median": statistics.median(column), "worst": max(column)} for key, column in columns.items()},
+        "over 1e-4": {seed: row for seed, row in enumerate(rows) if not row["onnxruntime"] <= 1e-4},
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=60)
     with tempfile.TemporaryDirectory() as folder:
-        gaps = [gap(draw(seed)[0], Path(folder, "model.onnx")) for seed in range(parser.parse_args().count)]
-    over = sum(found > 1e-4 for found in gaps)
-    record(
-        "export_agreement",
-        {"samples": len(gaps), "median": statistics.median(gaps), "worst": max(gaps), "over_1e-4": over},
-    )
+        record("export_agreement", run(parser.parse_args().count, Path(folder, "model.onnx")))

@@ -75,7 +75,7 @@ def dask_cluster(**options: Any) -> Iterator[Any]:
 class Trouble:
     def __init__(self, notes: Path, settings: dict[str, Any], seed: int, cluster: Any, small_disk: Path | None) -> None:
         self.notes, self.settings, self.rng = notes, settings, random.Random(seed)
-        self.cluster, self.small_disk, self.began = cluster, small_disk, time.time()
+        self.cluster, self.small_disk = cluster, small_disk
         self.driver = self.start()
 
     def start(self) -> subprocess.Popen[bytes]:

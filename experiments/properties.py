@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,15 +67,21 @@ def cost_errors(arch: nago.Architecture) -> dict[str, float]:
     return {"flops": abs(2 * costs.flops / counter.get_total_flops() - 1), "memory": abs(costs.memory / memory - 1)}
 
 
-def run(count: int) -> dict[str, Any]:
-    failed, errors = {}, []
-    for seed in range(count):
-        arch, limit = draw(seed)
-        if found := faults(arch, limit, compile=seed % 2 == 1):
-            failed[seed] = found
-        if seed % COSTS_EVERY == 0:
-            errors.append(cost_errors(arch))
-            print(f"{seed + 1} of {count}, faults: {failed}", flush=True)
+def check(seed: int) -> dict[str, Any]:
+    arch, limit = draw(seed)
+    found = faults(arch, limit, compile=seed % 2 == 1)
+    return {"faults": found, "cost_errors": None if seed % COSTS_EVERY else cost_errors(arch)}
+
+
+def run(count: int, progress: Path) -> dict[str, Any]:
+    progress.parent.mkdir(parents=True, exist_ok=True)
+    with progress.open("a+", buffering=1) as file:
+        file.seek(0)
+        for seed in range(len(file.readlines()), count):
+            print(json.dumps(check(seed)), file=file)
+    rows = [json.loads(line) for line in progress.read_text().splitlines()[:count]]
+    failed = {seed: row["faults"] for seed, row in enumerate(rows) if row["faults"]}
+    errors = [row["cost_errors"] for row in rows if row["cost_errors"]]
     worst = {name: max(error[name] for error in errors) for name in errors[0]}
     return {"samples": count, "faults": failed, "samples_with_costs_measured": len(errors), "worst_cost_error": worst}
 
@@ -81,4 +89,6 @@ def run(count: int) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000)
-    record("properties", run(parser.parse_args().count))
+    parser.add_argument("--progress", type=Path, default=Path("runs/properties.jsonl"), help="The run goes on from it.")
+    args = parser.parse_args()
+    record("properties", run(args.count, args.progress))

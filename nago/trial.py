@@ -13,6 +13,8 @@ def config_key(config: Config) -> str:
 
 
 class State(StrEnum):
+    """Where a trial stands. A rejected one broke a limit, was never trained, and does not count."""
+
     RUNNING = "running"
     DONE = "done"
     FAILED = "failed"

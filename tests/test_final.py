@@ -13,7 +13,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from export_agreement import gap
+from export_agreement import gaps
 from helpers import DIGITS_ARCH, NAGO, TINY, assert_same_weights, image_folder, wait_until
 from PIL import Image
 from properties import draw
@@ -128,7 +128,7 @@ def test_top_5_is_scikit_learns_and_smoothing_keeps_the_loss_above_its_floor():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_onnxruntime_gives_pytorchs_logits_for_any_batch(seed):
-    assert gap(draw(seed, "hnag-full-small")[0], Path("m.onnx")) < 1e-4
+    assert gaps(draw(seed, "hnag-full-small")[0], Path("m.onnx"))["onnxruntime"] < 1e-4
     onnx.checker.check_model("m.onnx", full_check=True)
     assert "BatchNormalization" not in {node.op_type for node in onnx.load("m.onnx").graph.node}
 

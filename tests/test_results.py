@@ -102,12 +102,13 @@ def test_a_table_with_gaps_is_asked_only_for_its_rows_and_the_seed_picks_a_sampl
         (CSV.replace("op,", "error,", 1), {}, "two columns"),
         (CSV.replace("depth", "dept"), {}, "'dept'"),
         (CSV.replace("conv,4", "conv,deep"), {}, "deep"),
+        ("op,depth,epochs,error\nconv,,1,0.5\nconv,,2,0.4\n", {}, "depth .* is empty"),
         (CSV + "a,1,1,1,1,1\n", {}, "line 14"),
         (CSV, {"metrics": lambda row, budget: row["eror"]}, "'error'"),
         (CSV.partition("none,1,2")[0], {}, "epochs 2"),
         ("", {}, "CSV"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_table_is_refused_with_the_cause(text, options, named):
     Path("t.csv").write_text(text)

@@ -120,6 +120,7 @@ class _Tally:
 
 
 def count_costs(arch: Architecture) -> Costs:
+    """The costs of one image in the plain float32 network, counted without PyTorch."""
     tally = _Tally(arch)
     memory, peak = tally.kept.total(), max(tally.peak.values())
     return Costs(tally.params.total(), tally.flops.total(), memory * _MIB_PER_FLOAT, peak * _MIB_PER_FLOAT)

@@ -82,7 +82,7 @@ class _Display:
         note = f"{self._best}time left {console.duration(left)}"
         total = None if left is None else study.elapsed + left
         self._bars.update(self._search, completed=study.elapsed, total=total, note=note)
-        label = f"{trial.budget} epochs, {trial.source}"
+        label = f"budget {trial.budget}, {trial.source}"
         if trial.state is State.RUNNING:
             self._bars.reset(self._trial, description=f"trial {trial.id}", note=label)
         else:

@@ -116,8 +116,10 @@ class Table:
         for key, column in zip(self._keys, zip(*self._rows, strict=True), strict=True):
             found = sorted(set(column) - {None}, key=lambda value: (isinstance(value, str), value))
             odd = [x for x in found if (key in numbers if isinstance(x, str) else not np.isfinite(float(x)))]
-            if odd or not found:
-                raise ConfigError(f"The column {key} of {self.path} holds {show(odd or 'nothing')}, not numbers.")
+            if not found:
+                raise ConfigError(f"The column {key} of {self.path} is empty. Fill it, or leave it out of the keys.")
+            if odd:
+                raise ConfigError(f"The column {key} of {self.path} holds {show(odd)}, not numbers.")
             space.add(CS.Categorical(key, found, ordered=key in numbers))
             size *= len(found)
         if size == len(self._rows) and not any(None in config for config in self._rows):
