@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
 import onnxruntime
 import torch
 from common import record
@@ -14,11 +15,11 @@ from properties import draw, images_for
 import nago
 
 
-def gaps(arch: nago.Architecture, path: Path) -> dict[str, float]:
+def gaps(arch: nago.Architecture, path: Path, damped: bool = False) -> dict[str, float]:
     """The largest difference of a logit from PyTorch's float32: in onnxruntime, and in PyTorch's own float64.
 
-    BatchNorm's weights have moved, and it has the statistics of a batch that holds the test images. With those of a
-    few other images, an untrained deep network's logits can pass a million, where float32 cannot resolve 1e-4.
+    BatchNorm's weights have moved, and it has the statistics of a batch that holds the test images. An untrained deep
+    network then amplifies rounding with every layer, which would hide a fault. `damped` doubles the variances.
     """
     torch.manual_seed(0)
     model, batch = nago.create_model(arch, tuned=False), images_for(arch, max(6, 4096 // arch.image_size**2))
@@ -29,6 +30,8 @@ def gaps(arch: nago.Architecture, path: Path) -> dict[str, float]:
         for module in model.modules():
             module.momentum = 1.0
         model(batch)
+        for name, buffer in model.named_buffers():
+            buffer.mul_(2 if damped and name.endswith("running_var") else 1)
         expected = model.eval()(images).numpy()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
@@ -39,11 +42,12 @@ def gaps(arch: nago.Architecture, path: Path) -> dict[str, float]:
         "onnxruntime": max(float(abs(logits - expected[: len(logits)]).max()) for logits in found),
         "float64": float(abs(exact - expected).max()),
         "largest logit": float(abs(expected).max()),
+        "depth": nx.dag_longest_path_length(arch.to_networkx()),
     }
 
 
-def run(count: int, path: Path) -> dict[str, Any]:
-    rows = [gaps(draw(seed)[0], path) for seed in range(count)]
+def run(count: int, path: Path, damped: bool) -> dict[str, Any]:
+    rows = [gaps(draw(seed)[0], path, damped) for seed in range(count)]
     columns = {key: [row[key] for row in rows] for key in rows[0]}
     return {
         "samples": count,
@@ -56,4 +60,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=60)
     with tempfile.TemporaryDirectory() as folder:
-        record("export_agreement", run(parser.parse_args().count, Path(folder, "model.onnx")))
+        given = parser.parse_args().count, Path(folder, "model.onnx")
+        record("export_agreement", {"as measured": run(*given, False), "damped": run(*given, True)})
