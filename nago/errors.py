@@ -2,8 +2,12 @@
 
 import difflib
 import importlib.util
+import re
 import reprlib
 from collections.abc import Iterable
+
+_MOST_NAMES = 200
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class NagoError(Exception):
@@ -26,19 +30,49 @@ class SearchError(NagoError, RuntimeError):
     """A search cannot go on, or has no result to give."""
 
 
+def printable(text: object) -> str:
+    """`text` with its control characters and undecodable bytes as escapes. Line breaks stay."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
 def show(value: object) -> str:
     """Quote a user's value in a message, cut short however large or deep it is."""
     quoter = reprlib.Repr()
-    quoter.maxlevel, quoter.maxstring, quoter.maxother = 2, 120, 120
-    return quoter.repr(value)
+    quoter.maxlevel = 2
+    quoter.maxstring = quoter.maxother = 120
+    try:
+        return printable(quoter.repr(value))
+    except ValueError:  # Python refuses to write a whole number of over 4,300 digits.
+        return "a huge number"
+
+
+def message_of(error: object) -> str:
+    """The text of a user's exception, even if its `__str__` raises."""
+    try:
+        return printable(error)
+    except Exception:
+        return "(its message cannot be shown)"
+
+
+def _near_miss(name: str, known: list[str]) -> str | None:
+    """The known name that differs by a slip of the fingers: case, swapped letters, or about one letter in five."""
+    folded = {other.lower(): other for other in known}
+    name = name[:100].lower()
+    for near in difflib.get_close_matches(name, folded, n=3, cutoff=0.65):
+        if difflib.SequenceMatcher(None, name, near).ratio() >= 0.8 or sorted(near) == sorted(name):
+            return folded[near]
+    return None
 
 
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> ConfigError:
-    """The error for a name that is not among `known`, with the nearest one that is."""
+    """The error for a name that is not among `known`. It lists those, and points out a near miss."""
     names = list(known)
-    nearest = difflib.get_close_matches(name[:100].lower(), names, n=1) if isinstance(name, str) else []
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names) or 'nothing'}."
-    return ConfigError(f"Unknown {kind} {show(name)}. {hint} {remedy}".strip())
+    near = _near_miss(name, names) if isinstance(name, str) else None
+    hint = f"Did you mean {near!r}? " if near else ""
+    listed = printable(", ".join(names[:_MOST_NAMES])) or "nothing"
+    if len(names) > _MOST_NAMES:
+        listed += f", and {len(names) - _MOST_NAMES:,} more"
+    return ConfigError(f"Unknown {kind} {show(name)}. {hint}Choose from: {listed}. {remedy}".strip())
 
 
 def need(module: str, purpose: str, extra: str) -> None:

@@ -18,23 +18,6 @@ JOBS = "jobs"
 LOCK, _HOLDER, _PARTIAL = ".lock", ".holder", ".partial"
 
 
-def cache_folder() -> Path:
-    """Where decoded images, downloads and compiled kernels go. Everything in it can be made again."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nago"
-    return Path(os.environ.get("NAGO_CACHE") or default).expanduser()
-
-
-def cache_lock(home: Path) -> filelock.BaseFileLock:
-    """For a folder of the cache. Others wait until its holder has filled it."""
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write the cache {home}: {error.strerror}. Set NAGO_CACHE to another folder."
-        ) from error
-    return filelock.FileLock(home / LOCK)
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a path beside `path` to write to, then flush that file to disk and rename it."""

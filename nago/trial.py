@@ -1,6 +1,7 @@
 """One evaluation of a config, as optimizers and studies both see it."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -10,6 +11,32 @@ Config = dict[str, Any]
 
 def config_key(config: Config) -> str:
     return json.dumps(config, sort_keys=True)
+
+
+def to_json(value: Any) -> Any:
+    """A config, or a record that holds some, as strict JSON. Tuples and infinities are tagged, for `from_json`."""
+    if isinstance(value, dict):
+        return {key: to_json(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(to_json, value))
+    if isinstance(value, tuple):
+        return {"$tuple": list(map(to_json, value))}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    return value
+
+
+def from_json(value: Any) -> Any:
+    """The inverse of `to_json`."""
+    if isinstance(value, list):
+        return list(map(from_json, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"$tuple"}:
+        return tuple(from_json(value["$tuple"]))
+    if value.keys() == {"$float"}:
+        return float(value["$float"])
+    return {key: from_json(entry) for key, entry in value.items()}
 
 
 class State(StrEnum):

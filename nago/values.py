@@ -1,5 +1,6 @@
 """Read settings as users type them. Flags, YAML and keyword arguments all pass through here."""
 
+import errno
 import math
 import numbers
 import os
@@ -9,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from nago.errors import ConfigError, show, unknown
+from nago.errors import ConfigError, printable, show, unknown
 
 MAX_SEED = 2**64 - 1
 _NUMBER = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([kmgb]?)", re.IGNORECASE)
@@ -88,9 +89,22 @@ def boolean(name: str, value: object) -> bool:
 
 
 def path(name: str, value: object) -> Path:
+    """An absolute path, so that it means the same place after the working folder has changed."""
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise ConfigError(f"{name} must be a path, but is {show(value)}.")
-    return Path(os.path.expanduser(value))
+    found = Path(os.path.expanduser(value)).absolute()
+    try:
+        found.stat()
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise ConfigError(f"{name} is {show(str(value))}, which cannot be opened: {error.strerror}.") from error
+    return found
+
+
+def as_typed(found: Path, given: str | os.PathLike[str]) -> Path:
+    """For showing `found` back to a user: relative to the working folder, if the path that it came from was."""
+    is_relative = not os.path.isabs(os.path.expanduser(given))
+    return found.relative_to(Path.cwd()) if is_relative and found.is_relative_to(Path.cwd()) else found
 
 
 def find(value: object, names: Iterable[str]) -> str | None:
@@ -157,12 +171,14 @@ def keywords(kind: str, given: Mapping[str, Any], names: Iterable[str]) -> dict[
 def text(value: object) -> str:
     """A value for people to read, with four digits."""
     if isinstance(value, Mapping):
-        return " ".join(f"{key}={text(entry)}" for key, entry in value.items())
+        return " ".join(f"{printable(key)}={text(entry)}" for key, entry in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(map(text, value))
-    if type(value) is int or (isinstance(value, float) and abs(value) >= 1000):
-        return f"{value:,.0f}"
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if type(value) is int:
+        return f"{value:,}" if abs(value) < 10**15 else f"{Decimal(value):.4g}"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    return "" if value is None else printable(value)
 
 
 def settle(frozen: object, **fields: object) -> None:

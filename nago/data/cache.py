@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nago import files
+from nago import caching, files
 from nago.data.dataset import SMALL_IMAGE, usable_cores
 from nago.data.images import decode, decode_reduced, open_image, why_broken
 from nago.data.listing import NAMED, VERSION, Listing, cache_home
@@ -43,7 +43,7 @@ def own_size(listing: Listing, write: bool) -> int:
         return int(files.unstamp(files.read_json(note), "cache", VERSION, note)["image_size"])
     size = min(first) if all(other == first for other in sizes) else PHOTO_SIZE
     if write:
-        with files.cache_lock(note.parent):
+        with caching.lock(note.parent):
             files.write_json(note, files.stamp("cache", VERSION) | {"image_size": size})
     return size
 
@@ -96,7 +96,7 @@ def decoded(listing: Listing, side: int, whole: bool) -> tuple[np.ndarray | Redu
     """
     stem = _stem(listing)
     pixels, index = (Path(f"{stem}-{side}{'-whole' * whole}{suffix}") for suffix in (".u8", ".npz"))
-    with files.cache_lock(home := stem.parent):
+    with caching.lock(home := stem.parent):
         if not _stored(pixels, index):
             for stale in home.iterdir():
                 if stale.name != files.LOCK and not stale.name.startswith(stem.name):

@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from nago import files
+from nago import caching, files
 from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES
 from nago.errors import ConfigError, show
 
@@ -79,7 +79,7 @@ class Listing:
 
 def cache_home(folder: Path, part: str) -> Path:
     name = hashlib.sha256(os.fsencode(f"{folder.resolve()}\0{part}")).hexdigest()[:16]
-    return files.cache_folder() / f"images-v{VERSION}" / name
+    return caching.folder() / f"images-v{VERSION}" / name
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -149,7 +149,7 @@ def _indexed(root: Path, flat: bool, write: bool) -> tuple[list[str], Mapping[st
         record = files.stamp("index", VERSION) | {
             key: getattr(scan, key) for key in ("folders", "skipped", "other_images")
         }
-        with files.cache_lock(index.parent):
+        with caching.lock(index.parent):
             files.write_bytes(index, json.dumps(record).encode() + b"\n" + os.fsencode("\0".join(scan.names)))
     return scan.names, dict(scan.skipped), scan.other_images
 

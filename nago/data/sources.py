@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from nago import files, values
+from nago import caching, values
 from nago.architecture.nodes import MAX_IMAGE_SIZE
 from nago.data import cache, cifar, layouts, published
 from nago.data.dataset import HELD_OUT, OFFICIAL, SMALL_IMAGE, DataInfo, Dataset, Split, stored_size, usual_augment
@@ -65,7 +65,7 @@ class Place:
         if isinstance(source := locate(dataset), Path):
             kind, folder = published.recognise(source) or (None, source)
             return cls(kind or source.resolve().name, kind, folder, source)
-        root = files.cache_folder() / "downloads" if data_dir is None else values.path("data_dir", data_dir)
+        root = caching.folder() / "downloads" if data_dir is None else values.path("data_dir", data_dir)
         if source == "digits":
             return cls(source, source, None, root)
         if found := published.find(source, root):

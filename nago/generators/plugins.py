@@ -29,7 +29,7 @@ def plugin_file(plugin: str | os.PathLike[str]) -> Path | None:
     if path.suffix == ".py" or os.sep in str(plugin):
         return path
     # A console script does not have the current folder on its import path, as `python` has.
-    nearby = Path(f"{str(plugin).replace('.', os.sep)}.py")
+    nearby = Path(f"{str(plugin).replace('.', os.sep)}.py").absolute()
     return nearby if nearby.is_file() else None
 
 

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from nago import files
+from nago import caching, files
 from nago.models.kernels import Kernels
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -153,7 +153,7 @@ def _recipe() -> tuple[str, list[str], Path]:
     flags = [*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
     code = [path.read_bytes() for path in (*_SOURCES, _HEADER)]
     key = repr((compiler, flags, platform.machine(), platform.libc_ver(), code)).encode()
-    return compiler, flags, files.cache_folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
+    return compiler, flags, caching.folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
 
 
 def _build(command: list[str], library: Path) -> None:

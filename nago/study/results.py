@@ -17,6 +17,7 @@ from nago.architecture import COSTS, Architecture
 from nago.data.sources import Place, Source, same_split
 from nago.errors import ConfigError, SearchError
 from nago.generators import Generator
+from nago.objectives import Objectives
 from nago.optimizers import METHODS
 from nago.optimizers.rankings import non_dominated
 from nago.optimizers.schedules import Hyperband
@@ -99,6 +100,15 @@ class Results:
     @property
     def objectives(self) -> list[str]:
         return list(self.manifest.settings["objectives"])
+
+    @property
+    def directions(self) -> list[str]:
+        """For each objective, "minimize" or "maximize"."""
+        return list(self.manifest.settings.get("directions") or ["minimize"] * len(self.objectives))
+
+    @property
+    def goal(self) -> Objectives:
+        return Objectives(tuple(self.objectives), tuple(self.directions))
 
     @property
     def budgets(self) -> list[int]:
