@@ -1,5 +1,6 @@
 """Write files so that a crash leaves the old or the new one, and read them with their format version checked."""
 
+import itertools
 import json
 import os
 import socket
@@ -15,6 +16,8 @@ from nago.errors import ConfigError, show
 
 MAX_JSON_BYTES = 16 * 2**20
 JOBS = "jobs"
+SET_ASIDE = "set-aside"
+_MOST_CHANGES = 12
 LOCK, _HOLDER, _PARTIAL = ".lock", ".holder", ".partial"
 
 
@@ -103,19 +106,52 @@ def intact(place: object) -> Iterator[None]:
         raise ConfigError(f"{place} is damaged ({type(error).__name__}: {error}). Restore it from a copy.") from error
 
 
+def _differences(place: str, old: Any, new: Any) -> list[str]:
+    """Words for each innermost part in which two JSON values differ. Lists of named records match by name."""
+    if all(isinstance(side, list) and side and all(_is_named(entry) for entry in side) for side in (old, new)):
+        old, new = ({entry["name"]: entry for entry in side} for side in (old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [
+            line for key in old | new for line in _differences(f"{place}.{key}".lstrip("."), old.get(key), new.get(key))
+        ]
+    if json.dumps(old) == json.dumps(new) or old == new:
+        return []
+    if show(old) != show(new):
+        return [f"{place} was {show(old)} and is now {show(new)}"]
+    if isinstance(old, list) and isinstance(new, list):
+        return _differences(place, dict(enumerate(old)), dict(enumerate(new)))
+    return [f"{place} has changed"]
+
+
+def _is_named(entry: object) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("name"), str)
+
+
+def changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """Words for each setting that differs. The setting `dataset` is a hash of the images."""
+    found = _differences("", *json.loads(json.dumps([stored, wanted])))
+    other_data = "the dataset differs: its images, their labels or their split have changed"
+    return [other_data if line.startswith("dataset was") else line for line in found]
+
+
 def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse to resume in `folder` with settings other than the stored ones, and name those that differ."""
-    wanted = json.loads(json.dumps(wanted))
-    changes = [
-        f"{key} was {show(stored.get(key))} and is now {show(wanted.get(key))}"
-        for key in {**wanted, **stored}
-        if stored.get(key) != wanted.get(key)
-    ]
-    if changes:
+    if found := changes(stored, wanted):
         raise ConfigError(
-            f"{folder} was started with other settings: {'; '.join(changes)}. "
+            f"{folder} was started with other settings: {'; '.join(found[:_MOST_CHANGES])}. "
             "Restore them to resume, or choose another --output."
         )
+
+
+def set_aside(folder: Path, *paths: Path) -> Path | None:
+    """Move those of `paths` that exist into a new folder below `folder`, and return that. Nothing is deleted."""
+    if not (present := [path for path in paths if path.exists()]):
+        return None
+    aside = next(place for n in itertools.count(1) if not (place := folder / SET_ASIDE / str(n)).exists())
+    aside.mkdir(parents=True)
+    for path in present:
+        path.rename(aside / path.name)
+    return aside
 
 
 def refuse_foreign(folder: Path, marker: str) -> None:
@@ -127,6 +163,10 @@ def refuse_foreign(folder: Path, marker: str) -> None:
         raise ConfigError(f"{folder} holds other files, such as {min(names)}. Choose a new or empty --output.")
 
 
+def _this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`. The lock is the operating system's, so it ends with a killed process."""
@@ -136,6 +176,11 @@ def writing_to(folder: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         holder = (folder / _HOLDER).read_text() if (folder / _HOLDER).exists() else "another process"
+        if holder == _this_process():
+            raise ConfigError(
+                f"{folder} is still open in this very process, perhaps from an earlier create_study. Go on with that "
+                "study, or call its close() first; a `with` block does so."
+            ) from None
         raise ConfigError(
             f"{folder} is in use by {holder}. Wait for it, stop it, or choose another --output."
         ) from None
@@ -144,7 +189,7 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         for leftover in folder.glob(f".*{_PARTIAL}"):
             leftover.unlink()
-        write_bytes(folder / _HOLDER, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        write_bytes(folder / _HOLDER, _this_process().encode())
         yield
     finally:
         (folder / _HOLDER).unlink(missing_ok=True)

@@ -10,7 +10,8 @@ Config = dict[str, Any]
 
 
 def config_key(config: Config) -> str:
-    return json.dumps(config, sort_keys=True)
+    """Text that is equal for equal configs. `from_json(json.loads(key))` gives the config back."""
+    return json.dumps(to_json(config), sort_keys=True)
 
 
 def to_json(value: Any) -> Any:

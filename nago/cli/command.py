@@ -16,7 +16,7 @@ from rich.console import RenderableType
 from nago import ranks
 from nago.cli import console
 from nago.cli.flags import Flag
-from nago.errors import ConfigError, NagoError
+from nago.errors import ConfigError, NagoError, printable
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _running() -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (NagoError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)  # Under torchrun, any rank may be the one that fails.
+        print(f"Error: {printable(error)}", file=sys.stderr)  # Under torchrun, any rank may be the one that fails.
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
     except KeyboardInterrupt:
         console.say("Stopped. Run the same command again to go on.")
@@ -75,7 +75,7 @@ def command(function: Callable[..., Report], *groups: Sequence[Flag]) -> Callabl
         if ranks.rank():
             return
         if as_json:
-            print(json.dumps(report.data, indent=2))
+            print(json.dumps(json.loads(json.dumps(report.data), parse_constant=str), indent=2))  # JSON has no inf.
         else:
             console.show(report.shown)
         print(f"Next: {report.next}", file=sys.stderr if as_json else sys.stdout)

@@ -1,6 +1,7 @@
 """Print for people. Users' text is never read as markup, and is quoted in commands."""
 
 import datetime
+import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column, Table
 
 from nago import ranks, values
+from nago.errors import printable
 
 _LOG_WIDTH = 200
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=ranks.rank() > 0)
@@ -18,7 +20,14 @@ _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet
 
 def say(text: str) -> None:
     """A line of progress, on standard error and above any bars."""
-    _errors.print(text, soft_wrap=True)
+    _errors.print(printable(text), soft_wrap=True)
+
+
+def _print(console: Console, part: RenderableType) -> None:
+    if isinstance(part, str):
+        console.print(printable(part), soft_wrap=True)
+    else:
+        console.print(part)
 
 
 def show(parts: Iterable[RenderableType]) -> None:
@@ -26,14 +35,14 @@ def show(parts: Iterable[RenderableType]) -> None:
     if not out.is_terminal:
         out.width = _LOG_WIDTH
     for part in parts:
-        out.print(part, soft_wrap=isinstance(part, str))
+        _print(out, part)
 
 
 def redraw(parts: Iterable[RenderableType]) -> None:
     """On standard error: in place of the screen's content, or in a log below it."""
     _errors.clear()
     for part in parts:
-        _errors.print(part, soft_wrap=isinstance(part, str))
+        _print(_errors, part)
 
 
 def bars() -> Progress:
@@ -55,7 +64,7 @@ def duration(seconds: float | None) -> str:
 def table(rows: Sequence[Mapping[str, Any]]) -> Table:
     """A column for each key of the first row."""
     columns = [
-        Column(name, justify="right" if isinstance(value, int | float) else "left", overflow="fold")
+        Column(printable(name), justify="right" if isinstance(value, int | float) else "left", overflow="fold")
         for name, value in rows[0].items()
     ]
     result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -64,7 +73,14 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
     return result
 
 
+def _quoted(word: str) -> str:
+    """For a shell. A word that a terminal must not get raw is spelled in bytes, as bash and zsh read them."""
+    if printable(word) == word:
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
 def call(*words: object, **options: object) -> str:
     """A `nago` command that can be pasted into a shell. Options that are None are left out."""
     flags = [(f"--{key.replace('_', '-')}", str(value)) for key, value in options.items() if value is not None]
-    return shlex.join(["nago", *map(str, words), *(word for flag in flags for word in flag)])
+    return " ".join(map(_quoted, ["nago", *map(str, words), *(word for flag in flags for word in flag)]))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from nago.errors import ConfigError
+from nago.errors import ConfigError, message_of
 
 TICK = 0.5
 """The most seconds that an engine with workers of its own keeps its driver waiting."""
@@ -30,7 +30,7 @@ class Outcome:
 def failure(error: BaseException) -> Outcome:
     """An exception of a job. A full disk and a fault of the GPU are not the job's doing."""
     place = traceback.extract_tb(error.__traceback__)[-1]
-    text = f"{type(error).__name__}: {str(error)[:2000]} (in {place.name}, line {place.lineno})"
+    text = f"{type(error).__name__}: {message_of(error)[:2000]} (in {place.name}, line {place.lineno})"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Outcome(error=f"The disk is full: {error}. Free some space.", fault="fatal")
     on_gpu = (

@@ -60,14 +60,23 @@ class Dispatcher:
         if (self._jobs / _CANCELLED).exists():
             raise SearchError("It was stopped by nago cancel. Run the same command again to go on.")
 
-    def start(self, id: int, job: Job) -> None:
-        """A job that finished while no driver ran is not run again."""
+    def start(self, id: int, job: Job, key: str = "", resumed: bool = True) -> None:
+        """Hand a job to the engine. One that finished while no driver ran is collected, and not run again.
+
+        `key` stands for all that the result depends on: what an earlier job left under another key is dropped. A
+        ticket without a key, as version 1 wrote them, counts only for a job that is known to be `resumed`.
+        """
         self.check_wanted()
         self._in_hand[id] = _InHand(job, _progress(job))
-        if earlier := Ticket.of(self._jobs, id).result():
+        ticket = Ticket.of(self._jobs, id)
+        if ticket.folder.exists() and ticket.key() != key and not (resumed and ticket.key() is None):
+            ticket.clear()
+        if earlier := ticket.result():
             self._collected[id] = earlier
-        else:
-            self._engine.submit(id, job)
+            return
+        self._engine.submit(id, job)
+        if ticket.is_open:
+            ticket.set_key(key)
 
     def outcomes(self) -> Iterator[tuple[int, Outcome]]:
         """Wait a little, and give the jobs that have ended for good. A ticket stays until the caller asks for more."""

@@ -19,7 +19,9 @@ from nago.errors import ConfigError
 
 VERSION = 1
 LOG = "log.txt"
-_JOB, _OUTCOME = "job.pickle", "outcome.json"
+_JOB = "job.pickle"
+_KEY = "key"
+_OUTCOME = "outcome.json"
 _RESERVED = 8192
 _LAST_WORDS = 400
 
@@ -48,6 +50,16 @@ class Ticket:
     @property
     def is_open(self) -> bool:
         return (self.folder / _JOB).exists()
+
+    def key(self) -> str | None:
+        """What the driver says the job's result depends on."""
+        try:
+            return (self.folder / _KEY).read_text()
+        except FileNotFoundError:
+            return None
+
+    def set_key(self, key: str) -> None:
+        files.write_bytes(self.folder / _KEY, key.encode())
 
     def write(self, packed: bytes) -> None:
         """The outcome's room is taken now, so that a result can be stored on a disk that has filled up since."""
@@ -106,13 +118,15 @@ class Ticket:
                 return
             self._store(None)
             started = time.monotonic()
+            key = self.key()
             try:
                 outcome = self.load()()
             except BaseException as error:
                 sys.excepthook(type(error), error, error.__traceback__)
                 outcome = mishap(error)
             seconds = time.monotonic() - started if outcome.seconds is None else outcome.seconds
-            self._store(replace(outcome, seconds=seconds, finished=time.time()))
+            if key in (None, self.key()):  # Otherwise the folder has gone to another job meanwhile.
+                self._store(replace(outcome, seconds=seconds, finished=time.time()))
 
     def clear(self) -> None:
         """Remove all but a log that says something."""

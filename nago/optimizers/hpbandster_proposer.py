@@ -62,7 +62,8 @@ class HpBandSterProposer(RandomProposer):
         for trial in self._unheard:
             rng = seeds.stream(trial.seed, "inactive")  # HpBandSter, too, fills inactive keys by chance.
             config = {dim.name: dim.number_at(rng.random()) for dim in self._free}
-            config |= {dim.name: dim.number(trial.config[dim.name]) for dim in self._free if dim.name in trial.config}
+            known = {dim.name: dim.number(trial.config[dim.name]) for dim in self._free if dim.name in trial.config}
+            config |= {key: number for key, number in known.items() if not np.isnan(number)}
             job = SimpleNamespace(id=trial.id, kwargs={"config": config, "budget": trial.budget}, exception=None)
             job.result = {"loss": self.problem.losses(trial)[0]}
             with _seeded(trial.seed):

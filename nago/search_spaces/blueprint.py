@@ -56,7 +56,8 @@ class Blueprint:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        ranges = {key: asdict(span) | {"choices": list(span.choices)} for key, span in self.ranges.items()}
+        return asdict(self) | {"ranges": ranges}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,12 +15,18 @@ from nago.errors import ConfigError, show
 
 
 def plain_value(name: str, value: object) -> Any:
-    def convert(value: object) -> object:
-        if isinstance(value, np.generic | np.ndarray):
-            return value.tolist()
-        raise ConfigError(f"{name} holds {show(value)}, but configs are plain JSON. Use text or numbers for choices.")
-
-    return json.loads(json.dumps(value, default=convert))
+    """`value` with Python's types in place of NumPy's. Raises ConfigError for one that a journal cannot hold."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain_value(name, entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [plain_value(name, entry) for entry in value]
+    if isinstance(value, tuple):
+        return tuple(plain_value(name, entry) for entry in value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ConfigError(f"{name} holds {show(value)}, which cannot be stored. Use text, numbers or tuples for choices.")
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,9 @@ class Dimension:
     log: bool = False
     levels: int = 0
     choices: tuple[Any, ...] = ()
-    """As ConfigSpace has them; `plain` has their JSON forms."""
-    plain: tuple[Any, ...] = ()
+    """As they were declared, less those of weight 0. ConfigSpace's own copies have passed through a NumPy array."""
+    codes: tuple[float, ...] = ()
+    """What stands for each choice in ConfigSpace's vectors."""
     ordered: bool = True
 
     @classmethod
@@ -46,17 +54,28 @@ class Dimension:
             levels = int(high - low + 1) if isinstance(parameter, IntegerHyperparameter) else 0
             return cls(parameter.name, low, high, parameter.log, levels)
         ordered = isinstance(parameter, CS.OrdinalHyperparameter)
-        listed = parameter.sequence if ordered else getattr(parameter, "choices", None) or [parameter.value]
-        plain = tuple(plain_value(parameter.name, choice) for choice in listed)
-        return cls(parameter.name, 0, len(plain) - 1, False, len(plain), tuple(listed), plain, ordered)
+        declared: dict[float, Any]
+        if isinstance(parameter, CS.Constant):
+            declared = {float(parameter.lower_vectorized): parameter.value}
+        elif ordered:
+            declared = dict(enumerate(parameter.sequence))
+        else:
+            declared = {code: choice for code, choice in enumerate(parameter.choices) if parameter.probabilities[code]}
+        choices = plain_value(parameter.name, tuple(declared.values()))
+        return cls(parameter.name, 0, len(choices) - 1, False, len(choices), choices, tuple(declared), ordered)
 
     def _ends(self) -> tuple[float, float]:
         low, high = (self.low - 0.5, self.high + 0.5) if self.levels else (self.low, self.high)
         return (math.log(low), math.log(high)) if self.log else (low, high)
 
     def number(self, value: Any) -> Any:
-        """A number as it is, and a choice as its index."""
-        return self.plain.index(value) if self.choices else value
+        """A number as it is, a choice as its index, and NaN for what is no choice."""
+        if not self.choices:
+            return value
+        if value in self.choices:
+            return self.choices.index(value)
+        texts = list(map(json.dumps, self.choices))  # A list stands for a tuple in YAML, and in version-1 journals.
+        return texts.index(json.dumps(value)) if json.dumps(value) in texts else math.nan
 
     def unit(self, numbers: Any) -> Any:
         low, high = self._ends()
@@ -79,7 +98,7 @@ class Dimension:
         """A user's value for this key, which may be text."""
         if not self.choices:
             return (values.integer if self.levels else values.number)(self.name, value, self.low, self.high)
-        if (plain := plain_value(self.name, value)) in self.plain:
-            return self.plain[self.plain.index(plain)]
-        names = {str(choice): choice for choice in self.plain}
+        if not math.isnan(index := self.number(plain_value(self.name, value))):
+            return self.choices[index]
+        names = {str(choice): choice for choice in self.choices}
         return names[values.choice(self.name, str(value), names)]

@@ -1,4 +1,4 @@
-"""Any ConfigSpace space, with plain JSON configs and no random state of its own."""
+"""A ConfigSpace space as optimizers see it, with no random state of its own."""
 
 import copy
 import math
@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import ConfigSpace as CS
 import numpy as np
-from ConfigSpace.exceptions import ForbiddenValueError
-from ConfigSpace.util import deactivate_inactive_hyperparameters
+from ConfigSpace.conditions import Conjunction
 
 from nago import values
 from nago.errors import ConfigError, show
@@ -21,8 +20,19 @@ from nago.trial import Config
 _TRIES = 100
 
 
+def _holds(condition: Any, vectors: np.ndarray) -> np.ndarray:
+    """Marks the columns of `vectors` in which `condition` holds. One on an inactive key does not."""
+    if not isinstance(condition, Conjunction):
+        return np.asarray(condition.satisfied_by_vector_array(vectors) & ~np.isnan(vectors[condition.parent_vector_id]))
+    parts = np.array([_holds(part, vectors) for part in condition.components])
+    return np.asarray(parts.all(0) if isinstance(condition, CS.AndConjunction) else parts.any(0))
+
+
 class SearchSpace:
-    """A config is a dict of plain JSON values. It lacks the keys whose conditions do not hold."""
+    """The configs that an optimizer may propose.
+
+    A config is a dict of values as they were declared. It lacks the keys whose conditions do not hold.
+    """
 
     def __init__(self, configuration_space: CS.ConfigurationSpace, blueprint: Blueprint | None = None) -> None:
         if not isinstance(configuration_space, CS.ConfigurationSpace) or not len(configuration_space):
@@ -69,12 +79,43 @@ class SearchSpace:
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
         return cls(CS.ConfigurationSpace.from_serialized_dict(copy.deepcopy(dict(record))))
 
-    def _config(self, configuration: CS.Configuration) -> Config:
-        return {key: plain_value(key, value) for key, value in configuration.items()}
+    def _apply_rules(self, vectors: np.ndarray) -> np.ndarray:
+        """Set the inactive keys of ConfigSpace's `vectors`, (keys, configs), to NaN. Marks the configs it allows.
+
+        ConfigSpace's own sampling drops active keys where And and Or are nested.
+        """
+        space = self.configuration_space
+        for row, key in enumerate(self.keys):  # Parents come before children.
+            for condition in space.parent_conditions_of[key]:
+                vectors[row, ~_holds(condition, vectors)] = np.nan
+        allowed = np.ones(vectors.shape[1], bool)
+        for clause in space.forbidden_clauses:
+            allowed &= ~clause.is_forbidden_vector_array(vectors)
+        return allowed
 
     def sample(self, rng: np.random.Generator) -> Config:
-        self.configuration_space.seed(int(rng.integers(2**31)))
-        return self._config(self.configuration_space.sample_configuration())
+        space = self.configuration_space
+        space.seed(int(rng.integers(2**31)))
+        while True:
+            vector = space.sample_configuration().get_array().copy()
+            for row in np.flatnonzero(np.isnan(vector)):
+                vector[row] = space[self.dimensions[row].name].sample_vector(seed=space.random)
+            if self._apply_rules(vector[:, None])[0]:
+                break
+        drawn = CS.Configuration(space, vector=vector)
+        return {
+            key: dim.choices[dim.codes.index(code)] if dim.choices else plain_value(key, drawn[key])
+            for (key, dim), code in zip(self.keys.items(), vector, strict=True)
+            if not np.isnan(code)
+        }
+
+    def as_declared(self, config: Config) -> Config:
+        """`config` with each choice as it was declared, such as the tuple for a list or 1 for 1.0."""
+        found = dict(config)
+        for key, dim in self.keys.items():
+            if dim.choices and key in config and not math.isnan(index := dim.number(config[key])):
+                found[key] = dim.choices[index]
+        return found
 
     def encode(self, config: Config) -> np.ndarray:
         """A number in 0..1 for each dimension, and NaN for each that `config` lacks."""
@@ -83,11 +124,13 @@ class SearchSpace:
     def decode(self, vector: np.ndarray) -> Config | None:
         """The config at a point, or None if the space forbids it. A NaN counts as the middle of its range."""
         units = np.nan_to_num(vector, nan=0.5)
-        given = {dim.name: dim.decode(float(unit)) for dim, unit in zip(self.dimensions, units, strict=True)}
-        try:
-            return self._config(deactivate_inactive_hyperparameters(given, self.configuration_space))
-        except ForbiddenValueError:
-            return None
+        for snapped in self.snap(units[None]):
+            return {
+                dim.name: dim.decode(float(unit))
+                for dim, unit, active in zip(self.dimensions, units, ~np.isnan(snapped), strict=True)
+                if active
+            }
+        return None
 
     def config_at(self, point: np.ndarray) -> Config:
         """The config at a point that `snap` gave."""
@@ -102,16 +145,11 @@ class SearchSpace:
         snapped = np.column_stack([dim.unit(found) for dim, found in zip(self.dimensions, numbers, strict=True)])
         if not space.conditions and not space.forbidden_clauses:
             return snapped
-        own = np.empty(points.T.shape)  # ConfigSpace's vectors, a row for each key. Parents come before children.
+        vectors = np.empty(points.T.shape)
         for row, (dim, found) in enumerate(zip(self.dimensions, numbers, strict=True)):
-            convert: Any = space[dim.name].to_vector
-            own[row] = np.array(list(map(convert, dim.choices)))[found] if dim.choices else convert(found)
-            for condition in space.parent_conditions_of[dim.name]:
-                own[row, ~condition.satisfied_by_vector_array(own)] = np.nan
-        allowed = np.ones(len(points), bool)
-        for clause in space.forbidden_clauses:
-            allowed &= ~clause.is_forbidden_vector_array(own)
-        return np.where(np.isnan(own.T), np.nan, snapped)[allowed]
+            vectors[row] = np.array(dim.codes)[found] if dim.choices else space[dim.name].to_vector(found)
+        allowed = self._apply_rules(vectors)
+        return np.asarray(np.where(np.isnan(vectors.T), np.nan, snapped)[allowed])
 
     def features(self, points: np.ndarray) -> np.ndarray:
         """Encoded configs as places in which distance has a meaning. Two unordered choices lie half a range apart."""

@@ -16,7 +16,7 @@ from nago.generators import Generator
 from nago.optimizers.problem import Counting
 from nago.study.manifest import Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
-from nago.trial import Config, config_key
+from nago.trial import Config, config_key, from_json
 
 Known = Callable[[Config], Mapping[str, Any]]
 COST_SAMPLES = 5
@@ -63,7 +63,9 @@ class Judge:
 
     def __init__(self, manifest: Manifest, known: Known | None) -> None:
         self._manifest, self._known = manifest, known
-        self._remembered = functools.lru_cache(_REMEMBERED)(lambda key: self._count(json.loads(key), COST_SAMPLES))
+        self._remembered = functools.lru_cache(_REMEMBERED)(
+            lambda key: self._count(from_json(json.loads(key)), COST_SAMPLES)
+        )
 
     @property
     def counting(self) -> Counting:
@@ -87,7 +89,7 @@ class Judge:
         except ConfigError as error:  # More nodes than the parameter limit has room for.
             return {}, str(error)
         try:
-            metrics |= plain_metrics(self._known(dict(config)), "known") if self._known else {}
+            metrics |= plain_metrics(self._known(dict(config)), ["known"]) if self._known else {}
             require_finite(
                 metrics, [*self._manifest.limits, *(key for key in settings["objectives"] if key in metrics)]
             )

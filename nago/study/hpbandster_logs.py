@@ -88,7 +88,7 @@ def _ended(trial: Trial, result: Mapping[str, Any] | None, exception: object) ->
     info = result.get("info")
     named = info if isinstance(info, Mapping) else {} if info is None else {"info": info}
     try:
-        require_finite(metrics := plain_metrics({**named, "loss": result["loss"]}, "loss"), ["loss"])
+        require_finite(metrics := plain_metrics({**named, "loss": result["loss"]}, ["loss"]), ["loss"])
     except UnusableResult as error:
         return replace(trial, state=State.FAILED, error=str(error))
     return replace(trial, state=State.DONE, metrics=metrics)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nago import files
 from nago.errors import ConfigError
-from nago.trial import State, Trial
+from nago.trial import State, Trial, from_json, to_json
 
 VERSION = 1
 JOURNAL = "trials.jsonl"
@@ -29,7 +29,7 @@ def _parse(path: Path) -> tuple[list[Trial], int]:
             with files.intact(place):
                 record = files.unstamp(record, "trial", VERSION, place)
                 typed = {"state": State(record["state"]), "id": int(record["id"]), "budget": int(record["budget"])}
-                record |= typed | {key: dict(record[key]) for key in ("config", "metrics")}
+                record |= typed | {"config": dict(from_json(record["config"])), "metrics": dict(record["metrics"])}
                 events.append(Trial(**record))
         length += len(line)
     return events, length
@@ -41,7 +41,8 @@ def read(path: Path) -> list[Trial]:
 
 
 def _line(trial: Trial) -> bytes:
-    return json.dumps(files.stamp("trial", VERSION) | {"id": trial.id} | vars(trial), allow_nan=False).encode() + b"\n"
+    record = files.stamp("trial", VERSION) | {"id": trial.id} | vars(trial) | {"config": to_json(trial.config)}
+    return json.dumps(record, allow_nan=False).encode() + b"\n"
 
 
 def write(path: Path, events: Iterable[Trial]) -> None:

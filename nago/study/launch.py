@@ -59,7 +59,7 @@ def search(
         with Dispatcher.open(study.folder, request.engine, clock) as jobs:
             work: Task
             if task:
-                work = FunctionTask(task, request.objectives[0], simulated=request.engine.name == "simulated")
+                work = FunctionTask(task, request.objectives, simulated=request.engine.name == "simulated")
             else:
                 assert data is not None
                 work = _training_task(request, study, data, jobs, on_step)

@@ -12,7 +12,7 @@ from nago.architecture import Architecture
 from nago.errors import ConfigError
 from nago.generators.plugins import load_plugin, plugin_file
 from nago.search_spaces import Blueprint
-from nago.trial import Trial
+from nago.trial import Trial, from_json, to_json
 
 if TYPE_CHECKING:
     from nago.refinement.own import OwnNetworks
@@ -47,13 +47,13 @@ class Manifest:
         if not path.is_file():
             raise ConfigError(f"{folder} is not a study: it has no {MANIFEST}. Give the --output of nago search.")
         with files.intact(path):
-            manifest = cls(**files.unstamp(files.read_json(path), "study", VERSION, path))
+            manifest = cls(**files.unstamp(from_json(files.read_json(path)), "study", VERSION, path))
             for key in "method", "objectives", "budgets", "seed", "shape", "task", "repeats", "start_from":
                 manifest.frozen()[key]
         return manifest
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / MANIFEST, files.stamp("study", VERSION) | asdict(self))
+        files.write_json(folder / MANIFEST, files.stamp("study", VERSION) | to_json(asdict(self)))
 
     @cached_property
     def blueprint(self) -> Blueprint | None:

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Self
 
 from nago import files, seeds, values
-from nago.errors import ConfigError
+from nago.errors import ConfigError, message_of
 from nago.optimizers import METHODS, Optimizer
 from nago.optimizers.cost_model import CostModel
 from nago.optimizers.problem import Problem
@@ -64,6 +64,7 @@ class Study(Results):
                 self._optimizer = METHODS[name].build(
                     Problem(space, *goals, self._judge.counting, self.folder, self.manifest.settings)
                 )
+            self._domain = space
             self._costs = CostModel(space, self.manifest.limits)
             self._journal = journal.Writer(self.folder / journal.JOURNAL)
             self._reset([])
@@ -137,6 +138,7 @@ class Study(Results):
                 return None
             verdict = self._judge(proposal.config, seeds.derive(seed, "trial", id))
             own = {spec.name: copy.deepcopy(getattr(proposal, spec.name)) for spec in fields(Proposal)}
+            own["config"] = self._domain.as_declared(own["config"])
             trial = Trial(**own, id=id, seed=verdict.seed, metrics=verdict.metrics, repeat_of=first)
             if not verdict.reason:
                 return trial
@@ -186,14 +188,14 @@ class Study(Results):
         found = running.metrics
         if error is None:
             try:
-                found = found | plain_metrics(metrics, self.objectives[0])
+                found = found | plain_metrics(metrics, self.objectives, running.metrics)
                 require_finite(found, self.objectives)
             except UnusableResult as unusable:
                 error = str(unusable)
         if cost is None:
             cost = time.monotonic() - self._started.pop(running.id, time.monotonic())
         self._unfinished = [id for id in self._unfinished if id != running.id]
-        state, error = (State.DONE, None) if error is None else (State.FAILED, str(error))
+        state, error = (State.DONE, None) if error is None else (State.FAILED, message_of(error))
         cost, finished = values.number("cost", cost, 0), time.time() if finished is None else finished
         finished = values.number("finished", finished)
         ended = replace(running, state=state, metrics=found, error=error, cost=cost, finished=finished)
