@@ -111,3 +111,18 @@ LAYOUTS = {  # The data set, how to make it, the split to ask for, and its train
     "sport8": ("sport8", lambda root: classes(root / "event_img", ["RockClimbing", "bocce", "polo"], 6), None, 12, 6),
     "sport8 sorted": ("sport8", sorted_copy, None, 12, 3),
 }
+
+
+def noise(path, seed, size=(8, 8), **options):
+    """An image that is no copy of one with another seed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path, **options)
+
+
+def tree(root, folders):
+    """BMP files, all different. `folders` has the number of them in each folder."""
+    paths = [root / folder / f"{index}.bmp" for folder, count in folders.items() for index in range(count)]
+    for seed, path in enumerate(paths):
+        noise(path, seed)
+    return root

@@ -9,11 +9,13 @@ import nago
 from nago import values
 from nago.cli import console
 from nago.cli.command import Report
+from nago.errors import printable
 
 
 def check(dataset: Annotated[str, typer.Argument(help="A data set's name, or a folder.")], **settings: Any) -> Report:
-    """Read every image. Show the classes, their counts in each split, and the skipped and broken files."""
+    """Read every image. Show the classes, their counts in each split, the copies, and what is left out."""
     from nago.data.images import CONVERT
+    from nago.data.names import NAMED, listed
 
     with console.bars() as bars:
         bar = bars.add_task("check", total=None, note="")
@@ -24,13 +26,20 @@ def check(dataset: Annotated[str, typer.Argument(help="A data set's name, or a f
         {"label": label, "class": name} | {part: counts[name] for part, counts in found["counts"].items()}
         for label, name in enumerate(found["classes"])
     ]
-    shown: list[RenderableType] = [
-        console.table([*rows, {"class": "all"} | found["images"]]),
+    lines = [
         "",
         f"{found['dataset']}: {len(rows):,} classes, split: {found['split']}. It trains at {found['image_size']} px.",
         f"Skipped files: {values.text(found['skipped']) or 'none'}. Broken files: {len(found['broken']) or 'none'}.",
         *(f"  {path}: {reason}" for path, reason in found["broken"].items()),
     ]
     if found["other_images"]:
-        shown += [f"These images cannot be read. {CONVERT}", *(f"  {path}" for path in found["other_images"])]
+        lines += [f"These images cannot be read. {CONVERT}", *(f"  {path}" for path in found["other_images"])]
+    if found["unused"]:
+        lines.append(f"Unused folders: {listed(found['unused'])}.")
+    across = f", of which {found['copies_across_splits']:,} repeat an image of another split" if found["copies"] else ""
+    lines.append(f"Copies: {values.text(found['copies'] or 'none')}{across}.")
+    lines += [f"  {listed(group)}" for group in found["copy_groups"][:NAMED]]
+    if len(found["copy_groups"]) > NAMED:
+        lines.append("  and more, which --json lists")
+    shown: list[RenderableType] = [console.table([*rows, {"class": "all"} | found["images"]]), *map(printable, lines)]
     return Report(found, shown, console.call("search", "--dry-run", dataset=dataset, **settings))

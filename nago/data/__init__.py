@@ -2,7 +2,20 @@
 
 from nago.data.check import check_dataset
 from nago.data.dataset import DataInfo, Dataset, Split
+from nago.data.listing import DATA_VERSION
+from nago.data.names import match_classes
 from nago.data.published import BUILT_IN
 from nago.data.sources import describe_dataset, load_dataset, locate
 
-__all__ = ["BUILT_IN", "DataInfo", "Dataset", "Split", "check_dataset", "describe_dataset", "load_dataset", "locate"]
+__all__ = [
+    "BUILT_IN",
+    "DATA_VERSION",
+    "DataInfo",
+    "Dataset",
+    "Split",
+    "check_dataset",
+    "describe_dataset",
+    "load_dataset",
+    "locate",
+    "match_classes",
+]

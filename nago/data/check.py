@@ -1,14 +1,22 @@
 """Read every file of a data set, and say what is there."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nago.data import cache, cifar
-from nago.data.images import decode
-from nago.data.sources import Place, Source, load_dataset, split_name
+from nago.data import cifar
+from nago.data.layouts import Catalog, Reading
+from nago.data.listing import Listing
+from nago.data.sources import Place, Source, checked_version, held_out, load_dataset, split_name
+from nago.data.splitting import copy_groups
+from nago.data.survey import survey, warn_of_losses
+
+OnImage = Callable[[int, int], object]
 
 
 def check_dataset(
@@ -16,42 +24,76 @@ def check_dataset(
     *,
     data_dir: Source | None = None,
     split: str | None = None,
-    on_image: Callable[[int, int], object] | None = None,
+    on_image: OnImage | None = None,
+    data_version: int | str | None = None,
 ) -> dict[str, Any]:
-    """The classes, the usable images of each split and class, and the files that are skipped or broken.
+    """The classes, the usable images of each split and class, the copies, and what is skipped, broken or unused.
 
-    `on_image` gets the files read so far and the files in all. Nothing is written or downloaded.
+    `copies` counts the images that repeat another, and `copies_across_splits` the validation and test images that
+    an earlier split holds too. `on_image` gets the files read so far and the files in all. Nothing is written.
     """
-    place, labels = Place.of(dataset, data_dir), dict[str, np.ndarray]()
-    skipped, others, broken = Counter[str](), list[str](), dict[str, str]()
+    place = Place.of(dataset, data_dir)
+    version = checked_version(data_version)
+    files: dict[str, Any] = {"skipped": {}, "other_images": [], "broken": {}, "unused": [], "copy_groups": []}
     if place.kind == "digits" or place.kind in cifar.FILES:
-        data = load_dataset(dataset, data_dir=data_dir, split=split)
-        names, used, size = data.class_names, data.split, data.image_size
-        labels = {key: part.labels[part.rows] for key, part in (("train", data.train), ("test", data.test)) if part}
+        data = load_dataset(dataset, data_dir=data_dir, split=split, data_version=version)
+        names = data.class_names
+        head = {"split": data.split, "image_size": data.image_size}
+        splits = {key: part for key, part in (("train", data.train), ("test", data.test)) if part}
+        labels = {key: part.labels[part.rows] for key, part in splits.items()}
+        copies = [part.copies() for part in splits.values()]
     else:
-        catalog = place.catalog(split_name(split), write=False)
-        parts, done = {"train": catalog.train, "test": catalog.test()}, 0
-        names, used, size = catalog.train.class_names, catalog.split, place.image_size(catalog.train, write=False)
-        for key, part in parts.items():
-            usable = np.ones(len(part), bool)
-            for row, result in enumerate(cache.decoding(part, lambda path: decode(path, 8))):
-                if isinstance(result, str):
-                    usable[row], broken[str(part.folder / part.names[row])] = False, result
-                if on_image:
-                    on_image(done := done + 1, sum(map(len, parts.values())))
-            labels[key] = part.labels[usable]
-        for part in {part.folder: part for part in parts.values()}.values():
-            skipped.update(part.skipped)
-            others += [str(part.folder / name) for name in part.other_images]
+        catalog = place.catalog(Reading(split_name(split), False, version))
+        parts, broken = _surveyed(catalog, on_image)
+        names = catalog.train.class_names
+        size = place.image_size(parts["train"], write=False)
+        head = {"split": catalog.split, "image_size": size}
+        copies = [part.copies for part in parts.values()]
+        labels = {key: part.labels[part.copies != 0] for key, part in parts.items()}
+        for part in parts.values():
+            warn_of_losses(part, size)
+        files = _files(place, list(parts.values()), broken) | {"unused": list(catalog.unused)}
     counts = {key: np.bincount(found, minlength=len(names)).tolist() for key, found in labels.items()}
+    known = [keys[keys != 0] for keys in copies]
+    across = [np.isin(known[index], np.concatenate(known[:index])).sum() for index in range(1, len(known))]
     return {
         "dataset": place.name,
-        "split": used,
-        "image_size": size,
+        **head,
         "classes": list(names),
         "images": {key: sum(found) for key, found in counts.items()},
         "counts": {key: dict(zip(names, found, strict=True)) for key, found in counts.items()},
+        "copies": sum(map(len, known)) - len(np.unique(np.concatenate(known))),
+        "copies_across_splits": int(sum(across)),
+        **files,
+    }
+
+
+def _surveyed(catalog: Catalog, on_image: OnImage | None) -> tuple[dict[str, Listing], dict[Path, str]]:
+    """The listing of each split with its facts, and the broken files. The cache is not asked."""
+    parts = catalog.parts(with_test=True)
+    total = sum(map(len, parts.values()))
+    done = itertools.count(1)
+    broken: dict[Path, str] = {}
+    for key, part in parts.items():
+        facts, failures = survey(part, lambda: on_image and on_image(next(done), total))
+        parts[key] = replace(part, facts=facts)
+        broken |= failures
+    if catalog.test is None:
+        parts = held_out(replace(catalog, train=parts["train"]), write=False).parts(with_test=True)
+    return parts, broken
+
+
+def _files(place: Place, parts: list[Listing], broken: dict[Path, str]) -> dict[str, Any]:
+    skipped = Counter[str]()
+    others = []
+    for part in {part.folder: part for part in parts}.values():
+        skipped.update(part.skipped)
+        others += [place.shown(part.folder / name) for name in part.other_images]
+    entries = [(part.folder, name) for part in parts for name in part.names]
+    groups = copy_groups(np.concatenate([part.copies for part in parts]))
+    return {
         "skipped": dict(skipped),
         "other_images": others,
-        "broken": broken,
+        "broken": {place.shown(path): reason for path, reason in broken.items()},
+        "copy_groups": [[place.shown(Path(*entries[row])) for row in group] for group in groups],
     }

@@ -96,6 +96,13 @@ def holds(folder: Path, name: str) -> bool:
     return any((folder / f"{FILES[name].train[0]}{suffix}").is_file() for suffix in ("", ".bin"))
 
 
+def check_test_file(folder: Path, name: str) -> None:
+    """Refuse a copy without its test split before a search, which would not miss it."""
+    test = FILES[name].test
+    if not any((folder / f"{test}{suffix}").is_file() for suffix in ("", ".bin")):
+        raise ConfigError(f"{folder} lacks the file {test}. Unpack the archive again.")
+
+
 def read(folder: Path, name: str, with_test: bool) -> Dataset:
     own = FILES[name]
     binary = not (folder / own.train[0]).is_file()
@@ -113,7 +120,8 @@ def read(folder: Path, name: str, with_test: bool) -> Dataset:
         pixels, labels = zip(*map(batch, names), strict=True)
         with files.intact(folder):
             planes = np.concatenate(pixels).reshape(-1, 3, 32, 32)
-        return Split(np.ascontiguousarray(planes.transpose(0, 2, 3, 1)), np.concatenate(labels))
+        images = np.ascontiguousarray(planes.transpose(0, 2, 3, 1))
+        return Split(images, np.concatenate(labels), origin=f"the {OFFICIAL} split of {folder}")
 
     with files.intact(folder):
         if binary:

@@ -1,6 +1,7 @@
 """Labelled images in memory or in a mapped file, and seeded splits of them."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,10 +9,14 @@ from typing import Self
 
 import numpy as np
 
-from nago import ranks, seeds, values
+from nago import ranks, values
+from nago.data import splitting
 from nago.data.images import centre
-from nago.data.photos import Photos
-from nago.errors import ConfigError
+from nago.data.listing import DATA_VERSION
+from nago.data.names import listed
+from nago.data.photos import Photos, Streamed
+from nago.data.splitting import four_fifths
+from nago.errors import ConfigError, printable
 
 SMALL_IMAGE = 64
 """Up to this size, images are augmented as CIFAR's are, and above it as photographs."""
@@ -20,6 +25,7 @@ OFFICIAL, HELD_OUT = "official", "80/20"
 _STATISTICS_PIXELS = 2**22
 _STATISTICS_PHOTOS = 256
 _MOST_WORKERS = 32
+log = logging.getLogger(__name__)
 
 
 def usable_cores() -> int:
@@ -36,19 +42,9 @@ def usual_augment(image_size: int) -> str:
     return "crop" if image_size <= SMALL_IMAGE else "photo"
 
 
-def _class_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The positions shuffled, each one's rank within its class, and the size of that class."""
-    order = seeds.stream(seed, "split").permutation(len(labels))
-    counts, places = np.bincount(labels), np.empty(len(labels), int)
-    starts = np.repeat(np.cumsum(counts) - counts, counts)
-    places[np.argsort(labels[order], kind="stable")] = np.arange(len(labels)) - starts
-    return order, places, counts[labels[order]]
-
-
-def four_fifths(labels: np.ndarray) -> np.ndarray:
-    """Marks four fifths of each class, rounded down. No run's seed changes which."""
-    order, places, sizes = _class_ranks(labels, 0)
-    return np.asarray(places < np.maximum(1, sizes * 4 // 5))[np.argsort(order)]
+def checksum(content: bytes) -> int:
+    """64 bits of a hash, by which files and images are told apart."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +52,16 @@ class Split:
     """`images` is uint8 (count, side, side, channels) and `labels` (count,). `rows` picks some without a copy.
 
     The images of a folder of photographs are no array: they stay on the disk until a batch needs them.
+    `origin` says where the images came from. `facts` has the checksums of the files that `facts_of` was decoded
+    from, and is dropped if other `images` take its place.
     """
 
     images: np.ndarray | Photos
     labels: np.ndarray
     rows: np.ndarray = field(default=None)  # type: ignore[arg-type]
+    origin: str = ""
+    facts: np.ndarray | None = field(default=None, repr=False)
+    facts_of: object = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         labels = np.asarray(self.labels)
@@ -74,6 +75,8 @@ class Split:
             raise ConfigError(f"labels must be {len(self.images)} whole numbers, not {labels.dtype} {labels.shape}.")
         rows = np.arange(len(labels)) if self.rows is None else self.rows
         values.settle(self, labels=labels.astype(np.int64, copy=False), rows=rows)
+        if self.facts_of is not self.images:
+            values.settle(self, facts=None, facts_of=None)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -102,11 +105,38 @@ class Split:
             raise ConfigError("No image that was tried can be read. Run nago data check.")
         return np.stack(found)
 
+    def copies(self) -> np.ndarray:
+        """A number for each chosen image, which its copies share. It is 0 for photographs that were never decoded."""
+        if self.facts is not None:
+            return np.asarray(self.facts["pixels"][self.rows])
+        if self.is_photos:
+            return np.zeros(len(self), np.uint64)
+        return np.array([checksum(self.array[row].tobytes()) for row in self.rows], np.uint64)
+
+    def fingerprint(self) -> str:
+        """A hash of the chosen rows, their labels and their content: files' bytes, or arrays as they now are.
+
+        A copy of a folder has the same one. Of a streamed folder, only a sample of the files is read.
+        """
+        digest = hashlib.sha256(np.asarray(self.rows, np.int64).tobytes() + self.labels[self.rows].tobytes())
+        if self.facts is not None:
+            digest.update(self.facts["file"][self.rows].tobytes())
+        elif isinstance(self.images, Streamed):
+            digest.update(self.images.fingerprint())
+        elif isinstance(self.images, np.ndarray):
+            digest.update(self.copies().tobytes())
+        else:
+            digest.update(self.some_pixels().tobytes())
+        return digest.hexdigest()[:16]
+
+    def pick(self, marks: np.ndarray) -> Self:
+        """Some of the chosen images, given by their positions among those or by a mask."""
+        return replace(self, rows=np.sort(self.rows[marks]))
+
     def divide(self, count: int, seed: int) -> tuple[Self, Self]:
         """`count` images in which each class has its share, and the rest."""
-        order, places, sizes = _class_ranks(self.labels[self.rows], seed)
-        rows = self.rows[order[np.argsort((places + 0.5) / sizes, kind="stable")]]
-        return replace(self, rows=np.sort(rows[:count])), replace(self, rows=np.sort(rows[count:]))
+        order = splitting.stratified(self.labels[self.rows], seed)
+        return self.pick(order[:count]), self.pick(order[count:])
 
     def hold_out(self) -> tuple[Self, Self]:
         """Four fifths of each class, and the rest."""
@@ -123,6 +153,7 @@ class DataInfo:
     classes: int
     train_images: int
     augment: str
+    val_images: int = 0
 
     @property
     def shape(self) -> dict[str, int]:
@@ -136,7 +167,8 @@ class Dataset:
 
     `image_size` is the side that the network sees, by default that of the images. `augment` is the strongest
     augmentation that suits them. `split` says where `test` came from. `fingerprint` tells on resuming whether
-    the data are still the same, and is by default a hash of the training images.
+    the data are still the same, and is by default a hash of the training images. A search validates on `validation`, if
+    there is one. `version` is the data version that splits them, and `left_out` tells `describe` what is not used.
     """
 
     train: Split
@@ -147,10 +179,13 @@ class Dataset:
     image_size: int = 0
     augment: str = ""
     fingerprint: str = ""
+    validation: Split | None = None
+    version: int = DATA_VERSION
+    left_out: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         image_size = self.image_size or self.train.array.shape[1]
-        for part in filter(None, (self.train, self.test)):
+        for part in filter(None, (self.train, self.validation, self.test)):
             if not 0 <= part.labels.min() <= part.labels.max() < len(self.class_names):
                 raise ConfigError(f"Labels must lie from 0 to {len(self.class_names) - 1}, one for each class name.")
             if part.is_photos:
@@ -172,9 +207,37 @@ class Dataset:
         digest.update(self.train.labels.tobytes() + self.train.rows.tobytes())
         return digest.hexdigest()[:16]
 
+    def identity(self, validation: bool = False) -> str:
+        """What stored work is keyed by: the training images' content, and on request the validation folder's.
+
+        Under version 1 it is `fingerprint`, which for a folder covers only names and sizes.
+        """
+        if self.version == 1:
+            return self.fingerprint
+        parts = [self.fingerprint, self.train.fingerprint()]
+        if validation and self.validation:
+            parts.append(self.validation.fingerprint())
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+
+    def describe(self) -> list[str]:
+        """Lines for people: the classes, the images of each split and where they came from, and what is left out."""
+        lines = [f"{self.name}: {len(self.class_names):,} classes ({listed(self.class_names)}), {self.image_size} px."]
+        for title, part in (
+            ("Training", self.train),
+            ("Validation (for a search)", self.validation),
+            ("Validation" if self.split == "validation" else "Test", self.test),
+        ):
+            if part:
+                lines.append(f"{title}: {len(part):,} images{f', from {part.origin}' if part.origin else ''}.")
+        if self.left_out:
+            lines.append(f"Left out: {'; '.join(self.left_out)}.")
+        return [printable(line) for line in lines]
+
     @property
     def info(self) -> DataInfo:
-        return DataInfo(self.image_size, self.train.channels, len(self.class_names), len(self.train), self.augment)
+        val_images = len(self.validation) if self.validation and self.version > 1 else 0
+        classes = len(self.class_names)
+        return DataInfo(self.image_size, self.train.channels, classes, len(self.train), self.augment, val_images)
 
     @property
     def centre_crop(self) -> float:
@@ -194,20 +257,62 @@ class Dataset:
         return tuple(round(float(mean), 5) for mean in means), tuple(round(float(std), 5) or 1.0 for std in stds)
 
     def subset(self, train_size: int | None, seed: int) -> Self:
+        """With `train_size` training images: one of each class, and then each class's share."""
         if train_size is None:
             return self
-        train, _ = self.train.divide(values.integer("train_size", train_size, 2, len(self.train)), seed)
-        return replace(self, train=train)
+        return self._training_on(self.train, values.integer("train_size", train_size, 2, len(self.train)), seed)
+
+    def _training_on(self, pool: Split, count: int, seed: int) -> Self:
+        if self.version == 1:
+            train = pool.divide(count, seed)[0]
+        else:
+            train = pool.pick(splitting.training_subset(pool.labels[pool.rows], count, seed))
+        if len(lost := np.setdiff1d(self.train.labels[self.train.rows], train.labels[train.rows])):
+            names = listed([self.class_names[label] for label in lost])
+            log.warning(f"With {len(train):,} training images, these classes have none: {names}. Raise train_size.")
+        spare = len(pool) - len(train)
+        unchosen = (f"{spare:,} training images not chosen by train_size",) if spare else ()
+        return replace(self, train=train, left_out=self.left_out + unchosen)
 
     def for_search(self, train_size: int | None, val_size: int | None, seed: int) -> Self:
-        """The training split alone, divided so that `test` holds validation images."""
-        train_size, val_size = search_sizes(len(self.train), train_size, val_size)
-        validation, rest = self.train.divide(val_size, seed)
-        return replace(self, train=rest.divide(train_size, seed)[0], test=validation, split="validation")
+        """Without the test split: `test` holds validation images, from `validation` or else from the training split."""
+        val_images = self.info.val_images
+        train_size, val_size = search_sizes(len(self.train), train_size, val_size, val_images)
+        left_out = self.left_out
+        if self.validation and val_size <= val_images:
+            pool = self.train
+            validation, spare = self.validation.divide(val_size, seed)
+            if spare:
+                left_out += (f"{len(spare):,} validation images not chosen by val_size",)
+        else:
+            if val_images:
+                log.warning(
+                    f"val_size is {val_size:,}, but there are only {val_images:,} validation images, so the search "
+                    "validates on training images that it holds out. Lower val_size to use the validation images."
+                )
+                left_out += (f"{val_images:,} validation images, which are fewer than val_size",)
+            validation, pool = self._held_for_validation(val_size, seed)
+            validation = replace(validation, origin="the training split")
+        data = replace(self, test=validation, validation=None, split="validation", left_out=left_out)
+        return data._training_on(pool, train_size, seed)
+
+    def _held_for_validation(self, count: int, seed: int) -> tuple[Split, Split]:
+        if self.version == 1:
+            return self.train.divide(count, seed)
+        held = splitting.validation_split(self.train.labels[self.train.rows], self.train.copies(), count, seed)
+        return self.train.pick(held), self.train.pick(~held)
 
 
-def search_sizes(available: int, train_size: int | None, val_size: int | None) -> tuple[int, int]:
-    """The numbers of training and validation images. By default a fifth validates, but not many more than train."""
+def search_sizes(available: int, train_size: int | None, val_size: int | None, val_images: int = 0) -> tuple[int, int]:
+    """The numbers of training and validation images. By default a fifth validates, but not many more than train.
+
+    `val_images` lie apart from the `available` ones. They validate unless `val_size` asks for more.
+    """
+    if val_images and (val_size or 0) <= val_images:
+        train_size = available if train_size is None else train_size
+        if train_size > available:
+            raise ConfigError(f"train_size is {train_size:,}, but there are {available:,} training images. Lower it.")
+        return train_size, val_size or min(val_images, MAX_VALIDATION, max(500, train_size))
     if val_size is None:
         val_size = max(1, min(available // 5, MAX_VALIDATION, max(500, train_size or available)))
         val_size = min(val_size, max(1, available - (train_size or 0)))

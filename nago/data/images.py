@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import math
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -33,6 +34,8 @@ Window = Callable[[int, int], tuple[float, float, float, float]]
 @contextlib.contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
     """Given a path, Pillow would map a raw TIFF, and scramble one that is stored on its side."""
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+        raise OSError("it is a pipe or a device, and not a file")
     with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
         yield image
 
@@ -95,35 +98,73 @@ def cropped(image: Image.Image, window: Window, side: int) -> np.ndarray:
     )
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    # Pillow turns a TIFF by itself. A PNG's tag may follow its pixels, so asking for it loads them.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return (image.height, image.width) if turned else image.size
+def is_deep(image: Image.Image) -> bool:
+    """Whether a file has more than 8 bits a channel. Ask before it loads: Pillow shows deep colour as plain RGB."""
+    if image.mode[0] in "IF":
+        return True
+    if image.format == "TIFF":
+        return bool(np.max(getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, 1)) > 8)
+    layouts = [tile.args for tile in getattr(image, "tile", [])]
+    if image.format == "PPM":
+        return any(isinstance(layout, tuple) and layout[-1] > 255 for layout in layouts)
+    return image.format == "PNG" and any(";16" in str(layout) for layout in layouts)
 
 
-def _part(image: Image.Image, window: Window, size: tuple[int, int]) -> np.ndarray:
-    """A window, upright and in sRGB, with transparency over white. A JPEG decodes no finer than is needed."""
-    width, height = _upright_size(image)
+def has_frames(image: Image.Image) -> bool:
+    """Whether a file has further frames or pages. A camera's previews (MPO) and a drawing's layers (PSD) are none."""
+    try:
+        return image.format not in ("MPO", "PSD") and bool(getattr(image, "is_animated", False))
+    except Exception:  # A second frame is there, but damaged. The first still decodes.
+        return True
+
+
+def _reading_exif(strict: bool) -> contextlib.AbstractContextManager[None]:
+    """Viewers ignore a damaged EXIF block. For the `strict` reading of data version 1, it breaks the file."""
+    return contextlib.nullcontext() if strict else contextlib.suppress(Exception)
+
+
+def _upright_size(image: Image.Image, strict: bool) -> tuple[int, int]:
+    if image.format == "PNG":  # Its tag may follow its pixels, whose faults must not pass for the tag's.
+        image.load()
+    with _reading_exif(strict):
+        # Pillow turns a TIFF by itself.
+        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            return image.height, image.width
+    return image.size
+
+
+def shown(image: Image.Image, strict: bool) -> Image.Image:
+    """The whole image, upright and in sRGB, with transparency over white."""
+    image.load()
+    with _reading_exif(strict):
+        ImageOps.exif_transpose(image, in_place=True)
+    return _rgb(image)
+
+
+def _part(image: Image.Image, window: Window, size: tuple[int, int], strict: bool) -> np.ndarray:
+    """A window of the image as it is shown. A JPEG decodes no finer than is needed."""
+    width, height = _upright_size(image, strict)
     left, top, right, bottom = window(width, height)
     if (spare := min((right - left) / size[0], (bottom - top) / size[1])) >= 2:
         image.draft(None, (math.ceil(image.width / spare), math.ceil(image.height / spare)))
-    ImageOps.exif_transpose(image, in_place=True)
-    across, down = image.width / width, image.height / height
+    image = shown(image, strict)
+    across = image.width / width
+    down = image.height / height
     box = left * across, top * down, min(right * across, image.width), min(bottom * down, image.height)
-    return np.asarray(_rgb(image).resize(size, Image.Resampling.BILINEAR, box))
+    return np.asarray(image.resize(size, Image.Resampling.BILINEAR, box))
 
 
-def decode(path: Path, side: int, window: Window | None = None) -> np.ndarray:
+def decode(path: Path, side: int, window: Window | None = None, strict: bool = False) -> np.ndarray:
     """uint8 (side, side, 3), by default of the centre square. Raises whatever Pillow raises on a broken file."""
     with open_image(path) as image:
-        return _part(image, window or centre(), (side, side))
+        return _part(image, window or centre(), (side, side), strict)
 
 
-def decode_reduced(path: Path, side: int) -> np.ndarray:
+def decode_reduced(path: Path, side: int, strict: bool = False) -> np.ndarray:
     """The whole image as uint8 (height, width, 3), shrunk until its short side is at most `side`."""
     with open_image(path) as image:
-        whole = _upright_size(image)
+        whole = _upright_size(image, strict)
         width, height = (min(length, MAX_ASPECT * min(whole)) for length in whole)
         left, top, factor = (whole[0] - width) / 2, (whole[1] - height) / 2, min(1, side / min(whole))
         size = round(width * factor), round(height * factor)
-        return _part(image, lambda *_: (left, top, left + width, top + height), size)
+        return _part(image, lambda *_: (left, top, left + width, top + height), size, strict)

@@ -1,4 +1,4 @@
-"""Which files of a folder make the training and the test split: for users' own folders, and the published sets."""
+"""Which files of a folder make the training and the test split: catalogs, and those of the published sets."""
 
 import csv
 import io
@@ -13,32 +13,49 @@ from typing import Any
 import numpy as np
 
 from nago import files
-from nago.data.dataset import HELD_OUT, OFFICIAL, four_fifths
+from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.data.listing import Listing, list_images, subfolders
 from nago.errors import ConfigError, show
 
-_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+ANNOTATIONS = "val_annotations.txt"
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _MAX_LIST_BYTES = 2**26
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How a folder is to be read: the `split` that is asked for, whether to `write` the cache, and the data version."""
+
+    split: str | None
+    write: bool
+    version: int
+
+    def list(self, folder: Path, flat: bool = False) -> Listing:
+        return list_images(folder, self.write, flat, self.version)
+
+
+@dataclass(frozen=True)
 class Catalog:
-    """`test` lists its files only when it is called, which a search never does. `split` says where they came from."""
+    """The files of each split. Without `test`, a fifth of `train` is still to be held out.
+
+    `test` lists its files when it is called. `split` says where they came from. `unused` names the other folders.
+    """
 
     train: Listing
-    test: Callable[[], Listing]
-    split: str
+    test: Callable[[], Listing] | None = None
+    split: str = HELD_OUT
+    validation: Listing | None = None
+    unused: Sequence[str] = ()
+
+    def parts(self, with_test: bool) -> dict[str, Listing]:
+        """The listing of each split. Faults in the test split's names show even if it is not wanted."""
+        test = self.test() if self.test and (with_test or self.train.version > 1) else None
+        parts = {"train": self.train, "val": self.validation, "test": test if with_test else None}
+        return {key: part for key, part in parts.items() if part is not None}
 
 
-def _held_out(listing: Listing) -> Catalog:
-    kept = four_fifths(listing.labels)
-    rest = listing.take(np.flatnonzero(~kept), f"{HELD_OUT} test")
-    return Catalog(listing.take(np.flatnonzero(kept), f"{HELD_OUT} train"), lambda: rest, HELD_OUT)
-
-
-def _only(split: str | None, offered: str, place: Path) -> None:
+def only_split(split: str | None, offered: str, place: Path) -> None:
     if split not in (None, offered):
         raise ConfigError(f"{place} has only the {offered} split, and not {split}. Leave --split out.")
 
@@ -46,7 +63,7 @@ def _only(split: str | None, offered: str, place: Path) -> None:
 def _near(folder: Path, name: str) -> Path | None:
     """A file that was downloaded apart from `folder`, and lies in it or up to three folders above."""
     places = folder, *folder.resolve().parents[:3]
-    return next((place / name for place in places if (place / name).exists()), None)
+    return next((place / name for place in places if (place / name).is_file() or (place / name).is_dir()), None)
 
 
 def _lines(path: Path, content: bytes | None = None) -> list[str]:
@@ -74,37 +91,6 @@ def _rows(listing: Listing, names: Iterable[str], source: Path) -> np.ndarray:
     if not wanted:
         raise ConfigError(f"{source} lists no images. Download it again.")
     return np.unique([rows[name] for name in wanted])
-
-
-def split_folders(root: Path) -> tuple[Path, Path | None]:
-    """The folders of class folders for training and for testing. Bare class folders have no test split."""
-    # A class may be called "train" too, but then it holds images and not folders.
-    splits = {folder.name.lower(): folder for folder in subfolders(root) if folder.name.lower() in _TRAIN + _TEST}
-    train, test = (
-        next((splits[name] for name in names if name in splits and subfolders(splits[name])), None)
-        for names in (_TRAIN, _TEST)
-    )
-    if train is None and (test or (len(splits) > 1 and len(splits) == len(subfolders(root)))):
-        raise ConfigError(f"{root} has split folders, but no train/ with a folder for each class in it. Make one.")
-    if train and test is None and (flat := [splits[name] for name in _TEST if name in splits]):
-        log.warning("%s has no class folders, so a fifth of the training images is held out in its place.", flat[0])
-    return (train, test) if train else (root, None)
-
-
-def class_folders(root: Path, split: str | None, write: bool) -> Catalog:
-    folder, test = split_folders(root)
-    train = list_images(folder, write)
-    if len(names := train.class_names) < 2:
-        raise ConfigError(
-            f"{folder} has only the class {names[0]!r}. Give a folder with at least two class folders, "
-            f"perhaps {folder / names[0]}."
-        )
-    if test is None:
-        _only(split, HELD_OUT, root)
-        return _held_out(train)
-    if split == HELD_OUT:
-        log.warning("%s is already split into %s and %s, and that split is used.", root, folder.name, test.name)
-    return Catalog(train, lambda: list_images(test, write).labelled_as(train), f"{test.name} folder")
 
 
 def _devkit_classes(path: Path, names: Sequence[str]) -> Mapping[str, str]:
@@ -135,21 +121,34 @@ def _kaggle_classes(path: Path, names: Sequence[str]) -> Mapping[str, str]:
     return {name: wnids[Path(name).stem] for name in names}
 
 
-def imagenet(root: Path, split: str | None, write: bool) -> Catalog:
+def annotated(folder: Path, reading: Reading) -> Listing:
+    """Tiny ImageNet's val/, whose list has a line for each file of images/, with its name and its class."""
+    lines = [line.split() for line in _lines(folder / ANNOTATIONS)]
+    classes = {line[0]: line[1] for line in lines if len(line) > 1}
+    flat = reading.list(folder / "images", flat=True)
+    if missing := [name for name in flat.names if name not in classes]:
+        raise ConfigError(f"{folder / ANNOTATIONS} has no label for {show(missing)}. Unpack it again.")
+    return flat.with_classes([classes[name] for name in flat.names])
+
+
+def imagenet(root: Path, reading: Reading) -> Catalog:
     """The labels of ImageNet's test/ are not public, so results are on val/."""
-    _only(split, OFFICIAL, root)
-    train, val = list_images(root / "train", write), root / "val"
+    only_split(reading.split, OFFICIAL, root)
+    train = reading.list(root / "train")
+    val = root / "val"
     answers = _near(root, "LOC_val_solution.csv") or _near(root, _DEVKIT) or _near(root, f"{_DEVKIT}.tar.gz")
 
     def test() -> Listing:
+        if (val / ANNOTATIONS).is_file() and (val / "images").is_dir():
+            return annotated(val, reading).labelled_as(train)
         if subfolders(val):
-            return list_images(val, write).labelled_as(train)
+            return reading.list(val).labelled_as(train)
         if answers is None:
             raise ConfigError(
                 f"{val} has no class folders, and neither {_DEVKIT} nor LOC_val_solution.csv lies beside it. Get the "
                 "development kit from https://image-net.org, or the CSV file from Kaggle."
             )
-        flat = list_images(val, write, flat=True)
+        flat = reading.list(val, flat=True)
         wnids = (_kaggle_classes if answers.suffix == ".csv" else _devkit_classes)(answers, flat.names)
         labels = {name: label for label, name in enumerate(train.class_names)}
         found = np.array([labels.get(wnids[name], -1) for name in flat.names])
@@ -168,10 +167,10 @@ def is_imagenet(root: Path) -> bool:
     return bool(names) and all(re.fullmatch(r"n\d{8}", name) for name in names) and not subfolders(root / "val")
 
 
-def mit67(images: Path, split: str | None, write: bool) -> Catalog:
-    everything = list_images(images, write)
-    if split == HELD_OUT:
-        return _held_out(everything)
+def mit67(images: Path, reading: Reading) -> Catalog:
+    everything = reading.list(images)
+    if reading.split == HELD_OUT:
+        return Catalog(everything)
 
     def listed(name: str) -> Listing:
         if not (path := _near(images, name)):
@@ -184,9 +183,10 @@ def mit67(images: Path, split: str | None, write: bool) -> Catalog:
     return Catalog(listed("TrainImages.txt"), lambda: listed("TestImages.txt"), OFFICIAL)
 
 
-def flowers102(root: Path, split: str | None, write: bool) -> Catalog:
+def flowers102(root: Path, reading: Reading) -> Catalog:
     """Labels and image ids start at 1. The official validation images train too, as in the data set's paper."""
-    flat, [labels] = list_images(root / "jpg", write, flat=True), _matlab(root / "imagelabels.mat", ["labels"])
+    flat = reading.list(root / "jpg", flat=True)
+    [labels] = _matlab(root / "imagelabels.mat", ["labels"])
 
     def rows(ids: Iterable[int], source: str) -> np.ndarray:
         return _rows(flat, (f"image_{id:05d}.jpg" for id in ids), root / source)
@@ -194,8 +194,8 @@ def flowers102(root: Path, split: str | None, write: bool) -> Catalog:
     listed = rows(range(1, len(labels) + 1), "imagelabels.mat")
     classes, indices = np.unique(labels.astype(int), return_inverse=True)
     everything = replace(flat.take(listed, "all"), labels=indices, class_names=list(map(str, classes)))
-    if split == HELD_OUT:
-        return _held_out(everything)
+    if reading.split == HELD_OUT:
+        return Catalog(everything)
     *train, test = _matlab(root / "setid.mat", ["trnid", "valid", "tstid"])
 
     def part(ids: np.ndarray, name: str) -> Listing:

@@ -1,5 +1,6 @@
 """The image files below a folder of class folders. The index of a large folder is kept in the cache."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -9,19 +10,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from nago import caching, files
 from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES
-from nago.errors import ConfigError, show
+from nago.data.names import listed, match_classes
+from nago.errors import ConfigError, printable, show
 
-VERSION = 1
+DATA_VERSION = 2
+"""How folders are read and split. Stored work keeps the version that it began with, and so its splits."""
+VERSION = 2
+"""The version of the files in the cache."""
 MAX_DEPTH = 32
 INDEXED_FROM = 20_000
-NAMED = 20
-"""How many files a warning names."""
 _LITTER = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "lost+found")
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ class Listing:
     """`names` are paths within `folder`, and `labels` index `class_names`. `part` tells listings of one folder apart.
 
     `skipped` counts the files that were left out, by kind. `other_images` names those that want converting.
+    `facts` has a row of `survey.FACTS` for each file, once they have been decoded.
     """
 
     folder: Path
@@ -40,21 +44,50 @@ class Listing:
     part: str = "all"
     skipped: Mapping[str, int] = field(default_factory=dict)
     other_images: Sequence[str] = ()
+    version: int = DATA_VERSION
+    facts: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.names)
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether a damaged EXIF block breaks a file, as in version 1."""
+        return self.version == 1
+
+    @property
+    def copies(self) -> np.ndarray:
+        """A number for each file, which copies of an image share. It is 0 if the file is broken or not surveyed."""
+        return np.zeros(len(self), np.uint64) if self.facts is None else self.facts["pixels"]
+
     def take(self, rows: np.ndarray, part: str) -> Self:
-        return replace(self, names=[self.names[row] for row in rows.tolist()], labels=self.labels[rows], part=part)
+        names = [self.names[row] for row in rows.tolist()]
+        facts = None if self.facts is None else self.facts[rows]
+        return replace(self, names=names, labels=self.labels[rows], part=part, facts=facts)
+
+    def sample(self, count: int) -> Self:
+        """Up to `count` files, evenly spread."""
+        return self.take(np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int), "sample")
+
+    def with_classes(self, classes: Sequence[str]) -> Self:
+        """With the class of each file given by name."""
+        names, labels = np.unique(classes, return_inverse=True)
+        return replace(self, labels=labels, class_names=names.tolist())
+
+    def classes_not_in(self, other: "Listing") -> list[str]:
+        matches = match_classes(self.class_names, other.class_names)
+        return [name for name in self.class_names if name not in matches]
 
     def labelled_as(self, other: "Listing") -> Self:
-        """With the labels that `other` gives to the same class names."""
-        labels = {name: label for label, name in enumerate(other.class_names)}
-        if strange := [name for name in self.class_names if name not in labels]:
+        """With the labels that `other` gives to the same classes, however their names are spelled."""
+        if strange := self.classes_not_in(other):
             raise ConfigError(
-                f"{self.folder} has classes that {other.folder} lacks: {show(strange)}. Rename or remove them."
+                f"{printable(self.folder)} has classes that {printable(other.folder)} lacks: {show(strange)}. "
+                "Rename or remove them."
             )
-        known = np.array([labels[name] for name in self.class_names])
+        labels = {name: label for label, name in enumerate(other.class_names)}
+        matches = match_classes(self.class_names, other.class_names)
+        known = np.array([labels[matches[name]] for name in self.class_names])
         return replace(self, labels=known[self.labels], class_names=other.class_names)
 
     @cached_property
@@ -66,14 +99,15 @@ class Listing:
 
     @cached_property
     def stamps(self) -> np.ndarray:
-        """(files, 2): each one's size, and when it was changed. A missing file is reported when it is decoded."""
-        found, prefix = np.zeros((len(self), 2), np.int64), os.path.join(self.folder, "")
+        """(files, 3): each one's size, mtime and ctime. A missing file is reported when it is decoded."""
+        found = np.zeros((len(self), 3), np.int64)
+        prefix = os.path.join(self.folder, "")
         for row, name in enumerate(self.names):
             try:
                 status = os.stat(prefix + name)
             except OSError:
                 continue
-            found[row] = status.st_size, status.st_mtime_ns
+            found[row] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return found
 
 
@@ -82,44 +116,77 @@ def cache_home(folder: Path, part: str) -> Path:
     return caching.folder() / f"images-v{VERSION}" / name
 
 
+def store_if_possible(path: Path, record: Mapping[str, Any], body: bytes = b"") -> None:
+    """Cache a line of JSON and a `body`. These only save time, so a cache that cannot be written is no fault."""
+    with contextlib.suppress(ConfigError, OSError), caching.lock(path.parent), caching.storing(path) as partial:
+        partial.write_bytes(json.dumps(record).encode() + b"\n" + body)
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         return sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
-        raise ConfigError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+        raise ConfigError(f"Cannot read the folder {printable(folder)}: {error.strerror}.") from error
 
 
 def _hidden(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # The latter raises on a link to itself.
+
+
+def _is_dead(entry: os.DirEntry[str]) -> bool:
+    return entry.is_symlink() and not os.path.exists(entry)
+
+
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(folder) if entry.is_dir() and not _hidden(entry.name)]
+    return [Path(entry) for entry in _entries(folder) if _is_folder(entry) and not _hidden(entry.name)]
+
+
+def dead_links(folder: Path) -> list[str]:
+    """The names in `folder` of links that lead nowhere, or to themselves."""
+    return [entry.name for entry in _entries(folder) if _is_dead(entry) and not _hidden(entry.name)]
+
+
+def _times(folder: Path) -> list[int]:
+    """Adding, removing or renaming a file changes these."""
+    status = folder.stat()
+    return [status.st_mtime_ns, status.st_ctime_ns]
 
 
 class _Scan:
-    """`folders` has the time of change of each folder, from before it was read."""
+    """A walk over the image files below `root`. `folders` has each folder's times, from before it was read."""
 
-    def __init__(self, root: Path, flat: bool) -> None:
+    def __init__(self, root: Path, flat: bool, version: int) -> None:
+        self._root = root
         self._flat = flat
-        self.folders: dict[str, int] = {}
+        self._outside = () if version == 1 else tuple(root.resolve().parents)
+        self.folders: dict[str, list[int]] = {}
         self.skipped: Counter[str] = Counter()
         self.other_images: list[str] = []
-        self.names = list(self._walk(root, "", (root.resolve(),)))
+        self.dead_links: list[str] = []
+
+    def names(self) -> Iterator[str]:
+        return self._walk(self._root, "", (self._root.resolve(),))
 
     def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
         if len(above) > MAX_DEPTH:
-            raise ConfigError(f"{folder} lies more than {MAX_DEPTH} folders deep. Move its images up.")
-        self.folders[prefix] = folder.stat().st_mtime_ns
+            raise ConfigError(f"{printable(folder)} lies more than {MAX_DEPTH} folders deep. Move its images up.")
+        self.folders[prefix] = _times(folder)
         for entry in _entries(folder):
             name = entry.name
             suffix = name[name.rfind(".") :].lower() if "." in name else "without a suffix"
-            if entry.is_dir():
+            if _is_folder(entry):
                 real = Path(entry).resolve()
-                if not _hidden(name) and real not in above:  # A link may lead back up.
+                if not _hidden(name) and real not in above and real not in self._outside:  # A link may lead back up.
                     yield from self._walk(Path(entry), f"{prefix}{name}/", (*above, real))
             elif _hidden(name):
                 self.skipped["hidden"] += 1
+            elif suffix not in SUFFIXES and _is_dead(entry):
+                self.skipped["dead links"] += 1
+                self.dead_links.append(prefix + name)
             elif suffix not in SUFFIXES:
                 self.skipped[suffix] += 1
                 if suffix in OTHER_IMAGES:
@@ -130,49 +197,59 @@ class _Scan:
                 yield prefix + name
 
 
-def _unchanged(root: Path, folders: Mapping[str, int]) -> bool:
-    """Adding, removing or renaming a file changes the time of its folder."""
-    return all((root / name).is_dir() and (root / name).stat().st_mtime_ns == time for name, time in folders.items())
+def holds_images(folder: Path) -> bool:
+    return any(_Scan(folder, True, DATA_VERSION).names())
 
 
-def _indexed(root: Path, flat: bool, write: bool) -> tuple[list[str], Mapping[str, int], list[str]]:
-    """The names, the counts of skipped files, and the other images. The index is a line of JSON and then the names."""
-    index = cache_home(root, f"index, flat={flat}") / "index"
-    if index.exists():
+def _unchanged(root: Path, stored: Mapping[str, Any]) -> bool:
+    if any((root / name).exists() for name in stored["dead_links"]):
+        return False
+    return all((root / name).is_dir() and _times(root / name) == times for name, times in stored["folders"].items())
+
+
+def _indexed(root: Path, flat: bool, write: bool, version: int) -> tuple[list[str], Mapping[str, Any]]:
+    """The names, and the rest of what a scan finds. The index is a line of JSON and then the names."""
+    index = cache_home(root, f"index, flat={flat}, version {version}") / "index"
+    if caching.is_sound(index):
         head, _, body = index.read_bytes().partition(b"\n")
-        with files.intact(index):
-            stored = files.unstamp(json.loads(head), "index", VERSION, index)
-            if _unchanged(root, stored["folders"]):
-                return os.fsdecode(body).split("\0"), stored["skipped"], stored["other_images"]
-    scan = _Scan(root, flat)
-    if write and len(scan.names) >= INDEXED_FROM:
-        record = files.stamp("index", VERSION) | {
-            key: getattr(scan, key) for key in ("folders", "skipped", "other_images")
-        }
-        with caching.lock(index.parent):
-            files.write_bytes(index, json.dumps(record).encode() + b"\n" + os.fsencode("\0".join(scan.names)))
-    return scan.names, dict(scan.skipped), scan.other_images
+        stored = files.unstamp(json.loads(head), "index", VERSION, index)
+        if _unchanged(root, stored):
+            return os.fsdecode(body).split("\0"), stored
+    scan = _Scan(root, flat, version)
+    names = list(scan.names())
+    found = {key: getattr(scan, key) for key in ("folders", "skipped", "other_images", "dead_links")}
+    if write and len(names) >= INDEXED_FROM:
+        store_if_possible(index, files.stamp("index", VERSION) | found, os.fsencode("\0".join(names)))
+    return names, found
 
 
-def list_images(folder: Path, write: bool, flat: bool = False) -> Listing:
+def skipped_kinds(skipped: Mapping[str, int]) -> str:
+    return listed([f"{count:,} {kind}" for kind, count in Counter(skipped).most_common(8)])
+
+
+def list_images(folder: Path, write: bool, flat: bool = False, version: int = DATA_VERSION) -> Listing:
     """The images below `folder`, in a fixed order, with a warning of what is left out. `write` allows an index.
 
     Their classes are the folders at the top. A `flat` folder has none, and the caller gives the labels.
     """
-    names, skipped, others = _indexed(folder, flat, write)
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(skipped).most_common(8))
-    named = ", ".join(others[:NAMED]) + (", and more" if len(others) > NAMED else "")
-    remedy = f" These are images in a format that cannot be read: {named}. {CONVERT}" if others else ""
+    names, found = _indexed(folder, flat, write, version)
+    skipped = dict(found["skipped"])
+    others = found["other_images"]
+    kinds = skipped_kinds(skipped)
+    where = printable(folder)
+    remedy = f" These are images in a format that cannot be read: {listed(others)}. {CONVERT}" if others else ""
+    if found["dead_links"]:
+        remedy = f" These links lead nowhere, and are not used: {listed(found['dead_links'])}.{remedy}"
     if not names:
         layout = "" if flat else " Lay it out as train/<class>/*.jpg, or as <class>/*.jpg; other formats work too."
         place = "" if flat else " in class folders"
-        raise ConfigError(f"{folder} has no images{place}{f' (skipped: {kinds})' if kinds else ''}.{remedy or layout}")
+        raise ConfigError(f"{where} has no images{place}{f' (skipped: {kinds})' if kinds else ''}.{remedy or layout}")
     if skipped:
-        log.warning("Skipped %d files in %s: %s.%s", sum(skipped.values()), folder, kinds, remedy)
+        log.warning("Skipped %d files in %s: %s.%s", sum(skipped.values()), where, kinds, remedy)
     if flat:
-        return Listing(folder, names, np.zeros(len(names), np.int64), (), "all", skipped, others)
+        return Listing(folder, names, np.zeros(len(names), np.int64), (), "all", skipped, others, version)
     counts = Counter(name.partition("/")[0] for name in names)  # In the order of the names, which is the sorted one.
     if empty := sorted({sub.name for sub in subfolders(folder)} - counts.keys()):
-        log.warning("These folders in %s hold no images, so they are not classes: %s.", folder, ", ".join(empty))
+        log.warning("These folders in %s hold no images, so they are not classes: %s.", where, listed(empty))
     labels = np.repeat(np.arange(len(counts)), list(counts.values()))
-    return Listing(folder, names, labels, list(counts), "all", skipped, others)
+    return Listing(folder, names, labels, list(counts), "all", skipped, others, version)

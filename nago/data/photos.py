@@ -1,5 +1,7 @@
 """Photographs that stay on the disk, and are cropped as they are read."""
 
+import contextlib
+import hashlib
 import logging
 import math
 import os
@@ -13,8 +15,11 @@ from PIL import Image
 from nago.data import images
 from nago.data.images import Window
 from nago.data.listing import Listing
+from nago.errors import printable
 
 CROP_DRAWS = 22
+_SIZES_UP_TO = 100_000
+_SAMPLED = 256
 log = logging.getLogger(__name__)
 
 
@@ -29,20 +34,33 @@ class Streamed:
     """Decodes the files themselves, each time."""
 
     def __init__(self, listing: Listing) -> None:
-        self._listing, self._broken = listing, set[int]()
+        self._listing = listing
+        self._broken = set[int]()
 
     def __len__(self) -> int:
         return len(self._listing)
 
+    def fingerprint(self) -> bytes:
+        """A hash of the files' names, of their sizes unless they are very many, and of an even sample's bytes."""
+        digest = hashlib.sha256(self._listing.digest.encode())
+        if len(self) <= _SIZES_UP_TO:
+            digest.update(self._listing.stamps[:, 0].tobytes())
+        for name in self._listing.sample(_SAMPLED).names:
+            with contextlib.suppress(OSError):  # A broken file is named when it is decoded.
+                if (path := self._listing.folder / name).is_file():
+                    digest.update(path.read_bytes())
+        return digest.digest()
+
     def crop(self, row: int, window: Window, side: int) -> np.ndarray | None:
         path = self._listing.folder / self._listing.names[row]
         try:
-            return images.decode(path, side, window)
+            return images.decode(path, side, window, self._listing.is_strict)
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds.
             if row not in self._broken:
-                log.warning("Left out %s: %s. nago data check finds all such files.", path, images.why_broken(error))
+                reason = images.why_broken(error)
+                log.warning(printable(f"Left out {path}: {reason}. nago data check finds all such files."))
             self._broken.add(row)
             return None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nago import values
-from nago.data import cifar, layouts
+from nago.data import cifar, folders, layouts
 from nago.data.dataset import DataInfo
 from nago.data.listing import subfolders
 from nago.errors import ConfigError
@@ -19,7 +19,7 @@ class Published:
     source: str
     places: tuple[str, ...]
     fits: Callable[[Path], bool]
-    catalog: Callable[[Path, str | None, bool], layouts.Catalog] = layouts.class_folders
+    catalog: Callable[[Path, layouts.Reading], layouts.Catalog] = folders.class_folders
 
 
 def _photos(classes: int, train_images: int) -> DataInfo:

@@ -1,7 +1,9 @@
 """Load a data set by its name or its folder."""
 
 import hashlib
+import logging
 import os
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,18 +12,25 @@ from PIL import Image
 
 from nago import caching, values
 from nago.architecture.nodes import MAX_IMAGE_SIZE
-from nago.data import cache, cifar, layouts, published
+from nago.data import cache, cifar, folders, published
 from nago.data.dataset import HELD_OUT, OFFICIAL, SMALL_IMAGE, DataInfo, Dataset, Split, stored_size, usual_augment
 from nago.data.images import SUFFIXES, centre, cropped
-from nago.data.listing import Listing, subfolders
+from nago.data.layouts import Catalog, Reading
+from nago.data.listing import DATA_VERSION, Listing, skipped_kinds, subfolders
+from nago.data.names import listed
 from nago.data.photos import Streamed
 from nago.data.published import BUILT_IN, PUBLISHED
-from nago.errors import ConfigError, unknown
+from nago.data.splitting import four_fifths
+from nago.data.survey import warn_of_losses
+from nago.errors import ConfigError, printable, unknown
 
 Source = str | os.PathLike[str]
 CACHED_PIXELS = 2**31
 """Photographs are cached if their number times the square of their stored side is at most this: 32,768 at 224 px."""
+SURVEYED_PHOTOS = 2**16
+"""Up to this many photographs are searched for copies before a fifth is held out, whatever size they train at."""
 _SPLITS = {OFFICIAL: OFFICIAL, HELD_OUT: HELD_OUT, "80-20": HELD_OUT, "nas": HELD_OUT}
+log = logging.getLogger(__name__)
 
 
 def locate(dataset: object) -> str | Path:
@@ -39,7 +48,9 @@ def locate(dataset: object) -> str | Path:
     if name or path.is_dir():
         return name or path
     if path.exists():
-        raise ConfigError(f"The data set {path} is a file. Unpack it, and give the folder.")
+        raise ConfigError(
+            f"The data set {values.as_typed(path, str(dataset))} is a file. Unpack it, and give the folder."
+        )
     raise unknown("data set", str(dataset), BUILT_IN, f"There is no folder {path.absolute()} either.")
 
 
@@ -51,43 +62,72 @@ def split_name(split: object) -> str | None:
     return None if split is None else _SPLITS[values.choice("split", split, _SPLITS)]
 
 
+def checked_version(data_version: object) -> int:
+    return DATA_VERSION if data_version is None else values.integer("data_version", data_version, 1, DATA_VERSION)
+
+
 @dataclass(frozen=True)
 class Place:
-    """Where a data set lies, if anywhere. `kind` is a published layout, or None for class folders."""
+    """Where a data set lies, if anywhere. `kind` is a published layout, or None for class folders.
+
+    `typed` is `root` as the user gave it.
+    """
 
     name: str
     kind: str | None
     folder: Path | None
     root: Path
+    typed: Source
 
     @classmethod
     def of(cls, dataset: Source, data_dir: Source | None) -> "Place":
         if isinstance(source := locate(dataset), Path):
             kind, folder = published.recognise(source) or (None, source)
-            return cls(kind or source.resolve().name, kind, folder, source)
+            return cls(kind or source.resolve().name, kind, folder, source, dataset)
         root = caching.folder() / "downloads" if data_dir is None else values.path("data_dir", data_dir)
         if source == "digits":
-            return cls(source, source, None, root)
+            return cls(source, source, None, root, data_dir or root)
         if found := published.find(source, root):
-            return cls(source, source, found, root)
+            return cls(source, source, found, root, data_dir or root)
         # A copy that was sorted into train/<class>/ and test/<class>/, or into class folders alone.
         homes = [home for home in published.places(source, root) if data_dir and home.is_dir()]
-        return cls(source, None, next(filter(_has_class_folders, homes), None), root)
+        return cls(source, None, next(filter(_has_class_folders, homes), None), root, data_dir or root)
 
-    def catalog(self, split: str | None, write: bool) -> layouts.Catalog:
+    def shown(self, path: Path) -> str:
+        return str(values.as_typed(path, self.typed))
+
+    def catalog(self, reading: Reading) -> Catalog:
         if self.folder is None:
             raise self.missing()
-        return (PUBLISHED[self.kind].catalog if self.kind else layouts.class_folders)(self.folder, split, write)
+        catalog = (PUBLISHED[self.kind].catalog if self.kind else folders.class_folders)(self.folder, reading)
+        if catalog.unused:
+            instead = "" if catalog.test else " A fifth of the training images is held out for testing."
+            log.warning(f"These folders in {printable(self.folder)} are unused: {listed(catalog.unused)}.{instead}")
+        return catalog
 
     def image_size(self, train: Listing, write: bool) -> int:
         return BUILT_IN[self.kind].image_size if self.kind else cache.own_size(train, write)
 
     def missing(self, detail: str = "") -> ConfigError:
-        looked = ", ".join(map(str, published.places(self.name, self.root)))
+        looked = ", ".join(map(self.shown, published.places(self.name, self.root)))
         return ConfigError(
             f"{self.name} was not found{detail}. It was looked for in {looked}. Get it from "
             f"{PUBLISHED[self.name].source}, unpack it, and give that folder as --data-dir."
         )
+
+
+def held_out(catalog: Catalog, write: bool) -> Catalog:
+    """The catalog with a test split: its own, or else a fifth of each class. Only with `write` are images decoded."""
+    if catalog.test:
+        return catalog
+    files = catalog.train
+    copies = None
+    if files.version > 1 and (len(files) <= SURVEYED_PHOTOS or cache.own_size(files, write) <= SMALL_IMAGE):
+        files = cache.surveyed(files, write)
+        copies = files.copies
+    kept = four_fifths(files.labels, copies)
+    test = files.take(np.flatnonzero(~kept), f"{HELD_OUT} test")
+    return replace(catalog, train=files.take(np.flatnonzero(kept), f"{HELD_OUT} train"), test=lambda: test)
 
 
 def same_split(dataset: Source | Dataset, data_dir: Source | None, name: str | None, split: str | None) -> str | None:
@@ -114,18 +154,21 @@ def describe_dataset(
     *,
     data_dir: Source | None = None,
     split: str | None = None,
+    data_version: int | str | None = None,
 ) -> DataInfo:
     """The shape of a data set, or the published one if it is not on the disk. Nothing is written or downloaded."""
     if isinstance(dataset, Dataset):
-        return load_dataset(dataset, image_size=image_size, split=split).info
+        return load_dataset(dataset, image_size=image_size, split=split, data_version=data_version).info
+    version = checked_version(data_version)
     place, size, split = Place.of(dataset, data_dir), _size(image_size), split_name(split)
     if place.folder is None or place.kind in cifar.FILES:
         _check_split(place.name, split)
         info = cifar.read(place.folder, place.name, False).info if place.folder else BUILT_IN[place.name]
         return replace(info, image_size=size or info.image_size)
-    train = place.catalog(split, write=False).train
+    parts = held_out(place.catalog(Reading(split, False, version)), write=False).parts(with_test=False)
+    train = parts["train"]
     size = size or place.image_size(train, write=False)
-    return DataInfo(size, 3, len(train.class_names), len(train), usual_augment(size))
+    return DataInfo(size, 3, len(train.class_names), len(train), usual_augment(size), len(parts.get("val", ())))
 
 
 def _check_split(name: str, split: str | None) -> None:
@@ -141,27 +184,36 @@ def load_dataset(
     image_size: int | None = None,
     test: bool = True,
     split: str | None = None,
+    data_version: int | str | None = None,
 ) -> Dataset:
     """Load a data set by its name, or from a folder. Without `test`, the test split is left out.
 
     A named set is looked for in `data_dir`, by default in the cache, and CIFAR is downloaded if it is missing.
     `split` is "official" or "80/20", by default the official one where there is one.
+    `data_version` 1 reads and splits as older studies and runs did. The default is the newest, or a Dataset's own.
     """
-    size, split = _size(image_size), split_name(split)
+    size = _size(image_size)
+    split = split_name(split)
+    version = checked_version(data_version)
     if isinstance(dataset, Dataset):
         if size not in (None, dataset.image_size):
             raise ConfigError(f"The Dataset's images have {dataset.image_size} px, but {size} px are needed.")
         if split:
             raise ConfigError("A Dataset is already split. Leave split out.")
+        if data_version is not None and version != dataset.version:
+            dataset = replace(dataset, version=version)
         return dataset if test else replace(dataset, test=None)
     place = Place.of(dataset, data_dir)
     if place.kind == "digits":
         _check_split(place.name, split)
-        return _resized(_load_digits(test), size)
+        return replace(_resized(_load_digits(test), size), version=version)
     if place.kind in cifar.FILES or (place.name in cifar.FILES and place.folder is None):
         _check_split(place.name, split)
-        return _resized(cifar.read(place.folder or _downloaded(place), place.name, test), size)
-    return _load_files(place, split, size, test)
+        folder = place.folder or _downloaded(place)
+        if version > 1:
+            cifar.check_test_file(folder, place.name)
+        return replace(_resized(cifar.read(folder, place.name, test), size), version=version)
+    return _load_files(place, Reading(split, True, version), size, test)
 
 
 def _load_digits(with_test: bool) -> Dataset:
@@ -169,7 +221,7 @@ def _load_digits(with_test: bool) -> Dataset:
 
     digits = load_digits()
     images = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
-    train, test = Split(images, digits.target).hold_out()
+    train, test = Split(images, digits.target, origin=f"the {HELD_OUT} split of scikit-learn's digits").hold_out()
     return Dataset(train, test if with_test else None, digits.target_names, "digits", HELD_OUT, augment="none")
 
 
@@ -191,24 +243,67 @@ def _resized(dataset: Dataset, size: int | None) -> Dataset:
         images = np.empty((len(part), side, side, part.channels), np.uint8)
         for index, row in enumerate(part.rows):
             images[index] = cropped(Image.fromarray(part.array[row].squeeze()), centre(), side)
-        return Split(images, part.labels[part.rows])
+        return Split(images, part.labels[part.rows], origin=part.origin)
 
     side, test = size or 0, dataset.test
     return replace(dataset, train=resize(dataset.train), test=resize(test) if test else None, image_size=side)
 
 
-def _load_files(place: Place, split: str | None, size: int | None, with_test: bool) -> Dataset:
-    catalog = place.catalog(split, write=True)
+def _load_files(place: Place, reading: Reading, size: int | None, with_test: bool) -> Dataset:
+    catalog = held_out(place.catalog(reading), write=True)
+    parts = catalog.parts(with_test)  # Faults in the test split show before the wait for decoding.
     size = size or place.image_size(catalog.train, write=True)
-    side, is_photo = stored_size(size), size > SMALL_IMAGE
+    side = stored_size(size)
+    is_photo = size > SMALL_IMAGE
     streams = is_photo and len(catalog.train) * side**2 > CACHED_PIXELS
 
     def read(part: Listing) -> Split:
-        return Split(Streamed(part), part.labels) if streams else Split(*cache.decoded(part, side, whole=is_photo))
+        if streams:
+            photos = Streamed(part)
+            split = Split(photos, part.labels, facts=part.facts, facts_of=photos)
+        else:
+            part = cache.surveyed(part, write=True)
+            split = cache.decoded(part, side, whole=is_photo)
+        warn_of_losses(part, size)
+        how = f"the {catalog.split} split of " if catalog.split in (OFFICIAL, HELD_OUT) else ""
+        return replace(split, origin=how + place.shown(part.folder))
 
-    test = catalog.test() if with_test else None  # Its faults show before the wait for decoding.
     # Asking a million files for their sizes takes minutes on a network disk.
     sizes = b"" if streams else catalog.train.stamps[:, 0].tobytes()
     fingerprint = hashlib.sha256(catalog.train.digest.encode() + sizes).hexdigest()[:16]
-    parts = read(catalog.train), read(test) if test else None
-    return Dataset(*parts, catalog.train.class_names, place.name, catalog.split, size, fingerprint=fingerprint)
+    splits = {key: read(part) for key, part in parts.items() if len(part)}
+    if catalog.split != HELD_OUT:
+        _warn_of_leaks(splits)
+    return Dataset(
+        splits["train"],
+        splits.get("test"),
+        catalog.train.class_names,
+        place.name,
+        catalog.split,
+        size,
+        fingerprint=fingerprint,
+        validation=splits.get("val"),
+        version=reading.version,
+        left_out=_left_out(catalog, list(parts.values()), sum(map(len, splits.values()))),
+    )
+
+
+def _warn_of_leaks(splits: dict[str, Split]) -> None:
+    trained = splits["train"].copies()
+    for key, part in splits.items():
+        if key != "train" and (count := np.isin(part.copies(), trained[trained != 0]).sum()):
+            log.warning(
+                f"{count:,} of the {len(part):,} {key} images are copies of training images, which flatters the "
+                "score. nago data check lists them."
+            )
+
+
+def _left_out(catalog: Catalog, parts: list[Listing], loaded: int) -> tuple[str, ...]:
+    skipped = sum(map(Counter, {part.folder: part.skipped for part in parts}.values()), Counter[str]())
+    broken = sum(map(len, parts)) - loaded
+    notes = [
+        f"{skipped.total():,} skipped files ({skipped_kinds(skipped)})" if skipped else "",
+        f"{broken:,} broken files" if broken else "",
+        f"the unused folders {listed(catalog.unused)}" if catalog.unused else "",
+    ]
+    return tuple(filter(None, notes))

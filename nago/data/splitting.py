@@ -1,0 +1,138 @@
+"""Choose rows for a test split, a validation split or a subset: seeded, by class, and with copies on one side."""
+
+import logging
+
+import numpy as np
+
+from nago import seeds
+
+log = logging.getLogger(__name__)
+
+
+def _class_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positions shuffled, each one's rank within its class, and the size of that class."""
+    order = seeds.stream(seed, "split").permutation(len(labels))
+    counts = np.bincount(labels)
+    places = np.empty(len(labels), int)
+    starts = np.repeat(np.cumsum(counts) - counts, counts)
+    places[np.argsort(labels[order], kind="stable")] = np.arange(len(labels)) - starts
+    return order, places, counts[labels[order]]
+
+
+def _marked(positions: np.ndarray, count: int) -> np.ndarray:
+    marks = np.zeros(count, bool)
+    marks[positions] = True
+    return marks
+
+
+def stratified(labels: np.ndarray, seed: int) -> np.ndarray:
+    """The positions in an order of which every start gives each class its share."""
+    order, places, sizes = _class_ranks(labels, seed)
+    return order[np.argsort((places + 0.5) / sizes, kind="stable")]
+
+
+def _firsts(labels: np.ndarray) -> np.ndarray:
+    """Marks the first image of each class."""
+    return _marked(np.unique(labels, return_index=True)[1], len(labels))
+
+
+def training_subset(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Marks `count` images: one of each class while they last, and then each class's share."""
+    order = stratified(labels, seed)
+    order = order[np.argsort(~_firsts(labels[order]), kind="stable")]
+    return _marked(order[:count], len(labels))
+
+
+def four_fifths(labels: np.ndarray, copies: np.ndarray | None = None) -> np.ndarray:
+    """Marks four fifths of each class, rounded down. No run's seed changes which.
+
+    Images with the same number in `copies` are copies of each other. 0 stands for unknown.
+    """
+    order, places, sizes = _class_ranks(labels, 0)
+    held = _marked(order[places >= np.maximum(1, sizes * 4 // 5)], len(labels))
+    if copies is None:
+        return ~held
+    return ~_together(labels, held, order[::-1], _groups(labels, held, copies))
+
+
+def validation_split(labels: np.ndarray, copies: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Marks `count` images, or nearly so if copies allow no better. The last image of a class is taken last."""
+    order = stratified(labels, seed)
+    lasts = _firsts(labels[order][::-1])[::-1]
+    order = order[np.argsort(lasts, kind="stable")]
+    held = _marked(order[:count], len(labels))
+    if not (groups := _groups(labels, held, copies)):
+        return held
+    held = _together(labels, held, order, groups)
+    # Single images of other classes make up for a class whose groups missed its share.
+    singles = order[~np.isin(order, np.concatenate(groups))]
+    missing = count - held.sum()
+    if missing < 0:
+        held[singles[held[singles]][missing:]] = False
+    else:
+        spare = singles[~held[singles]][::-1]
+        trained_in_groups = labels[~held & ~_marked(singles, len(labels))]
+        needed = _firsts(labels[spare]) & ~np.isin(labels[spare], trained_in_groups)
+        held[spare[~needed][::-1][:missing]] = True
+    return held
+
+
+def copy_groups(copies: np.ndarray) -> list[np.ndarray]:
+    """The positions of each image that occurs more than once, ordered by the first of them."""
+    keys, counts = np.unique(copies, return_counts=True)
+    repeated = (counts > 1) & (keys != 0)
+    positions = np.flatnonzero(np.isin(copies, keys[repeated]))
+    positions = positions[np.argsort(copies[positions], kind="stable")]
+    return sorted(np.split(positions, np.cumsum(counts[repeated]))[:-1], key=lambda group: group[0])
+
+
+def _groups(labels: np.ndarray, held: np.ndarray, copies: np.ndarray) -> list[np.ndarray]:
+    """The groups of copies that fit on one side or the other. The rest must be divided, which is a warning."""
+    sizes = np.bincount(labels)
+    shares = np.bincount(labels[held], minlength=len(sizes))
+    groups = []
+    divided = 0
+    for group in copy_groups(copies):
+        counts = np.bincount(labels[group], minlength=len(sizes))
+        if (counts <= shares).all() or (counts <= sizes - shares).all():
+            groups.append(group)
+        else:
+            divided += len(group)
+    if divided:
+        log.warning(
+            f"{divided:,} images are copies in groups that fill most of a class, so they lie on both sides of the "
+            "split and flatter the score. Remove the copies, which nago data check lists."
+        )
+    return groups
+
+
+def _together(labels: np.ndarray, held: np.ndarray, order: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
+    """`held`, changed so that it divides no group. Single images, taken in `order`, restore each class's count."""
+    sizes = np.bincount(labels)
+    shares = np.bincount(labels[held], minlength=len(sizes))
+    is_single = np.ones(len(labels), bool)
+    for group in groups:
+        is_single[group] = False
+    singles = np.bincount(labels[is_single], minlength=len(sizes))
+    ranks = np.argsort(order)
+    groups = sorted(groups, key=lambda group: ranks[group[0]])
+    result = np.zeros(len(labels), bool)
+    room = shares.copy()
+    # A group follows its first image. More follow where single images are too few, and one may overfill an empty share.
+    for may_overfill in False, True:
+        for group in groups:
+            counts = np.bincount(labels[group], minlength=len(sizes))
+            is_short = (counts > 0) & (room > singles)
+            if may_overfill:
+                is_empty = is_short & (room == shares) & (singles == 0)
+                is_taken = is_empty.any() and (counts < sizes - shares + room)[counts > 0].all()
+            else:
+                is_taken = (held[group[0]] or is_short.any()) and (counts <= room).all()
+            if is_taken and not result[group[0]]:
+                result[group] = True
+                room -= counts
+    candidates = order[is_single[order]]
+    candidates = candidates[np.argsort(labels[candidates], kind="stable")]
+    places = np.arange(len(candidates)) - np.repeat(np.cumsum(singles) - singles, singles)
+    result[candidates[places < room[labels[candidates]]]] = True
+    return result
