@@ -34,9 +34,9 @@ from .study import Study, create_study, load_study, plan_search, resume, search
 from .study.candidates import generator_costs
 from .study.finals import fit_many
 from .study.hpbandster_logs import import_hpbandster
-from .study.nasbench import NasBench101, NasBench201
 from .study.refining import refine
-from .study.table import Table
+from .tabular.nasbench import NasBench101, NasBench201
+from .tabular.table import Table
 from .train.evaluation import evaluate
 from .train.export import export
 from .train.fitting import Result, fit

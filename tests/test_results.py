@@ -98,7 +98,7 @@ def test_a_table_with_gaps_is_asked_only_for_its_rows_and_the_seed_picks_a_sampl
 @pytest.mark.parametrize(
     ("text", "options", "named"),
     [
-        (CSV.replace(",", ";"), {}, "commas"),
+        (CSV.replace(",", " "), {}, "commas"),
         (CSV.replace("op,", "error,", 1), {}, "two columns"),
         (CSV.replace("depth", "dept"), {}, "'dept'"),
         (CSV.replace("conv,4", "conv,deep"), {}, "deep"),

@@ -9,12 +9,14 @@ from typing import Any
 from nago import values
 from nago.errors import ConfigError, show
 from nago.refinement.cells import EDGES_201, OPS_101, OPS_201, Cells, Cells101, Cells201, Proxies
-from nago.study.table import Row, naming_columns, read_table
+from nago.tabular.csv_files import read_sheet
+from nago.tabular.number_formats import with_plain_numbers
+from nago.tabular.rows import Row, naming_columns
 from nago.trial import Config
 
 
 class CellTable(ABC):
-    """Pass it to `search` as the `task`. It takes arch2vec, Delta-NAS, `evolution` and `random`.
+    """A CSV file of cells, to pass to `search` as the `task`. It takes arch2vec, Delta-NAS, `evolution`, `random`.
 
     `metrics(row, budget)` gives a row's result, and `known(row)` those that need no training. `proxies` maps a
     proxy's name to a function of a config that looks it up; others are computed on a small form of the network.
@@ -32,15 +34,20 @@ class CellTable(ABC):
         known: Callable[[Row], Mapping[str, Any]] | None = None,
         proxies: Proxies | None = None,
     ) -> None:
-        self.path, self._metrics = values.path("path", path), metrics
-        self._names, self._lines = read_table(self.path)
-        places = [self._names[values.choice(f"column of {self.path}", name, self._names)] for name in self._columns]
-        cells: dict[Any, None] = {}
-        for number, texts in enumerate(self._lines[:, places].tolist(), 1):
-            if (cell := self._cell(*map(str.strip, texts))) is None or cell in cells:
-                fault = "stands twice" if cell else f"is no cell. {self._rule}"
-                raise ConfigError(f"{self.path}, row {number}: {show(texts)} {fault}.")
-            cells[cell] = None
+        self.path = values.path("path", path)
+        self._metrics = metrics
+        sheet = read_sheet(self.path, self._columns)
+        keys = list(map(sheet.column, self._columns))
+        self._sheet = with_plain_numbers(sheet, keys)
+        cells: dict[Any, int] = {}
+        for index, texts in enumerate(self._sheet.cells[:, [sheet.columns[key] for key in keys]].tolist()):
+            if (cell := self._cell(*map(str.strip, texts))) is None:
+                raise sheet.error(index, f"{show(texts)} is no cell. {self._rule}.")
+            if cell in cells:
+                raise sheet.error(
+                    cells[cell], f"{show(texts)} stands twice. Delete it, or row {sheet.row_numbers[index]}."
+                )
+            cells[cell] = index
         self.space = self._space(list(cells), proxies)
         self.known = (lambda config: known(self.row(config))) if known else None
 
@@ -52,7 +59,7 @@ class CellTable(ABC):
         """It maps the columns to numbers, text or None."""
         if (index := self.space.row(config)) is None:
             raise ConfigError(f"{self.path} has no row for {show(config)}.")
-        return Row(self._names, self._lines[index])
+        return Row(self._sheet.columns, self._sheet.cells[index])
 
     def __call__(self, config: Config, budget: int, seed: int) -> Any:
         return self._metrics(self.row(config), budget)
@@ -60,7 +67,7 @@ class CellTable(ABC):
     def check(self, budgets: Sequence[int]) -> None:
         """Refuse, before a search starts, a budget or a column that the table lacks."""
         config = self.space.member(0)
-        with naming_columns(self.path, self._names):
+        with naming_columns(self.path, self._sheet.columns):
             if self.known:
                 self.known(config)
             for budget in budgets:

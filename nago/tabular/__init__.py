@@ -1,0 +1,1 @@
+"""Tasks that look their results up in a CSV file."""

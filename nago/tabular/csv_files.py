@@ -1,0 +1,141 @@
+"""Read a CSV file as text, once a scan has shown that it is within the limits."""
+
+import csv
+import io
+import itertools
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import pandas as pd
+from pandas.io.common import get_handle
+
+from nago import values
+from nago.errors import ConfigError, printable, show
+
+MAX_ROWS = 2_000_000
+MAX_COLUMNS = 50_000
+MAX_CELLS = 50_000_000
+MAX_BYTES = 2**30
+MAX_LINE = 2**20
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50
+_BAD_ARCHIVE = (EOFError, ImportError, RuntimeError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A CSV file's text. `cells` is (rows, columns), and `row_numbers` count as a spreadsheet does."""
+
+    path: Path
+    separator: str
+    columns: dict[str, int]
+    cells: np.ndarray
+    row_numbers: np.ndarray
+
+    def column(self, name: str) -> str:
+        """The column that `name` spells."""
+        return values.choice(f"column of {self.path}", name, self.columns)
+
+    def texts(self, column: str) -> np.ndarray:
+        return self.cells[:, self.columns[column]]
+
+    def error(self, index: int, fault: str) -> ConfigError:
+        return ConfigError(printable(f"{self.path}, row {self.row_numbers[index]}: {fault}"))
+
+
+class _Header(NamedTuple):
+    matches: int
+    width: int
+    separator: str
+    rows_above: int
+
+
+def _find_header(head: str, wanted: Sequence[str]) -> _Header:
+    """The first row that names all `wanted` columns, or else the one that comes nearest. Above it are titles."""
+    nearest = _Header(0, 1, ",", 0)
+    for separator in _SEPARATORS:
+        rows = csv.reader(io.StringIO(head, newline=""), delimiter=separator, skipinitialspace=True)
+        for index, row in enumerate(itertools.islice(rows, _HEADER_WITHIN)):
+            if len(row) > MAX_COLUMNS:
+                raise ValueError(f"it has more than {MAX_COLUMNS:,} columns")
+            matches = sum(values.find(name, row) is not None for name in wanted)
+            found = _Header(matches, len(row), separator, index)
+            if found.width > 1 and matches == len(wanted):
+                return found
+            if found.width > 1 and found[:2] > nearest[:2]:
+                nearest = found
+    return nearest
+
+
+def _scan(stream: IO[str], wanted: Sequence[str]) -> _Header:
+    """Find the header, and hold the whole stream against the limits, one chunk at a time."""
+    header = None
+    size = feeds = returns = 0
+    while chunk := stream.read(MAX_LINE):
+        if len(chunk) == MAX_LINE and "\n" not in chunk and "\r" not in chunk:
+            raise ValueError(f"a line is longer than {MAX_LINE:,} characters")
+        header = header or _find_header(chunk, wanted)
+        size += len(chunk)
+        feeds += chunk.count("\n")
+        returns += chunk.count("\r")
+        lines = max(feeds, returns)
+        if size > MAX_BYTES:
+            raise ValueError(f"it unpacks to more than {MAX_BYTES:,} bytes")
+        if lines > 2 * MAX_ROWS + _HEADER_WITHIN:  # An empty line may follow each row.
+            raise ValueError(f"it has more than {MAX_ROWS:,} rows")
+        if lines * header.width > MAX_CELLS:  # pandas fills short rows up.
+            raise ValueError(f"it has more than {MAX_CELLS:,} cells")
+    if not header:
+        raise ValueError("it is empty")
+    return header
+
+
+def _parse(path: Path, wanted: Sequence[str]) -> tuple[_Header, np.ndarray]:
+    size = path.stat().st_size
+    if not path.is_file():
+        raise ValueError("it is not a file")
+    if path.suffix.lower() == ".zip":  # Some of its methods cannot be unpacked in chunks.
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+    if size > MAX_BYTES:
+        raise ValueError(f"it holds more than {MAX_BYTES:,} bytes")
+    with get_handle(path, "r", encoding="utf-8-sig", compression="infer") as opened:
+        header = _scan(opened.handle, wanted)
+    frame = pd.read_csv(
+        path,
+        sep=header.separator,
+        header=None,
+        skiprows=header.rows_above,
+        dtype=object,
+        na_filter=False,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+    )
+    return header, frame.to_numpy(object, copy=True)
+
+
+def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
+    """The rows below the header that names the columns `wanted`, less empty rows and repeats of the header."""
+    try:
+        header, cells = _parse(path, wanted)
+    except (OSError, ValueError, csv.Error, *_BAD_ARCHIVE) as error:
+        cause = f"{path} cannot be read as CSV in UTF-8: {str(error).strip()}"
+        raise ConfigError(printable(f"{cause}. Repair the file, or save the part that you need.")) from error
+    names = [name.strip() for name in cells[0]]
+    kept = np.flatnonzero((cells != "").any(1) & (cells != cells[0]).any(1))
+    if not 1 <= len(kept) <= MAX_ROWS:
+        raise ConfigError(f"{path} must have a header and 1 to {MAX_ROWS:,} rows.")
+    if len(names) == 1:
+        raise ConfigError(f"{path} has the one column {show(names[0])}. Separate the columns by commas.")
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ConfigError(f"{path} has two columns named {show(twice[0])}. Rename one.")
+    columns = {name: index for index, name in enumerate(names) if name}
+    return Sheet(path, header.separator, columns, cells[kept], kept + header.rows_above + 1)
