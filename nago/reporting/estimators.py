@@ -2,12 +2,14 @@
 
 import json
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
+from nago.study.estimates import is_finite_number, magnitude
 from nago.trial import Config
 
 _FOLDS, _TREES, _MOST_CONFIGS, _MOST_KEYS = 5, 40, 1_000, 20
@@ -27,6 +29,18 @@ def rank_correlation(first: Sequence[float], second: Sequence[float]) -> Interva
     return Interval(rho, math.tanh(centre - half), math.tanh(centre + half))
 
 
+def quantiles(found: Sequence[float], shares: Sequence[float]) -> list[float]:
+    """NumPy's, on halves so that the gap between two values cannot overflow."""
+    return [2 * half for half in np.quantile(np.divide(found, 2), shares).tolist()]
+
+
+def deviation(groups: Sequence[Sequence[float]]) -> float:
+    """The pooled standard deviation within `groups`, for values of any size."""
+    root = math.sqrt(sum(len(group) - 1 for group in groups))
+    means = map(statistics.mean, groups)
+    return math.hypot(*(one / root - mean / root for group, mean in zip(groups, means, strict=True) for one in group))
+
+
 class Spread(NamedTuple):
     """The standard deviations `within` and `between` groups, and the `share` of the variance that is between."""
 
@@ -40,26 +54,24 @@ def spread(groups: Sequence[Sequence[float]]) -> Spread:
 
     It needs two groups, one of them with two values, and values that are not all equal.
     """
-    sizes, means = np.array(list(map(len, groups))), np.array(list(map(np.mean, groups)))
+    unit = magnitude(max(abs(one) for group in groups for one in group))
+    sizes = np.array(list(map(len, groups)))
+    means = np.array([statistics.mean(group) / unit for group in groups])
     freedom = len(groups) - 1, int(sizes.sum()) - len(groups)
     between = float(sizes @ (means - sizes @ means / sizes.sum()) ** 2) / freedom[0]
-    within = float(sum(len(group) * np.var(group) for group in groups)) / freedom[1]
+    within = deviation([[one / unit for one in group] for group in groups]) ** 2
     size = float(sizes.sum() - sizes @ sizes / sizes.sum()) / freedom[0]
 
     def share(factor: float) -> float:
         return max(0.0, float((between / factor - within) / (between / factor + (size - 1) * within)))
 
     ends = map(share, stats.f.ppf([0.975, 0.025], *freedom))
-    return Spread(math.sqrt(within), math.sqrt(max(0, between - within) / size), Interval(share(1), *ends))
-
-
-def is_numeric(column: Sequence[Any]) -> bool:
-    return all(value is None or type(value) in (int, float) for value in column)
+    return Spread(deviation(groups), unit * math.sqrt(max(0, between - within) / size), Interval(share(1), *ends))
 
 
 def _codes(column: Sequence[Any]) -> np.ndarray:
     """Trees see only the order. A key that a config lacks comes first."""
-    if is_numeric(column):
+    if all(value is None or value in (math.inf, -math.inf) or is_finite_number(value) for value in column):
         return np.unique([-math.inf if value is None else float(value) for value in column], return_inverse=True)[1]
     return np.unique([json.dumps(value) for value in column], return_inverse=True)[1]
 

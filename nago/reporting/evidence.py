@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.stats import rankdata
 
-from nago import values
 from nago.reporting import estimators
 from nago.reporting.parts import Plot, Section, Series
-from nago.reporting.subjects import Subject, by_objective
+from nago.reporting.subjects import Subject, by_objective, label
+from nago.study.estimates import is_finite_number
 from nago.trial import State, config_key, samples_of
 
 FEWEST_PAIRS, FEWEST_REPEATED, FEWEST_CONFIGS, FEWEST_RANDOM = 8, 4, 20, 10
@@ -34,7 +34,8 @@ def budgets(subjects: Sequence[Subject]) -> Section:
         for short, long in itertools.pairwise(subject.study.budgets):
             earlier = {config_key(score.config): score for score in subject.scores.get(short, [])}
             both = [score for score in subject.scores.get(long, []) if config_key(score.config) in earlier]
-            x, y = subject.values([earlier[config_key(score.config)] for score in both]), subject.values(both)
+            x = subject.losses([earlier[config_key(score.config)] for score in both])
+            y = subject.losses(both)
             what = f"configs with results at both {short} and {long} epochs"
             if len(both) < FEWEST_PAIRS:
                 section.notes.append(_too_few(subject, what, len(both), FEWEST_PAIRS))
@@ -58,8 +59,8 @@ def spread(subjects: Sequence[Subject]) -> Section:
     for subject in subjects:
         repeated = {b: [s for s in scores if len(samples_of(s)) > 1] for b, scores in subject.scores.items()}
         budget, scores = max(repeated.items(), key=lambda entry: len(entry[1]), default=(0, []))
-        scores.sort(key=lambda score: score.metrics[subject.objective])
-        groups = [[sample[subject.objective] for sample in samples_of(score)] for score in scores]
+        scores = subject.best_first(scores)
+        groups = list(map(subject.samples, scores))
         if len(groups) < FEWEST_REPEATED:
             what = "configs with several samples at one budget"
             section.notes.append(f"{_too_few(subject, what, len(groups), FEWEST_REPEATED)} Search with --repeats 3.")
@@ -94,7 +95,7 @@ def settings(subjects: Sequence[Subject]) -> Section:
             what = "configs with a result at one budget"
             section.notes.append(_too_few(subject, what, len(scores), FEWEST_CONFIGS))
             continue
-        fit, lost = estimators.importance([score.config for score in scores], subject.values(scores))
+        fit, lost = estimators.importance([score.config for score in scores], subject.losses(scores))
         if fit < LOWEST_FIT:
             section.notes.append(
                 f"Too few trials to tell, or too much noise: in {subject.name}, the settings of {len(scores)} configs "
@@ -106,22 +107,23 @@ def settings(subjects: Sequence[Subject]) -> Section:
         bars = [subject.series(list(lost.values()), list(lost), "bars")]
         section.plots.append(Plot("importance", "", bars, subject.name))
         for key in list(lost)[:_KEYS_PLOTTED]:
-            having = [score for score in scores if score.config.get(key) is not None]
-            x, y = [score.config[key] for score in having], subject.values(having)
-            series = [subject.series(x if estimators.is_numeric(x) else list(map(values.text, x)), y, "cloud", having)]
-            section.plots.append(Plot(key, subject.objective, series, subject.name, zoomed=True))
+            having = [score for score in scores if key in score.config]
+            x = [score.config[key] for score in having]
+            marks = x if all(map(is_finite_number, x)) else list(map(label, x))
+            series = [subject.series(marks, subject.values(having), "cloud", having)]
+            plot = Plot(key, subject.objective, series, subject.name, zoomed=True, maximized=subject.maximized)
+            section.plots.append(plot)
     return section
 
 
 def distribution(subjects: Sequence[Subject]) -> Section:
     about = (
         "The share of random configs that reach a result (Radosavovic et al., 2019). Only configs drawn by chance "
-        "count, at the budget with the most of them, and a failed one reaches nothing. Higher and further left is "
-        "better."
+        "count, at the budget with the most of them, and a failed one reaches nothing. A higher curve is better."
     )
     section = Section("distribution", "Error distribution of the design space", about)
     section.notes += [f"{one.name} has no finished trial yet." for one in subjects if not one.scores]
-    for objective, group in by_objective(subjects).items():
+    for (objective, maximized), group in by_objective(subjects).items():
         series = []
         for subject in group:
             drawn = [
@@ -134,7 +136,7 @@ def distribution(subjects: Sequence[Subject]) -> Section:
             ]
             budget = max(subject.study.budgets[::-1], key=[trial.budget for trial in drawn].count)
             drawn = [trial for trial in drawn if trial.budget == budget]
-            found = sorted(subject.values([trial for trial in drawn if trial.state is State.DONE]))
+            found = sorted(subject.values([trial for trial in drawn if trial.state is State.DONE]), reverse=maximized)
             if len(found) < FEWEST_RANDOM:
                 what = "random configs with a result at one budget"
                 section.notes.append(_too_few(subject, what, len(found), FEWEST_RANDOM))
@@ -144,7 +146,9 @@ def distribution(subjects: Sequence[Subject]) -> Section:
                 Series(f"{subject.name}, budget {budget}", [found[0], *found], shares, "steps", subject.colour)
             )
             row = {"study": subject.name, "budget": budget, "configs": len(drawn), "failed": len(drawn) - len(found)}
-            quantiles = np.quantile(found, [0, 0.25, 0.5, 0.75]).tolist()
-            section.rows.append(row | dict(zip(("lowest", "25%", "median", "75%"), quantiles, strict=True)))
-        section.plots += [Plot(objective, "share of configs at or below", series)] if series else []
+            row["highest" if maximized else "lowest"] = found[0]
+            quartiles = estimators.quantiles(found, [0.25, 0.5, 0.75])
+            section.rows.append(row | dict(zip(("25%", "median", "75%"), quartiles, strict=True)))
+        y_label = f"share of configs at or {'above' if maximized else 'below'}"
+        section.plots += [Plot(objective, y_label, series)] if series else []
     return section

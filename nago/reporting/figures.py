@@ -18,6 +18,7 @@ _STYLES: dict[str, dict[str, object]] = {
 
 
 def figure(plot: Plot, format: str) -> bytes:
+    plot = plot.drawable()
     picture = io.BytesIO()
     with matplotlib.rc_context(_SETTINGS):  # type: ignore[arg-type]
         sheet, listed = Figure(figsize=(5, 3.5), layout="constrained"), {}
@@ -31,7 +32,9 @@ def figure(plot: Plot, format: str) -> bytes:
                 [listed[series.name]] = axes.plot(series.x, series.y, color=series.rgb, **style)  # type: ignore[arg-type]
         if plot.y_range:
             axes.set_ylim(plot.y_range)
-            axes.text(1, 1, plot.aside, transform=axes.transAxes, ha="right", va="top", fontsize=7)
+            edge = "bottom" if plot.maximized else "top"
+            height = 0.01 if plot.maximized else 1
+            axes.text(1, height, plot.aside, transform=axes.transAxes, ha="right", va=edge, fontsize=7)
         if len(listed) > 1:
             sheet.legend(listed.values(), listed, loc="outside upper center", ncols=3, frameon=False)
         sheet.savefig(picture, format=format, dpi=300)

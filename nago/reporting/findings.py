@@ -28,7 +28,7 @@ def _classes(subject: Subject) -> str | None:
 
 
 def overview(subjects: Sequence[Subject]) -> Section:
-    section = Section("studies", "Studies", "All objectives are minimised. Budgets are in epochs.")
+    section = Section("studies", "Studies", "Each objective has its direction. Budgets are in epochs.")
     for subject in subjects:
         study, states = subject.study, Counter(trial.state for trial in subject.study.trials)
         section.rows.append(
@@ -37,6 +37,7 @@ def overview(subjects: Sequence[Subject]) -> Section:
                 "state": "finished" if study.is_finished else "running" if files.is_held(study.folder) else "stopped",
                 "method": study.manifest.settings["method"],
                 "objectives": values.text(study.objectives),
+                "directions": values.text(study.directions),
                 "budgets": values.text(study.budgets),
                 **{str(state): states[state] for state in (State.DONE, State.FAILED, State.RUNNING)},
                 "epochs": study.epochs,
@@ -55,7 +56,7 @@ def overview(subjects: Sequence[Subject]) -> Section:
 def winner(subjects: Sequence[Subject]) -> Section:
     about = (
         "The best config at the largest budget that has a result. Where results are noisy, like configs have a say, so "
-        "this need not be the lowest figure. It is still partly luck: for a figure to publish, train fresh samples."
+        "this need not be the best figure. It is still partly luck: for a figure to publish, train fresh samples."
     )
     section = Section("winner", "The winner", about)
     for subject in subjects:
@@ -74,25 +75,26 @@ def winner(subjects: Sequence[Subject]) -> Section:
 
 def progress(subjects: Sequence[Subject]) -> Section:
     about = (
-        "Each dot is a trial at the largest budget that has a result, and the line is the lowest so far. The cost "
+        "Each dot is a trial at the largest budget that has a result, and the line is the best so far. The cost "
         "counts all trials, short and failed ones too, in the order in which they ended."
     )
     section = Section("progress", "Best result against cost", about)
     section.notes += [f"{one.name} has no finished trial yet." for one in subjects if not one.scores]
-    for objective, group in by_objective(subjects).items():
+    for (objective, maximized), group in by_objective(subjects).items():
         series: dict[str, list[Series]] = defaultdict(list)
         for subject in group:
             ended = sorted((t for t in subject.study.trials if t.finished is not None), key=lambda t: t.finished or 0)
             shown = [subject.study.counts(trial) and trial.budget == max(subject.scores) for trial in ended]
             found = subject.values(trials := list(itertools.compress(ended, shown)))
-            lowest = list(itertools.accumulate(found, min))
+            best = list(itertools.accumulate(found, max if maximized else min))
             costs = {"epochs": [float(t.budget) for t in ended], "hours of trials": [t.cost / 3600 for t in ended]}
             for unit, cost in costs.items():
-                spent = np.cumsum(cost).tolist()
+                spent = list(itertools.accumulate(cost))
                 x = list(itertools.compress(spent, shown))
                 series[unit].append(subject.series(x, found, "cloud", trials))
-                series[unit].append(subject.series([*x, spent[-1]], [*lowest, lowest[-1]], "steps"))
-        section.plots += [Plot(f"{unit} so far", objective, drawn, zoomed=True) for unit, drawn in series.items()]
+                series[unit].append(subject.series([*x, spent[-1]], [*best, best[-1]], "steps"))
+        for unit, drawn in series.items():
+            section.plots.append(Plot(f"{unit} so far", objective, drawn, zoomed=True, maximized=maximized))
     return section
 
 
@@ -102,24 +104,26 @@ def front(subjects: Sequence[Subject]) -> Section:
         "networks with one objective is shown against memory, in MiB for each image, which it did not minimise."
     )
     section = Section("front", "Pareto front", about)
-    series: dict[tuple[str, str], list[Series]] = defaultdict(list)
+    series: dict[tuple[str, str, bool, bool], list[Series]] = defaultdict(list)
     for subject in subjects:
         names, manifest = subject.study.objectives, subject.study.manifest
         names += ["memory"] if names != ["memory"] and len(names) == 1 and "configspace" not in manifest.space else []
         if len(names) == 1 or not subject.scores:
             section.notes.append(f"{subject.name} has {'one objective' if subject.scores else 'no result yet'}.")
             continue
-        scores = sorted(subject.scores[max(subject.scores)], key=lambda score: score.metrics[names[0]])
-        losses = np.array([subject.values(scores, name) for name in names], float).T
+        scores = subject.best_first(subject.scores[max(subject.scores)])
+        losses = np.array([subject.losses(scores, name) for name in names], float).T
         best = list(itertools.compress(scores, non_dominated(losses)))
         section.rows += [subject.row(score, names) for score in best]
+        is_maximized = subject.study.goal.is_maximized
         for y, x in itertools.combinations(names, 2):
             layers = [(scores, "cloud"), (best, "points")] + [(best[::-1], "steps")] * (len(names) == 2)
-            series[x, y] += [
+            series[x, y, is_maximized(x), is_maximized(y)] += [
                 subject.series(subject.values(trials, x), subject.values(trials, y), style, trials)
                 for trials, style in layers
             ]
-    section.plots += [Plot(x, y, drawn, zoomed=True) for (x, y), drawn in series.items()]
+    for (x, y, _, maximized), drawn in series.items():
+        section.plots.append(Plot(x, y, drawn, zoomed=True, maximized=maximized))
     return section
 
 

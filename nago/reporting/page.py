@@ -2,9 +2,9 @@
 
 import base64
 import hashlib
+import html
 import json
 from collections.abc import Mapping, Sequence
-from html import escape
 from importlib import resources
 from typing import Any
 
@@ -13,6 +13,7 @@ from plotly.offline import get_plotlyjs
 import nago
 from nago import values
 from nago.architecture.drawing import render
+from nago.errors import printable
 from nago.reporting.parts import Plot, Section, Series
 
 MOST_ROWS = 200
@@ -20,9 +21,13 @@ _MODES = {"points": "markers", "cloud": "markers", "line": "lines+markers", "ste
 _CODE = {"generator": "code", "config": "code", "last message": "code", "command": "command"}
 
 
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
 def _plain(text: str) -> str:
     """Plotly reads some tags in its text, and these three entities."""
-    return escape(text, quote=False)
+    return html.escape(text, quote=False)
 
 
 def _base64(content: bytes) -> str:
@@ -58,7 +63,7 @@ def _figure(plot: Plot) -> dict[str, Any]:
 
 def _cell(column: str, value: object) -> str:
     kind = "number" if isinstance(value, int | float) else _CODE.get(column, "text")
-    return f'<td class="{kind}">{escape(values.text(value))}</td>'
+    return f'<td class="{kind}">{_escape(values.text(value))}</td>'
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -66,25 +71,25 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> str:
     filled = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
     columns = sorted(filled, key=lambda name: (name in _CODE, name == "command"))
     numeric = {name for row in rows for name, value in row.items() if isinstance(value, int | float)}
-    head = "".join(f'<th class="{"number" if name in numeric else "text"}">{escape(name)}</th>' for name in columns)
+    head = "".join(f'<th class="{"number" if name in numeric else "text"}">{_escape(name)}</th>' for name in columns)
     body = "".join(f"<tr>{''.join(_cell(name, row.get(name)) for name in columns)}</tr>" for row in rows[:MOST_ROWS])
     more = f"<p>These are {MOST_ROWS} of {len(rows):,} rows. --format csv writes all.</p>" * (len(rows) > MOST_ROWS)
     return f'<div class="table"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>{more}'
 
 
 def _section(section: Section) -> str:
-    parts = [f"<h2>{escape(section.title)}</h2><p>{escape(section.about)}</p>"]
-    parts += [f'<p class="note">{escape(note)}</p>' for note in section.notes]
+    parts = [f"<h2>{_escape(section.title)}</h2><p>{_escape(section.about)}</p>"]
+    parts += [f'<p class="note">{_escape(note)}</p>' for note in section.notes]
     plots = (
-        f"<figure><figcaption>{escape(plot.title)}</figcaption>"
-        f'<div class="plot" data-figure="{escape(json.dumps(_figure(plot)))}"></div>'
+        f"<figure><figcaption>{_escape(plot.title)}</figcaption>"
+        f'<div class="plot" data-figure="{_escape(json.dumps(_figure(plot), allow_nan=False))}"></div>'
         f'<p class="aside">{plot.aside and f"{plot.aside}. Double-click the plot to see them."}</p></figure>'
-        for plot in section.plots
+        for plot in map(Plot.drawable, section.plots)
     )
     parts.append(f'<div class="plots">{"".join(plots)}</div>')
     parts += [_table(section.rows)] if section.rows else []
     parts += [
-        f'<figure><figcaption>{escape(drawing.caption)}</figcaption><div class="drawing"><img alt="Its graphs" '
+        f'<figure><figcaption>{_escape(drawing.caption)}</figcaption><div class="drawing"><img alt="Its graphs" '
         f'src="data:image/svg+xml;base64,{_base64(render(drawing.arch, "svg"))}"></div></figure>'
         for drawing in section.drawings
     ]
@@ -97,12 +102,12 @@ def page(title: str, sections: Sequence[Section]) -> str:
     scripts = get_plotlyjs(), own
     hashes = " ".join(f"'sha256-{_base64(hashlib.sha256(script.encode()).digest())}'" for script in scripts)
     policy = f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data: blob:"
-    links = "".join(f'<a href="#{section.key}">{escape(section.title)}</a>' for section in sections)
+    links = "".join(f'<a href="#{section.key}">{_escape(section.title)}</a>' for section in sections)
     return (
-        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>\n'
+        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>{_escape(title)}</title>\n'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">\n'
-        f"<style>{style}</style></head>\n<body><h1>{escape(title)}</h1><nav>{links}</nav>\n"
+        f"<style>{style}</style></head>\n<body><h1>{_escape(title)}</h1><nav>{links}</nav>\n"
         f'{"".join(map(_section, sections))}<p class="aside">Written by NAGO {nago.__version__}.</p>\n'
         f"{''.join(f'<script>{script}</script>' for script in scripts)}</body></html>\n"
     )

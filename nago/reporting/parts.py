@@ -1,15 +1,17 @@
 """A report as plain values, which the page and the printed figures both draw. All text is plain text."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from nago.architecture import Architecture
+from nago.errors import printable
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 """After Okabe and Ito, for readers who are colour-blind."""
+_HUGE = 1e200
 
 
 @dataclass(frozen=True)
@@ -28,36 +30,64 @@ class Series:
         return COLOURS[self.colour % len(COLOURS)]
 
 
+def _axis(label: str, columns: Sequence[Sequence[Any]]) -> tuple[str, list[list[Any]]]:
+    """An axis with printable text, and with floats that leave a plotting library room for its margins."""
+    is_huge = any(not isinstance(one, str) and abs(one or 0) > _HUGE for column in columns for one in column)
+    unit = _HUGE if is_huge else 1.0
+    marks = [[printable(one) if isinstance(one, str) else one and one / unit for one in column] for column in columns]
+    return printable(f"{label} / {unit:g}" if is_huge else label), marks
+
+
 @dataclass(frozen=True)
 class Plot:
+    """Series on shared axes. With `maximized`, the bad results that a `zoomed` plot leaves out are the low ones."""
+
     x_label: str
     y_label: str
     series: Sequence[Series]
     title: str = ""
     zoomed: bool = False
+    maximized: bool = False
+
+    def drawable(self) -> "Plot":
+        """This plot with text and numbers that any library can draw."""
+        x_label, xs = _axis(self.x_label, [series.x for series in self.series])
+        y_label, ys = _axis(self.y_label, [series.y for series in self.series])
+        series = [
+            replace(one, name=printable(one.name), x=x, y=y) for one, x, y in zip(self.series, xs, ys, strict=True)
+        ]
+        return replace(self, x_label=x_label, y_label=y_label, series=series, title=printable(self.title))
 
     @property
     def y_range(self) -> tuple[float, float] | None:
         """What a `zoomed` plot shows, where a few bad results would flatten the rest. None if all fit.
 
-        It ends at the highest cloud's far fence (Tukey), but holds all "points" and the end of every line.
+        It ends at the worst cloud's far fence (Tukey), but holds all "points" and the end of every line.
         """
         if not self.zoomed:
             return None
-        tops = []
-        for series in self.series:
-            first, third, high = np.quantile(series.y, [0.25, 0.75, 1]).tolist()
+        sign = -1 if self.maximized else 1
+        losses = [[sign * y for y in series.y] for series in self.series]
+        ends = []
+        for series, found in zip(self.series, losses, strict=True):
+            first, third, high = np.quantile(found, [0.25, 0.75, 1]).tolist()
             fence = min(high, third + 3 * (third - first))
-            tops.append({"cloud": fence, "points": high}.get(series.style, series.y[-1]))
-        low, top, high = min(min(one.y) for one in self.series), max(tops), max(max(one.y) for one in self.series)
-        return (low - 0.05 * (top - low), top + 0.05 * (top - low)) if 0 < 2 * (top - low) < high - low else None
+            ends.append({"cloud": fence, "points": high}.get(series.style, found[-1]))
+        best = min(map(min, losses))
+        span = max(ends) - best
+        if not 0 < 2 * span < max(map(max, losses)) - best:
+            return None
+        limits = sign * (best - 0.05 * span), sign * (best + 1.05 * span)
+        return min(limits), max(limits)
 
     @property
     def aside(self) -> str:
         """Words for the results that `y_range` leaves out."""
-        top = (self.y_range or (0, np.inf))[1]
-        count = sum(y > top for series in self.series if self.zoomed and series.style == "cloud" for y in series.y)
-        return f"Results above the top: {count}" if count else ""
+        if not (shown := self.y_range):
+            return ""
+        clouds = (series for series in self.series if series.style == "cloud")
+        count = sum(not shown[0] <= y <= shown[1] for series in clouds for y in series.y)
+        return f"Results {'below the bottom' if self.maximized else 'above the top'}: {count}" if count else ""
 
 
 @dataclass(frozen=True)

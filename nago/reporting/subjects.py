@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from nago import values
+from nago.errors import printable
+from nago.reporting.estimators import deviation
 from nago.reporting.parts import Series
 from nago.study.results import Results
 from nago.trial import Trial, samples_of
+
+
+def label(value: object) -> str:
+    """A config's value for people to read."""
+    return printable(value) if value is None or isinstance(value, tuple | list) else values.text(value)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,10 @@ class Subject:
     def objective(self) -> str:
         return self.study.objectives[0]
 
+    @property
+    def maximized(self) -> bool:
+        return self.study.goal.is_maximized(self.objective)
+
     @cached_property
     def scores(self) -> dict[int, list[Trial]]:
         return self.study.scores()
@@ -34,7 +43,18 @@ class Subject:
         return self.study.ranking()
 
     def values(self, trials: Sequence[Trial], metric: str | None = None) -> list[float]:
-        return [trial.metrics[metric or self.objective] for trial in trials]
+        return [float(trial.metrics[metric or self.objective]) for trial in trials]
+
+    def losses(self, trials: Sequence[Trial], metric: str | None = None) -> list[float]:
+        """Like `values`, but lower is better."""
+        sign = self.study.goal.sign(metric or self.objective)
+        return [sign * value for value in self.values(trials, metric)]
+
+    def samples(self, score: Trial) -> list[float]:
+        return [float(sample[self.objective]) for sample in samples_of(score)]
+
+    def best_first(self, trials: Sequence[Trial]) -> list[Trial]:
+        return sorted(trials, key=lambda trial: trial.metrics[self.objective], reverse=self.maximized)
 
     def series(self, x: Sequence[Any], y: Sequence[Any], style: Any, trials: Sequence[Trial] = ()) -> Series:
         notes = [f"trial {trial.id}, budget {trial.budget}" for trial in trials]
@@ -42,10 +62,10 @@ class Subject:
 
     def row(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
         """A result with its spread, its config, and the command that gives its networks."""
-        found = [sample[self.objective] for sample in samples_of(score)]
+        found = self.samples(score)
         row = {"study": self.name, "trial": score.id, "budget": score.budget, "samples": len(found)}
         row |= {name: score.metrics[name] for name in metrics}
-        row["sd of the samples"] = float(np.std(found, ddof=1)) if len(found) > 1 else None
+        row["sd of the samples"] = deviation([found]) if len(found) > 1 else None
         manifest, folder = self.study.manifest, self.study.folder
         row["generator" if manifest.blueprint else "config"] = self._described(score.config)
         if manifest.blueprint or manifest.refines:
@@ -61,7 +81,7 @@ class Subject:
             fields = ",".join(f"{field}={values.text(config[key])}" for field, key in options[name].items())
             rest = {key: value for key, value in rest.items() if key not in options[name].values()}
             words.append(f"{slot} {name}:{fields}")
-        return "\n".join([*words, values.text(rest)]).strip()
+        return "\n".join([*words, values.text({key: label(value) for key, value in rest.items()})]).strip()
 
 
 def subjects_of(studies: Sequence[Results]) -> list[Subject]:
@@ -71,10 +91,10 @@ def subjects_of(studies: Sequence[Results]) -> list[Subject]:
     return [Subject(studies[i], os.path.relpath(path, shared), i) for i, path in enumerate(paths)]
 
 
-def by_objective(subjects: Sequence[Subject]) -> dict[str, list[Subject]]:
-    """Those that have a result. Only studies of one objective can share a plot."""
-    groups: dict[str, list[Subject]] = {}
+def by_objective(subjects: Sequence[Subject]) -> dict[tuple[str, bool], list[Subject]]:
+    """The studies that have a result, by their objective and whether it is maximised. Each group can share a plot."""
+    groups: dict[tuple[str, bool], list[Subject]] = {}
     for subject in subjects:
         if subject.scores:
-            groups.setdefault(subject.objective, []).append(subject)
+            groups.setdefault((subject.objective, subject.maximized), []).append(subject)
     return groups

@@ -9,7 +9,7 @@ import pandas as pd
 
 from nago import files, values
 from nago.architecture.drawing import render
-from nago.errors import ConfigError
+from nago.errors import ConfigError, printable
 from nago.reporting import evidence, findings
 from nago.reporting.figures import figure
 from nago.reporting.page import page
@@ -40,13 +40,16 @@ class Report:
 
 
 def _as_text(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    """A cell of a CSV file. A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
 
 
 def _csv(table: pd.DataFrame) -> bytes:
-    text: str = table.astype(object).map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\r\n")
+    rows = [list(map(_as_text, row)) for row in table.astype(object).to_numpy()]
+    cells = pd.DataFrame(rows, columns=list(map(_as_text, table.columns)), dtype=object)
+    text: str = cells.to_csv(index=False, lineterminator="\r\n")
     return text.encode("utf-8-sig")
 
 
@@ -90,4 +93,4 @@ def report(
     written = list(contents)
     for subject in subjects if "hpbandster" in wanted else []:
         written += export_hpbandster(subject.study, folder / "hpbandster" / (subject.name if subjects[1:] else ""))
-    return Report(written, tables, [note for section in sections for note in section.notes])
+    return Report(written, tables, [printable(note) for section in sections for note in section.notes])

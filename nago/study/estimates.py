@@ -1,6 +1,8 @@
 """What each config would score without luck. It needs NumPy alone, so that reading a study stays quick."""
 
 import json
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,14 +14,26 @@ MOST_CONFIGS = 300
 FEWEST_TO_SMOOTH = 8
 EVIDENCE = 3.0
 """By how many nats noise must explain the results better than roughness does, where nothing else shows noise."""
+_LARGEST = 1e100
 _LENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 _NOISES, _SCALES = np.geomspace(1e-3, 1, 13), np.geomspace(1e-2, 1e3, 21)
 
 
+def is_finite_number(value: object) -> bool:
+    """Whether a float can hold `value`. A boolean is no number."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
+
+
+def magnitude(value: float) -> float:
+    """A power of two near `value`. Dividing by it loses no digit, and keeps sums and squares from overflowing."""
+    return math.ldexp(0.5, math.frexp(value)[1])
+
+
 def _gaps(column: Sequence[Any]) -> np.ndarray:
     """Squared distances within one key: numbers on the scale that spreads them best, all else as equal or not."""
-    if all(type(value) in (int, float) for value in column):
-        scales = [np.array(column, float), *([np.log(np.array(column, float))] if min(column) > 0 else [])]
+    if all(map(is_finite_number, column)):
+        numbers = np.array(column, float)
+        scales = [numbers / magnitude(abs(numbers).max()), *([np.log(numbers)] if numbers.min() > 0 else [])]
         units = [(scale - scale.min()) / (np.ptp(scale) or 1) for scale in scales]
         even = min(units, key=lambda unit: abs(np.unique(unit).mean() - 0.5))
         return np.asarray(np.square(even[:, None] - even))
@@ -43,6 +57,13 @@ def _smoothed(kernel: np.ndarray, y: np.ndarray, counts: np.ndarray, noises: np.
     return float(evidence.max()), axes @ (along * signal[scale, 0] / total[scale, noise]) / root
 
 
+def _samples(scores: Sequence[Trial], objective: str) -> list[np.ndarray]:
+    """Each score's samples in units of a typical one, cut off where their squares would overflow."""
+    unit = magnitude(sorted(abs(score.metrics[objective]) for score in scores)[len(scores) // 2])
+    scaled = ([metrics[objective] / unit for metrics in samples_of(score)] for score in scores)
+    return [np.clip(found, -_LARGEST, _LARGEST) for found in scaled]
+
+
 def by_estimate(scores: Sequence[Trial], objective: str, noisy: bool) -> list[Trial]:
     """`scores`, one for each config, best first once each has been drawn towards its neighbours.
 
@@ -52,9 +73,11 @@ def by_estimate(scores: Sequence[Trial], objective: str, noisy: bool) -> list[Tr
     ranked = sorted(scores, key=lambda score: (score.metrics[objective], score.id))
     half = MOST_CONFIGS // 2
     used = ranked[:half] + ranked[half :: max(1, -(-(len(ranked) - half) // half))]
-    samples = [np.array([metrics[objective] for metrics in samples_of(score)], float) for score in used]
+    if len(used) < 3:
+        return ranked
+    samples = _samples(used, objective)
     counts, means = np.array(list(map(len, samples))), np.array(list(map(np.mean, samples)))
-    if len(used) < 3 or not (gaps := means - means.min()).any():
+    if means.min() <= -_LARGEST or not (gaps := means - means.min()).any():
         return ranked
     cap = 4 * np.quantile(gaps[gaps > 0], 0.5, method="lower")  # Diverged runs must not set the scale.
     good, gaps = gaps < cap, np.tanh(gaps / cap)

@@ -10,7 +10,7 @@ from typing import Any
 
 from nago import files, values
 from nago.data import BUILT_IN
-from nago.errors import ConfigError, show
+from nago.errors import ConfigError, printable, show
 from nago.study import journal
 from nago.study.manifest import MANIFEST, Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
@@ -27,6 +27,7 @@ ConfigId = tuple[int, ...]
 def export_hpbandster(study: Results, folder: Path) -> list[Path]:
     """The trials that have ended, with the first objective as `loss` and all metrics as `info`.
 
+    HpBandSter minimises, so a maximised objective is negated.
     A promotion keeps its config's id. An id has one result a budget there, so each further sample gets its own.
     """
     ids: dict[int, ConfigId] = {}
@@ -42,9 +43,9 @@ def export_hpbandster(study: Results, folder: Path) -> list[Path]:
         taken.add((id, trial.budget))
         if trial.finished is not None:
             start, done = trial.finished - trial.cost, trial.state is State.DONE
-            result = {"loss": trial.metrics[study.objectives[0]], "info": trial.metrics} if done else None
+            result = {"loss": study.goal.losses(trial.metrics)[0], "info": trial.metrics} if done else None
             times = {"submitted": start, "started": start, "finished": trial.finished}
-            results.append([id, float(trial.budget), times, result, trial.error])
+            results.append([id, float(trial.budget), times, result, trial.error and printable(trial.error)])
     for name, lines in (CONFIGS, configs), (RESULTS, results):
         files.write_bytes(folder / name, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
     return [folder / CONFIGS, folder / RESULTS]
@@ -62,6 +63,12 @@ def _lines(path: Path) -> Iterator[tuple[str, Any]]:
                 raise ConfigError(f"{path}, line {number}, is not one JSON value in UTF-8: {error}.") from error
 
 
+def _infinity(constant: str) -> float:
+    if constant == "NaN":
+        raise ValueError("a config holds NaN")
+    return float(constant)
+
+
 def _configs(path: Path, names: Mapping[str, Any]) -> dict[ConfigId, tuple[Config, str]]:
     """Each id's config, and what chose it."""
     found: dict[ConfigId, tuple[Config, str]] = {}
@@ -69,7 +76,7 @@ def _configs(path: Path, names: Mapping[str, Any]) -> dict[ConfigId, tuple[Confi
         with files.intact(place):
             id, config, *rest = line  # HpBandSter reads lines with and without the third part.
             renamed = {str(names.get(key, key)): value for key, value in config.items()}
-            json.dumps(renamed, allow_nan=False)
+            json.loads(json.dumps(renamed), parse_constant=_infinity)
             if len(renamed) < len(config):
                 raise ConfigError(f"rename gives two keys of {place} one name. Choose another.")
             if found.get(tuple(id), (renamed,))[0] != renamed:
@@ -84,7 +91,7 @@ def _configs(path: Path, names: Mapping[str, Any]) -> dict[ConfigId, tuple[Confi
 
 def _ended(trial: Trial, result: Mapping[str, Any] | None, exception: object) -> Trial:
     if result is None or exception:
-        return replace(trial, state=State.FAILED, error=str(exception or "It gave no result."))
+        return replace(trial, state=State.FAILED, error=printable(exception or "It gave no result."))
     info = result.get("info")
     named = info if isinstance(info, Mapping) else {} if info is None else {"info": info}
     try:
