@@ -1,3 +1,6 @@
+import shutil
+from unittest import mock
+
 import pytest
 import torch
 from helpers import DIGITS_ARCH
@@ -6,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import nago
+from nago import caching
 from nago.models import native
 from nago.models.kernels import Kernels
 
@@ -64,6 +68,102 @@ def test_compiled_steps_equal_those_written_in_pytorch(shape, terms, per_image, 
         return [*affines, *running, mixed, *grads, d_weights, *kernels.normalize_backward(grad, xs[0], affines[0])]
 
     assert_near(results(native.load()), results(Kernels()), 1e-2 if half else 1e-4)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+UNREADABLE = {
+    "float64": lambda x: x.double(),
+    "strided": lambda x: torch.stack([x, x], -1)[..., 0],
+    "subclass": lambda x: x.as_subclass(Subclass),
+    "meta": lambda x: x.to("meta"),
+    "smaller": lambda x: x[:, :-1].clone() if x.ndim > 1 else x[:-1],
+    "sparse": lambda x: x.to_sparse(),
+}
+STEPS = {
+    "normalize": (lambda k, z, a, b, c, d: k.normalize(z, a, b, (c, d), 0.1, 1e-5), "x c c c c"),
+    "normalize_backward": (lambda k, *tensors: k.normalize_backward(*tensors), "x x affine"),
+    "mix": (lambda k, x, y, a, b, w: k.mix([x, y], [a, b], w, True), "x x affine affine weights"),
+    "mix_backward": (
+        lambda k, g, r, x, y, a, b, w: k.mix_backward(g, r, [x, y], [a, b], w),
+        "x x x x affine affine weights",
+    ),
+    "convolve": (lambda k, *tensors: k.convolve(*tensors), "x filter"),
+    "convolve_backward": (lambda k, *tensors: k.convolve_backward(*tensors), "x x filter"),
+}
+
+
+def arguments(names):
+    torch.manual_seed(0)
+    shapes = {"x": (3, 5, 6, 6), "filter": (5, 5, 3, 3), "c": (5,), "affine": (4, 5), "weights": (2, 3)}
+    return [(maps if len(shapes[name]) == 4 else torch.rand)(*shapes[name]) for name in names.split()]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("change", UNREADABLE)
+@pytest.mark.parametrize("step", STEPS)
+def test_any_argument_that_native_code_cannot_read_takes_the_pytorch_form(step, change):
+    call, names = STEPS[step]
+    with mock.patch.object(Kernels, step, return_value="pytorch"):
+        assert call(native.load(), *arguments(names)) != "pytorch"
+        for index in range(len(names.split())):
+            tensors = arguments(names)
+            tensors[index] = UNREADABLE[change](tensors[index])
+            assert call(native.load(), *tensors) == "pytorch"
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("step", ["convolve", "convolve_backward"])
+def test_the_pytorch_form_of_the_convolution_equals_the_native_one(step):
+    call, names = STEPS[step]
+    assert_near(call(Kernels(), *arguments(names)), call(native.load(), *arguments(names)), 1e-5)
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """An empty cache, and the list of builds, each of which copies the session's kernels."""
+    original = native.load()._library._name
+    calls = []
+
+    def build(command, folder):
+        calls.append(folder)
+        return shutil.copy(original, folder)
+
+    monkeypatch.setattr(native, "_build", build)
+    monkeypatch.setenv("NAGO_CACHE", str(tmp_path / "cache"))
+    return calls
+
+
+def assert_kernels_load_and_work():
+    call, names = STEPS["mix"]
+    assert_near(call(native.load.__wrapped__(), *arguments(names)), call(Kernels(), *arguments(names)), 1e-5)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_damaged_kernels_are_built_again(builds, share):
+    library = native._recipe()[2]
+    with caching.storing(library) as partial:
+        shutil.copy(native.load()._library._name, partial)
+    content = library.read_bytes()
+    library.write_bytes(content[: int(share * len(content))])
+    assert_kernels_load_and_work()
+    assert_kernels_load_and_work()
+    assert len(builds) == 1
+    assert library.read_bytes() == content
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("filled", [False, True])
+def test_a_read_only_cache_serves_what_it_has(builds, filled):
+    if filled:
+        native.load.__wrapped__()
+    with mock.patch("filelock.FileLock.acquire", side_effect=PermissionError(13, "Denied")):  # Root ignores modes.
+        assert_kernels_load_and_work()
+    assert native._recipe()[2].exists() == filled
+    assert len(builds) == 1
 
 
 def test_training_goes_on_without_a_compiler(monkeypatch, caplog):

@@ -13,11 +13,11 @@ from torch.autograd.function import once_differentiable
 
 from nago.architecture.nodes import MEAN
 from nago.models.blocks import NodeModule
-from nago.models.kernels import Kernels
+from nago.models.kernels import PLAIN_TENSORS, Kernels
 
 
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype).contiguous(memory_format=torch.channels_last)
+    return (x if x.dtype is dtype else x.to(dtype)).contiguous(memory_format=torch.channels_last)
 
 
 class _Normalize(torch.autograd.Function):
@@ -77,17 +77,58 @@ class Pending:
         self.computed: dict[bool, Tensor] = {}  # By whether ReLU followed. Siblings share these.
 
 
-def _fusable(layer: nn.Module) -> bool:
-    """Not a norm that a user has frozen or replaced."""
-    return type(layer) is nn.BatchNorm2d and layer.training and layer.track_running_stats and layer.momentum is not None
+def _has_hooks(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
+
+
+def _is_standard(module: Any, dtype: torch.dtype) -> bool:
+    """Whether `module` has no hooks, works out of place, and holds only plain tensors of `dtype`, and counters."""
+    if _has_hooks(module) or module.__dict__.get("inplace"):
+        return False
+    for tensors in module._parameters, module._buffers:
+        for x in tensors.values():
+            if x is not None and (type(x) not in PLAIN_TENSORS or x.dtype not in (dtype, torch.int64)):
+                return False
+    return True
+
+
+def _is_standard_sequence(layers: nn.Module, dtype: torch.dtype) -> bool:
+    if type(layers) is not nn.Sequential or _has_hooks(layers):
+        return False
+    return all(
+        type(layer).__module__.startswith("torch.nn.modules.") and not layer._modules and _is_standard(layer, dtype)
+        for layer in layers
+    )
+
+
+def can_fuse(sequences: list[nn.Module], nodes: Iterable[nn.Module], dtype: torch.dtype) -> bool:
+    """Whether fused execution, which bypasses modules' calls, gives the result of parts that users may change."""
+    if nn.modules.module._has_any_global_hook():
+        return False
+    for node in nodes:
+        if type(node) is not NodeModule or not _is_standard(node, dtype):
+            return False
+        sequences += [*node.adapters.values(), node.body]
+    return all(_is_standard_sequence(layers, dtype) for layers in sequences)
+
+
+def _is_fusable_norm(layer: nn.Module) -> bool:
+    """Whether `layer` is a BatchNorm that is not frozen, and has all its weights and statistics."""
+    if type(layer) is not nn.BatchNorm2d or not (layer.training and layer.track_running_stats):
+        return False
+    parts = layer.momentum, *layer._parameters.values(), *layer._buffers.values()
+    return all(part is not None for part in parts)
 
 
 class Fused:
     """Runs modules on pending maps. `dtype` is that of the feature maps."""
 
     def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
-        self._kernels, self._dtype = kernels, dtype
+        self._kernels = kernels
+        self._dtype = dtype
         self._exact = torch.promote_types(dtype, torch.float32)
+        self._identities: dict[int, Tensor] = {}
 
     def wrap(self, x: Tensor) -> Pending:
         return Pending([(x, None)])
@@ -104,7 +145,10 @@ class Fused:
         return value.computed[relu]
 
     def _identity(self, x: Tensor) -> Tensor:
-        return torch.eye(4, 1, dtype=self._exact, device=x.device).repeat(1, x.shape[1])
+        width = x.shape[1]
+        if width not in self._identities:
+            self._identities[width] = torch.eye(4, 1, dtype=self._exact, device=x.device).repeat(1, width)
+        return self._identities[width]
 
     def layers(self, layers: Iterable[nn.Module], value: Pending) -> Pending:
         for layer in layers:
@@ -112,7 +156,7 @@ class Fused:
                 value = self.wrap(self.unwrap(value, relu=True))
                 continue
             x = self.unwrap(value)
-            if _fusable(layer) and x.numel() > x.shape[1] == layer.num_features:
+            if _is_fusable_norm(layer) and x.ndim == 4 and x.numel() > x.shape[1] == layer.num_features:
                 z = _dense(x, self._dtype)
                 value = Pending([_Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)])
             elif x.dtype == self._dtype and self._kernels.convolves(layer, x):
@@ -126,10 +170,8 @@ class Fused:
         inputs = [self.layers(adapters[str(i)], x) if str(i) in adapters else x for i, x in enumerate(inputs)]
         if len(inputs) == 1:
             merged = inputs[0]
-        elif module.merge in ("sum", MEAN):
+        elif module.merge in ("sum", MEAN) and len({x.terms[0][0].shape for x in inputs}) == 1:
             terms = [x.terms[0] if x.weights is None else (self.unwrap(x), None) for x in inputs]
-            if any(x.shape != terms[0][0].shape for x, _ in terms):  # Native code would read past the smaller one.
-                raise RuntimeError(f"A merge got maps of different shapes: {[tuple(x.shape) for x, _ in terms]}.")
             merged = Pending(terms, module.weights(keep, terms[0][0].device).to(self._exact).contiguous())
         else:
             merged = self.wrap(module.merged([self.unwrap(x) for x in inputs], keep))

@@ -1,4 +1,4 @@
-"""The four steps of fused execution, written with PyTorch's operators.
+"""The steps of fused execution, written with PyTorch's operators.
 
 Feature maps are channels-last. An `affine` is (4, channels): BatchNorm's scale and shift, then the batch's mean
 and inverse deviation. `weights` is (inputs, 1) or (inputs, images), or None for one input that counts in full.
@@ -9,6 +9,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+"""A subclass may hold its numbers elsewhere, or give operators another meaning."""
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -26,8 +31,19 @@ def _per_channel(rows: Tensor, channels: int) -> Tensor:
 
 class Kernels:
     def convolves(self, layer: nn.Module, x: Tensor) -> bool:
-        """Whether these kernels have a `convolve` that does the work of `layer` on `x`, and faster."""
+        """Whether `convolve` does the work of `layer` on `x`, and faster."""
         return False
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A 3x3 convolution with stride 1 and padding 1."""
+        return F.conv2d(x, weight.to(x.dtype), padding=1)
+
+    def convolve_backward(self, grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and `weight`."""
+        grad = grad.to(x.dtype)
+        d_x = conv2d_input(x.shape, weight.to(x.dtype), grad, padding=1)
+        d_weight = conv2d_weight(x, weight.shape, grad, padding=1)
+        return d_x, d_weight.to(weight.dtype)
 
     def normalize(
         self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float
@@ -37,8 +53,8 @@ class Kernels:
         rows, count = _rows(z).to(gamma.dtype), z.numel() // channels
         mean = _per_channel(rows, channels) / count
         variance = _per_channel((rows - mean.repeat(width)).square_(), channels) / count
-        running[0].lerp_(mean, momentum)
-        running[1].lerp_(variance * (count / (count - 1)), momentum)
+        running[0].lerp_(mean.to(running[0].dtype), momentum)
+        running[1].lerp_((variance * (count / (count - 1))).to(running[1].dtype), momentum)
         inverse = (variance + eps).rsqrt()
         scale = gamma * inverse
         return torch.stack([scale, torch.addcmul(beta, mean, scale, value=-1), mean, inverse])

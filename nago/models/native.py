@@ -1,5 +1,6 @@
-"""Build the C++ kernels once into the shared cache, and call it."""
+"""Build the C++ kernels once into the shared cache, and call them on tensors that pass the gate."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -8,6 +9,7 @@ import math
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -18,8 +20,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from nago import caching, files
-from nago.models.kernels import Kernels
+from nago import caching
+from nago.errors import ConfigError
+from nago.models.kernels import PLAIN_TENSORS, Kernels
 
 DTYPES = (torch.float32, torch.bfloat16)
 _SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "winograd.cpp")]
@@ -61,8 +64,46 @@ def _terms(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | No
     return ctypes.byref(_Terms(len(xs), columns, _all_at(xs), _all_at(affines), _at(weights)))
 
 
+def _readable(tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype = torch.float32) -> bool:
+    """The gate in front of native code: whether each tensor is `shape` numbers of `dtype` in a row in host memory.
+
+    Four dimensions must be channels-last. Native code sees only addresses, so anything else would corrupt the heap.
+    """
+    order = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    for x in tensors:
+        if not (
+            type(x) in PLAIN_TENSORS
+            and x.is_cpu
+            and x.layout is torch.strided
+            and x.dtype is dtype
+            and x.shape == shape
+            and x.is_contiguous(memory_format=order)
+            and not x.is_neg()
+            and x.data_ptr()
+        ):
+            return False
+    return True
+
+
+def _readable_maps(*maps: Tensor) -> bool:
+    first = maps[0]
+    return first.ndim == 4 and first.dtype in DTYPES and _readable(maps, first.shape, first.dtype)
+
+
+def _readable_terms(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, *more: Tensor) -> bool:
+    if not (_readable_maps(*xs, *more) and len(affines) == len(xs) and _readable(affines, (4, xs[0].shape[1]))):
+        return False
+    if weights is None:
+        return len(xs) == 1
+    return _readable([weights], (len(xs), 1)) or _readable([weights], (len(xs), xs[0].shape[0]))
+
+
+def _readable_convolution(x: Tensor, weight: Tensor) -> bool:
+    return _readable_maps(x) and _readable([weight], (weight.shape[0], x.shape[1], 3, 3))
+
+
 class NativeKernels(Kernels):
-    """Maps must be dense, channels-last and of one shape and type from DTYPES; all else dense and float32."""
+    """The steps in C++. A call whose tensors do not pass the gate takes the step's PyTorch form."""
 
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
@@ -71,17 +112,23 @@ class NativeKernels(Kernels):
     def normalize(
         self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float
     ) -> Tensor:
-        affine = gamma.new_empty(4, len(gamma))
+        if not (_readable_maps(z) and _readable([gamma, beta, *running], (z.shape[1],))):
+            return super().normalize(z, gamma, beta, running, momentum, eps)
+        affine = gamma.new_empty(4, z.shape[1])
         pointers = map(_at, (z, gamma, beta, *running, affine))
         self._library.nago_normalize(_shape(z), *pointers, ctypes.c_double(momentum), ctypes.c_double(eps))
         return affine
 
     def normalize_backward(self, grad: Tensor, z: Tensor, affine: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not (_readable_maps(z, grad) and _readable([affine], (4, z.shape[1]))):
+            return super().normalize_backward(grad, z, affine)
         results = torch.empty_like(z), affine.new_empty(z.shape[1]), affine.new_empty(z.shape[1])
         self._library.nago_normalize_backward(_shape(z), *map(_at, (grad, z, affine, *results)))
         return results
 
     def mix(self, xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, relu: bool) -> Tensor:
+        if not _readable_terms(xs, affines, weights):
+            return super().mix(xs, affines, weights, relu)
         result = torch.empty_like(xs[0])
         self._library.nago_mix(_shape(result), _terms(xs, affines, weights), _at(result), relu)
         return result
@@ -94,6 +141,9 @@ class NativeKernels(Kernels):
         affines: Sequence[Tensor],
         weights: Tensor | None,
     ) -> tuple[list[Tensor], Tensor | None]:
+        maps = [grad] if rectified is None else [grad, rectified]
+        if not _readable_terms(xs, affines, weights, *maps):
+            return super().mix_backward(grad, rectified, xs, affines, weights)
         grads = [torch.empty_like(x) for x in xs]
         d_weights = torch.empty_like(weights) if weights is not None and weights.requires_grad else None
         self._library.nago_mix_backward(
@@ -107,26 +157,31 @@ class NativeKernels(Kernels):
         if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():  # Matrix units outrun float32 vectors.
             return False
         images, inputs, height, width = x.shape
-        weight, tiles = layer.weight, images * math.ceil(height / 4) * math.ceil(width / 4)
+        weight = layer.weight
+        tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
         return (
             (layer.stride, layer.padding, layer.dilation, layer.padding_mode) == ((1, 1), (1, 1), (1, 1), "zeros")
-            and (weight.shape[1:], layer.groups, weight.dtype) == ((inputs, 3, 3), 1, torch.float32)
-            and weight.is_contiguous(memory_format=torch.channels_last)
+            and layer.groups == 1
             # Transforming the filter must be repaid by the tiles, and every thread needs a transformed copy.
             and min(height, width) > 2
             and tiles >= max(16, 8 * torch.get_num_threads())
-            and inputs * len(weight) in _WINOGRAD_FILTERS[x.dtype]
+            and inputs * weight.shape[0] in _WINOGRAD_FILTERS[x.dtype]
+            and _readable([weight], (weight.shape[0], inputs, 3, 3))
         )
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        """A 3x3 convolution with stride 1 and padding 1. `weight` is float32."""
+        if not _readable_convolution(x, weight):
+            return super().convolve(x, weight)
         outputs, inputs, row, column = weight.stride()
-        return self._convolve(x, len(weight), (inputs, outputs, row, column), weight, None, None)
+        return self._convolve(x, weight.shape[0], (inputs, outputs, row, column), weight, None, None)
 
     def convolve_backward(self, grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of `x` and `weight`, which must be dense."""
+        result_shape = x.shape[0], weight.shape[0], *x.shape[2:]
+        if not (_readable_convolution(x, weight) and _readable([grad], result_shape, x.dtype)):
+            return super().convolve_backward(grad, x, weight)
         outputs, inputs, row, column = weight.stride()
-        d_weight, mirrored = torch.empty_like(weight), (outputs, inputs, -row, -column)
+        mirrored = outputs, inputs, -row, -column
+        d_weight = torch.empty_like(weight)
         return self._convolve(grad, x.shape[1], mirrored, weight[:, :, 2, 2], x, d_weight[:, :, 2, 2]), d_weight
 
     def _convolve(
@@ -141,7 +196,8 @@ class NativeKernels(Kernels):
         images, inputs, height, width = x.shape
         sizes = images, height, width, inputs, outputs, x.dtype == torch.bfloat16, torch.get_num_threads()
         shape = (ctypes.c_int64 * 11)(*sizes, *strides)
-        result = torch.empty(images, outputs, height, width, dtype=x.dtype, memory_format=torch.channels_last)
+        size = images, outputs, height, width
+        result = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         scratch = first_tap.new_empty(self._library.nago_convolve_scratch(shape, other is not None))
         self._library.nago_convolve(shape, *map(_at, (x, first_tap, result, other, d_tap, scratch)))
         return result
@@ -156,31 +212,37 @@ def _recipe() -> tuple[str, list[str], Path]:
     return compiler, flags, caching.folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
 
 
-def _build(command: list[str], library: Path) -> None:
+def _build(command: list[str], folder: Path) -> Path:
     def call(*words: object) -> None:
         subprocess.run([*command, *map(str, words)], check=True, capture_output=True, text=True, timeout=300)
 
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool, files.replacing(library) as partial:
-        objects = [Path(scratch, f"{source.stem}.o") for source in _SOURCES]
+    objects = [folder / f"{source.stem}.o" for source in _SOURCES]
+    with ThreadPoolExecutor() as pool:
         list(pool.map(lambda source, target: call("-c", source, "-o", target), _SOURCES, objects))
-        call("-shared", *objects, "-o", partial)
+    call("-shared", *objects, "-o", folder / "kernels.so")
+    return folder / "kernels.so"
 
 
 def load_without_a_trace() -> None:
     """Load the kernels for this process. If the cache lacks them, it stays as it is."""
-    if not _recipe()[2].exists():
+    if not caching.is_sound(_recipe()[2]):
         with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, NAGO_CACHE=scratch):
             load()
 
 
 @functools.cache
 def load() -> NativeKernels | None:
-    """The kernels, built now if the cache lacks them. None, after one warning, where they cannot be built."""
+    """The kernels, built now unless the cache has a sound copy. None, after one warning, where they cannot be built."""
     compiler, flags, library = _recipe()
     try:
-        if not library.exists():
-            _build([*shlex.split(compiler), *flags], library)
-        return NativeKernels(library)
+        if caching.is_sound(library):
+            return NativeKernels(library)
+        with tempfile.TemporaryDirectory() as scratch:
+            built = _build([*shlex.split(compiler), *flags], Path(scratch))
+            read_only = contextlib.suppress(OSError, ConfigError)
+            with read_only, caching.lock(library.parent), caching.storing(library) as partial:
+                shutil.copy(built, partial)
+            return NativeKernels(library if caching.is_sound(library) else built)
     except (OSError, subprocess.SubprocessError) as error:
         log.warning(
             "Training goes on without compiled kernels, somewhat slower. They need a C++17 compiler with OpenMP, "

@@ -16,7 +16,10 @@ from nago.architecture.nodes import STEM
 from nago.errors import ConfigError, show
 from nago.models import kernels, native
 from nago.models.blocks import NodeModule, aux_tower, build, drop_path_scales
-from nago.models.fused import Fused, Plain
+from nago.models.fused import Fused, Plain, can_fuse
+
+_DETERMINISTIC = {NodeModule, nn.ModuleDict, nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.AvgPool2d}
+"""Any other module may draw random numbers, which a repeated forward pass must draw again."""
 
 
 class Network(nn.Module):
@@ -35,6 +38,7 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.arch, self.tuned, self.compiled, self.low_memory = arch, tuned, compiled, low_memory
+        self.input_shape = (arch.channels, arch.image_size, arch.image_size)
         self.stem = build(plan_stem(arch.image_size, arch.channels, arch.widths[0]))
         self.nodes = nn.ModuleDict({str(node.id): NodeModule(node, arch.plan(node)) for node in arch.nodes})
         self.head = build(plan_head(arch.shapes[arch.output][0], arch.head_width))
@@ -89,17 +93,22 @@ class Network(nn.Module):
         return (logits, _at_least_float32(tower(run.unwrap(maps[self.arch.aux_input])))) if tower else logits
 
     def execution(self, images: Tensor) -> Any:
-        """Fused steps serve training. Evaluation, and so export, stays with standard operators."""
+        """Fused steps serve training. Evaluation, tracing and models that a user has changed run plainly."""
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        if traced or not (self.tuned and self.training):
+        if traced or not (self.tuned and self.training) or type(images) not in kernels.PLAIN_TENSORS:
             return Plain()
-        device, stored = images.device.type, self.drop_rate.dtype
-        if device not in ("cpu", "cuda") or stored not in (torch.float32, torch.float64):
+        device = images.device.type
+        stored = self.drop_rate.dtype
+        # Uncompiled on a GPU, cuDNN's BatchNorm needs fewer launches than our steps.
+        repays = device == "cpu" or (device == "cuda" and self.compiled)
+        if not repays or stored not in (torch.float32, torch.float64) or torch._C._are_functorch_transforms_active():
+            return Plain()
+        if not can_fuse([self.stem, self.head], self.nodes.values(), stored):
             return Plain()
         mixed = torch.is_autocast_enabled(device) and stored == torch.float32
         dtype = torch.get_autocast_dtype(device) if mixed else stored
-        if device == "cuda":  # Uncompiled, cuDNN's BatchNorm needs fewer launches than our steps.
-            return Fused(kernels.torch_compiled(), dtype) if self.compiled else Plain()
+        if device == "cuda":
+            return Fused(kernels.torch_compiled(), dtype)
         return Fused((self.compiled and dtype in native.DTYPES and native.load()) or kernels.Kernels(), dtype)
 
     def _run(
@@ -126,12 +135,15 @@ class Network(nn.Module):
         count, maps = len(self.arch.nodes), {STEM: stem}
         for start in range(0, count, math.isqrt(count)):
             positions = range(start, min(count, start + math.isqrt(count)))
-            again = _StatisticsKept([self.nodes[str(self.arch.nodes[i].id)] for i in positions])
+            nodes = [self.nodes[str(self.arch.nodes[i].id)] for i in positions]
+            modules = [module for node in nodes for module in node.modules()]
             maps = checkpoint(
-                *(segment, positions, maps),
+                segment,
+                positions,
+                maps,
                 use_reentrant=False,
-                preserve_rng_state=False,
-                context_fn=again.contexts,
+                preserve_rng_state=any(type(module) not in _DETERMINISTIC for module in modules),
+                context_fn=_StatisticsKept(modules).contexts,
             )
         return {id: run.wrap(x) for id, x in maps.items()}
 
@@ -142,8 +154,7 @@ class _StatisticsKept:
     It is entered anew by each backward pass.
     """
 
-    def __init__(self, parts: list[nn.Module]) -> None:
-        modules = [module for part in parts for module in part.modules()]
+    def __init__(self, modules: list[nn.Module]) -> None:
         self._kept = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
 
     def contexts(self) -> tuple[Any, Any]:
@@ -174,9 +185,9 @@ def create_model(
     """Build `arch` with fresh weights, drawn from torch's generator as any module's are.
 
     `tuned` runs channels-last and fuses steps in training. The weights and results are those of the plain model,
-    which is the one to use for second derivatives and for hooks on its layers. `compile` compiles the fused
-    steps on first use, and `low_memory` computes most activations again in place of keeping them. With `aux`, the
-    model returns `(logits, tower's logits)` in training.
+    which is the one to use for second derivatives. Given hooks or layers of your own, a tuned model runs unfused.
+    `compile` compiles the fused steps on first use, and `low_memory` computes most activations again in place of
+    keeping them. With `aux`, the model returns `(logits, auxiliary head's logits)` in training.
     """
     if not isinstance(arch, Architecture):
         raise ConfigError(f"create_model needs an Architecture, but got {show(arch)}. See Architecture.load.")
