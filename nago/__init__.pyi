@@ -20,6 +20,8 @@ from .generators import (
     register_graph_model,
     tunable,
 )
+from .inference.export import export
+from .inference.latency import measure_latency
 from .models import create_model
 from .optimizers import Optimizer
 from .refinement.delta import label_pairs
@@ -38,9 +40,7 @@ from .study.refining import refine
 from .tabular.nasbench import NasBench101, NasBench201
 from .tabular.table import Table
 from .train.evaluation import evaluate
-from .train.export import export
 from .train.fitting import Result, fit
-from .train.latency import measure_latency
 from .train.prediction import predict
 from .train.settings import Execution, Recipe
 from .train.weights import load_model

@@ -75,9 +75,9 @@ class TrialJob(FitJob):
     on_step: Callable[[int, int], object] | None
 
     def _train(self, arch: Architecture) -> Outcome:
+        from nago.inference.latency import measure_latency
         from nago.train.device import pick_device
         from nago.train.fitting import fit
-        from nago.train.latency import measure_latency
 
         earlier = Run(self.folder).metrics()
         if not (result := earlier["result"]):

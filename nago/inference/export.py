@@ -1,0 +1,80 @@
+"""Write a run or any module as ONNX."""
+
+import io
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from nago import files, values
+from nago.errors import ConfigError, need
+from nago.models.copies import input_shape, working_copy
+from nago.train.run import Run
+from nago.train.weights import load_model
+
+OPSET = 17
+MAX_PARAMS = 500_000_000
+"""An ONNX file holds at most 2 GiB."""
+
+
+def _trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
+    """The ONNX file's content, and the shape of the logits of one input."""
+    content = io.BytesIO()
+    with working_copy(model, shape, "exported") as copy, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        images = torch.zeros(2, *shape)
+        logits = copy(images)
+        if not isinstance(logits, Tensor):
+            raise ConfigError(f"Export needs a model that returns one tensor, but it gave a {type(logits).__name__}.")
+        # On the benchmark's generators this takes 2 to 3 s. dynamo=True takes 12 to 43 s, and needs onnxscript.
+        torch.onnx.export(
+            copy,
+            (images,),
+            content,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_axes={"images": {0: "batch"}, "logits": {0: "batch"}},
+        )
+    return content.getvalue(), logits.shape[1:]
+
+
+def export(
+    run: str | os.PathLike[str] | nn.Module, output: str | os.PathLike[str], *, shape: Sequence[int] | None = None
+) -> Path:
+    """Write a run, or any module as it is in evaluation mode, as a float32 ONNX file that takes any number of images.
+
+    Its input `images` is the normalised NCHW tensor that the model takes, and its output is `logits`. `shape` is that
+    of one image, by default the model's `input_shape`. The metadata hold `mean`, `std`, `class_names` and, for a run,
+    `centre_crop`, each as JSON. `class_names` is empty unless the model has one for each logit.
+    """
+    need("onnx", "Export", extra="onnx")
+    import onnx
+
+    path = values.path("output", output)
+    if path.is_dir() or path.suffix.lower() != ".onnx":
+        raise ConfigError(f"The output must be a file that ends in .onnx, but is {path}.")
+    model = run if isinstance(run, nn.Module) else load_model(run)
+    params = sum(weight.numel() for weight in model.parameters())
+    if params > MAX_PARAMS:
+        raise ConfigError(f"The network has {params:,} parameters, and an ONNX file holds {MAX_PARAMS:,}.")
+    content, logits_shape = _trace(model, input_shape(model, shape))
+    proto = onnx.load_from_string(content)
+    proto.producer_name = "nago"
+    for dimension, size in zip(proto.graph.output[0].type.tensor_type.shape.dim[1:], logits_shape, strict=False):
+        dimension.dim_value = size
+
+    # In a module of the user's own, these names may be buffers or methods that mean something else.
+    found = {key: getattr(model, key, ()) for key in ("mean", "std", "class_names")}
+    notes = {key: value if isinstance(value, tuple | list) else () for key, value in found.items()}
+    if logits_shape[:1] != (len(notes["class_names"]),):
+        notes["class_names"] = ()
+    if not isinstance(run, nn.Module):
+        notes["centre_crop"] = Run.existing(run).manifest()["centre_crop"]
+    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in notes.items()})
+    files.write_bytes(path, proto.SerializeToString())
+    return path
