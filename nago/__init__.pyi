@@ -1,4 +1,4 @@
-from .architecture import Architecture, Costs, Node, count_costs, stage_costs
+from .architecture import Architecture, Costs, Node, stage_costs
 from .architecture.drawing import draw
 from .benchmark import bench
 from .data import Dataset, Split, check_dataset, describe_dataset, load_dataset
@@ -15,14 +15,18 @@ from .generators import (
     Complete,
     Generator,
     GraphModel,
+    PluggedGenerator,
     check_graph_model,
     load_plugin,
+    register_generator,
     register_graph_model,
     tunable,
 )
+from .inference.costs import count_costs
 from .inference.export import export
 from .inference.latency import measure_latency
 from .models import create_model
+from .operations import register_operation
 from .optimizers import Optimizer
 from .refinement.delta import label_pairs
 from .refinement.edits import Edit, apply_edits, list_edits
@@ -72,6 +76,7 @@ __all__ = [
     "NasBench201",
     "Node",
     "Optimizer",
+    "PluggedGenerator",
     "PluginError",
     "Proposal",
     "Recipe",
@@ -114,7 +119,9 @@ __all__ = [
     "predict",
     "pretrain_encoder",
     "refine",
+    "register_generator",
     "register_graph_model",
+    "register_operation",
     "report",
     "resume",
     "search",

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from nago import values
-from nago.errors import ConfigError, PluginError, message_of, show
+from nago.errors import PluginError, message_of, show
 
 _Entry = TypeVar("_Entry")
 _Class = TypeVar("_Class", bound=type)
+REMEDY = "One of your own needs --plugin FILE, or nago.load_plugin."
 REGISTRIES: list["Registry[Any]"] = []
 
 
@@ -81,10 +82,7 @@ class Registry(Generic[_Entry]):
         """The registered spelling of `name`. An installed plug-in is imported only when it is asked for."""
         if type(name) is str and name in self.entries:
             return name
-        try:
-            found = str(values.choice(kind or self.kind, name, self.names()))
-        except ConfigError as error:
-            raise ConfigError(f"{error} One of your own needs --plugin FILE, or nago.load_plugin.") from None
+        found = str(values.choice(kind or self.kind, name, self.names(), REMEDY))
         if found not in self.entries:
             self._load(_entry_points(self._group)[found])
         return found

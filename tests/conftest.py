@@ -8,7 +8,7 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 from nago.cli import app
-from nago.generators import registry
+from nago.registry import REGISTRIES, is_built_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -51,7 +51,12 @@ def _own_cache_and_one_thread(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_folder_and_plugins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_MODELS", dict(registry._MODELS))
+    before = {registry: dict(registry.entries) for registry in REGISTRIES}
+    yield
+    for registry in REGISTRIES:  # The test may have been the first to import a registry or its built-in entries.
+        built_in = {name: entry for name, entry in registry.entries.items() if is_built_in(entry)}
+        registry.entries.clear()
+        registry.entries.update(before.get(registry, {}) | built_in)
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_stages_are_narrowed_only_if_the_limit_needs_it():
     ("edit", "reason"),
     [
         ("op 999 conv1x1", "no such node"),
-        ("op 1 conv7x7", "Did you mean"),
+        ("op 1 conv3x4", "Did you mean.*sep_conv3x3.*--plugin"),
         ("merge 1 concat", "one input"),
         ("add 1 2", "runs before"),
         ("add 1 0", "exists"),

@@ -81,6 +81,14 @@ def test_an_unusable_model_is_named_before_the_search(draw, fault):
     assert not Path("s").exists()
 
 
+def test_a_name_takes_the_same_class_again_but_no_other():
+    nago.load_plugin(EXAMPLE)
+    nago.load_plugin(EXAMPLE)
+    for name in "fading", "ws":
+        with pytest.raises(nago.PluginError, match="that name is taken"):
+            nago.register_graph_model(name)(nago.ER)
+
+
 def test_a_plugin_that_does_not_load_is_named(cli):
     Path("broken.py").write_text("def (")
     assert "broken.py failed to load: SyntaxError" in cli("list", "graphs", "--plugin", "broken.py", status=2).stderr

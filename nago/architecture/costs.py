@@ -1,20 +1,21 @@
 """What a network costs, counted by following its plan with shapes in place of tensors."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from nago.architecture.layers import Conv, Layers, Norm, Relu, count_params, plan_head, plan_stem, stage_size
+from nago.architecture.layers import count_params, plan_head, plan_stem, stage_size
 from nago.architecture.network import Architecture
 from nago.architecture.nodes import STEM, Node
+from nago.operations.layers import Layers
 
 COSTS = ("params", "flops", "memory", "peak_memory")
-_MIB_PER_FLOAT = 4 / 2**20
+MIB_PER_FLOAT = 4 / 2**20
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The costs of the plain float32 network for one image, without the auxiliary tower and DropPath.
+    """The costs of the plain float32 network for one image, without the auxiliary head and DropPath.
 
     `flops` counts two for each multiply-add of the convolutions and the classifier. `memory` is the MiB of
     activations kept for the backward pass, and `peak_memory` the most MiB of them alive at once in inference.
@@ -44,8 +45,8 @@ class _Tally:
     def __init__(self, arch: Architecture) -> None:
         self.params: Counter[str | int] = Counter()
         self.flops: Counter[str | int] = Counter()
-        self.kept: Counter[str | int] = Counter()
-        self.peak: Counter[str | int] = Counter()
+        self.kept: dict[str | int, float] = defaultdict(float)
+        self.peak: dict[str | int, float] = defaultdict(float)
         self._saved: set[_Map] = set()
         self._part: str | int = "stem"
         self._alive: Counter[_Map] = Counter()
@@ -73,9 +74,9 @@ class _Tally:
             self._alive[x] -= 1
             self._alive_size -= 0 if self._alive[x] else x.size
 
-    def _touch(self, *maps: _Map) -> None:
-        """Note a moment at which `maps` exist beside those that are held."""
-        size = self._alive_size + sum(x.size for x in maps if not self._alive[x])
+    def _touch(self, *maps: _Map, scratch: float = 0) -> None:
+        """Note a moment at which `maps` and `scratch` more floats exist beside the maps that are held."""
+        size = self._alive_size + sum(x.size for x in maps if not self._alive[x]) + scratch
         self.peak[self._part] = max(self.peak[self._part], size)
 
     def _save(self, *maps: _Map) -> None:
@@ -88,12 +89,15 @@ class _Tally:
     def _run(self, layers: Layers, x: _Map) -> _Map:
         self.params[self._part] += count_params(layers)
         for layer in layers:
-            side = x.side if isinstance(layer, Norm | Relu) else -(-x.side // layer.stride)
-            y = _Map(layer.outputs if isinstance(layer, Conv) else x.width, side)
-            if isinstance(layer, Conv):
-                self.flops[self._part] += 2 * layer.weights * side**2
-            self._save(y if isinstance(layer, Relu) else x)
-            self._touch(x, y)
+            y = _Map(*layer.shape(x.width, x.side))
+            costs = layer.costs(y.width, y.side)
+            self.flops[self._part] += costs.flops
+            self.kept[self._part] += costs.kept
+            if costs.keeps_input:
+                self._save(x)
+            if costs.keeps_output:
+                self._save(y)
+            self._touch(x, y, scratch=costs.scratch)
             x = y
         return x
 
@@ -115,15 +119,16 @@ class _Tally:
         if merge == "attention":
             self._save(_Map(3 * width, side))  # The shifted first input, the mask and the sum of the others.
         scratch = {"concat": 0, "attention": 3}.get(merge, 1)
-        self._touch(result, _Map(scratch * width, side))
+        self._touch(result, scratch=scratch * inputs[0].size)
         return result
 
 
 def count_costs(arch: Architecture) -> Costs:
     """The costs of one image in the plain float32 network, counted without PyTorch."""
     tally = _Tally(arch)
-    memory, peak = tally.kept.total(), max(tally.peak.values())
-    return Costs(tally.params.total(), tally.flops.total(), memory * _MIB_PER_FLOAT, peak * _MIB_PER_FLOAT)
+    memory = sum(tally.kept.values())
+    peak = max(tally.peak.values())
+    return Costs(tally.params.total(), tally.flops.total(), memory * MIB_PER_FLOAT, peak * MIB_PER_FLOAT)
 
 
 def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
@@ -143,7 +148,7 @@ def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
             "nodes": sum(node.stage == part for node in arch.operations),
             "params": tally.params[part],
             "flops": tally.flops[part],
-            "memory": tally.kept[part] * _MIB_PER_FLOAT,
+            "memory": tally.kept[part] * MIB_PER_FLOAT,
         }
         for part, stage, width in parts
     ]

@@ -5,6 +5,7 @@ Lengths are in points, and y grows downwards.
 """
 
 import io
+import itertools
 import math
 import os
 from collections import defaultdict
@@ -18,16 +19,16 @@ from nago import files, values
 from nago.architecture.layers import stage_size
 from nago.architecture.levels import Graph, nested_graphs
 from nago.architecture.network import Architecture
-from nago.architecture.nodes import OPERATIONS, Node
+from nago.architecture.nodes import Node
 from nago.errors import ConfigError
+from nago.operations import PAPER_OPERATIONS, in_fixed_order
 
 FORMATS = ("svg", "png", "pdf")
 _STEP, _MARGIN, _ROW = 19.0, 14.0, 66.0
 _WRAP = 2_400
 _MOST_LABELS, _MOST_PIXELS, _LONGEST_SIDE = 2_000, 40e6, 30_000
-_COLOURS = dict(
-    zip(OPERATIONS, ("#8ecae6", "#b8a1e3", "#a7e0c8", "#ffd166", "#f4a261", "#f6bdd1", "#ef8a8a"), strict=True)
-)
+_PAPER_COLOURS = ("#8ecae6", "#b8a1e3", "#a7e0c8", "#ffd166", "#f4a261", "#f6bdd1", "#ef8a8a")
+_OTHER_COLOURS = ("#b5d33d", "#d4a373", "#5fb3b3", "#e07be0", "#7f9cf5", "#fff275", "#a3a380", "#ff7f50")
 _MARKERS = {"sum": "o", "mean": "o", "concat": "s", "attention": "D"}
 _GROUP = "#e6e6e6"
 
@@ -35,8 +36,13 @@ _GROUP = "#e6e6e6"
 class _Sheet:
     """Collects marks, and grows to hold them."""
 
-    def __init__(self, labelled: bool) -> None:
-        self.width, self.height, self._labelled = 560.0, 0.0, labelled
+    def __init__(self, arch: Architecture) -> None:
+        self.width = 560.0
+        self.height = 0.0
+        paper = dict(zip(PAPER_OPERATIONS, _PAPER_COLOURS, strict=True))
+        spare = itertools.cycle(_OTHER_COLOURS)
+        self.colours = {op: paper.get(op) or next(spare) for op in in_fixed_order(node.op for node in arch.operations)}
+        self._labelled = len(arch.operations) <= _MOST_LABELS
         self._arcs: list[Path] = []
         self._dots: dict[tuple[str, str, bool], list[tuple[float, float]]] = defaultdict(list)
         self._texts: list[tuple[float, float, str, float, str]] = []
@@ -59,7 +65,8 @@ class _Sheet:
             curve = [(start, y), (start, top), (end, top), (end, y)]
             self._arcs.append(Path(curve, [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4]))
         for member, node in graph.members.items():
-            self.dot(at[member], y, *(_style(node) if of_operations else (_GROUP, "o", False)))
+            style = (self.colours[node.op], _marker(node), node.separable) if of_operations else (_GROUP, "o", False)
+            self.dot(at[member], y, *style)
             if member is not None and (self._labelled or not of_operations):
                 self.text(at[member], y, str(member), 6.5 if member < 100 else 5, "center")
 
@@ -79,31 +86,32 @@ class _Sheet:
         return figure
 
 
-def _style(node: Node) -> tuple[str, str, bool]:
-    return _COLOURS[node.op], _MARKERS[node.merge if len(node.inputs) > 1 else "sum"], node.separable
+def _marker(node: Node) -> str:
+    return _MARKERS[node.merge if len(node.inputs) > 1 else "sum"]
 
 
 def _legend(sheet: _Sheet, arch: Architecture, y: float) -> None:
-    styles = {_style(node) for node in arch.operations}
-    entries = [(op, (colour, "o", False)) for op, colour in _COLOURS.items() if any(s[0] == colour for s in styles)]
-    entries += [
-        (name, ("white", mark, False))
-        for name, mark in _MARKERS.items()
-        if mark != "o" and any(s[1] == mark for s in styles)
-    ]
-    entries += [("separable", ("white", "o", True))] if any(ringed for *_, ringed in styles) else []
-    for index, (name, style) in enumerate(entries):
-        sheet.dot(_MARGIN + 7 + 70 * index, y, *style)
-        sheet.text(_MARGIN + 19 + 70 * index, y, name)
+    markers = set(map(_marker, arch.operations)) - {"o"}
+    entries = [(op, (colour, "o", False)) for op, colour in sheet.colours.items()]
+    entries += [(merge, ("white", marker, False)) for merge, marker in _MARKERS.items() if marker in markers]
+    if any(node.separable for node in arch.operations):
+        entries.append(("separable", ("white", "o", True)))
+    x = _MARGIN
+    for name, style in entries:
+        sheet.dot(x + 7, y, *style)
+        sheet.text(x + 19, y, name)
+        x += max(70, 25 + 5 * len(name))
 
 
 def _lay_out(arch: Architecture) -> _Sheet:
-    graphs, sheet = nested_graphs(arch), _Sheet(len(arch.operations) <= _MOST_LABELS)
+    graphs = nested_graphs(arch)
+    sheet = _Sheet(arch)
     cells, left = graphs.get((), Graph()), _MARGIN + 7
     sheet.text(_MARGIN, 18, repr(arch).removeprefix("Architecture(").removesuffix(")"), 10)
     _legend(sheet, arch, 40)
     one_level = len(cells.members) == len(arch.operations)
-    sheet.text(_MARGIN, 66, "Top level: the cells. Every edge points to the right.", 9)
+    subject = "The operations" if one_level else "Top level: the cells"
+    sheet.text(_MARGIN, 66, f"{subject}. Every edge points to the right.", 9)
     step = _STEP if len(cells.members) > 30 else 2 * _STEP
     sheet.graph(left, 116, cells, one_level, step)
     stages = [node.stage for node in cells.members.values()]

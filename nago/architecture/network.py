@@ -11,10 +11,11 @@ import networkx as nx
 
 from nago import files, values
 from nago.architecture import nodes as terms
-from nago.architecture.layers import NodePlan, outer_params, plan_node
+from nago.architecture.layers import NodePlan, outer_params, plan_node, stage_size
 from nago.architecture.nodes import JUNCTION, STEM, Node
 from nago.architecture.wiring import checked_order
 from nago.errors import ConfigError, show, unknown
+from nago.operations import plugged_in
 
 VERSION = 1
 
@@ -71,6 +72,10 @@ class Architecture:
                 f"widths {list(widths)}, head_width {self.head_width} and {self.classes} classes make "
                 f"{self.params:,} parameters, over the limit of {terms.MAX_PARAMS:,}. Lower them."
             )
+        plugged = plugged_in(self)
+        for node in self.nodes:
+            if node.op in plugged:  # Measuring runs the user's module, which shows a fault before any training.
+                self.plan(node).body[0].costs(node.width, stage_size(self.image_size, node.stage))
 
     @cached_property
     def shapes(self) -> dict[int, tuple[int, int]]:
@@ -79,7 +84,7 @@ class Architecture:
 
     def plan(self, node: Node) -> NodePlan:
         sources = tuple((self.shapes[id][0], node.stage - self.shapes[id][1]) for id in node.inputs)
-        return plan_node(node.op, node.separable, node.merge, node.width, sources, self.downsample)
+        return plan_node(node, node.width, sources, self.downsample)
 
     @cached_property
     def last_use(self) -> dict[int, int]:
@@ -129,7 +134,7 @@ class Architecture:
             body["nodes"] = tuple(Node(**entry) for entry in body["nodes"])
             return cls(**body)
         except ConfigError as error:
-            raise ConfigError(f"{place}: {error}") from None
+            raise type(error)(f"{place}: {error}") from error.__cause__
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON with one node a line, which suits editors and diffs."""

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 STEM = 0
 """The id by which nodes refer to the stem's output."""
 
-KERNELS = {"conv3x3": (3, 3), "conv5x5": (5, 5), "conv1x1": (1, 1), "conv3x1": (3, 1), "conv1x3": (1, 3)}
-POOLS = {"pool3x3": 3, "pool5x5": 5}
-OPERATIONS = (*KERNELS, *POOLS)
 JUNCTION = "junction"
 MERGES = ("sum", "concat", "attention")
 MEAN = "mean"

@@ -10,6 +10,7 @@ from nago.architecture import nodes as terms
 from nago.architecture.layers import merged_width
 from nago.architecture.nodes import JUNCTION, STEM, Node
 from nago.errors import ConfigError, show, unknown
+from nago.operations.table import OPERATIONS, Convolution
 
 _MAX_ID = 10**9
 
@@ -26,11 +27,12 @@ def _check_fields(node: Node, stages: int) -> None:
     for name, index in ("cell", node.cell), ("block", node.block):
         if index is not None:
             _whole(name, index, 0, terms.MAX_NODES)
-    if node.op not in (*terms.OPERATIONS, JUNCTION):
-        raise unknown("op", node.op, (*terms.OPERATIONS, JUNCTION))
+    if node.op != JUNCTION and (spelling := OPERATIONS.resolve(node.op, "op")) != node.op:
+        raise unknown("op", node.op, [spelling])
     if node.merge not in (*terms.MERGES, terms.MEAN):
         raise unknown("merge", node.merge, (*terms.MERGES, terms.MEAN))
-    if not isinstance(node.separable, bool) or (node.separable and node.op not in terms.KERNELS):
+    is_convolution = isinstance(OPERATIONS.entries.get(node.op), Convolution)
+    if not isinstance(node.separable, bool) or (node.separable and not is_convolution):
         raise ConfigError(f"separable must be false, or true on a convolution, but is {show(node.separable)}.")
     if not isinstance(node.inputs, tuple) or not node.inputs:
         raise ConfigError(f"inputs must list at least one id ({STEM} is the stem), but is {show(node.inputs)}.")
@@ -49,7 +51,7 @@ def _index(nodes: Sequence[Node], stages: int) -> dict[int, Node]:
         try:
             _check_fields(node, stages)
         except ConfigError as error:
-            raise ConfigError(f"node {show(node.id)}: {error}") from None
+            raise type(error)(f"node {show(node.id)}: {error}") from error.__cause__
         if by_id.setdefault(node.id, node) is not node:
             raise ConfigError(f"node {node.id}: two nodes have this id. Give one of them a new one.")
         if (edges := edges + len(node.inputs)) > terms.MAX_EDGES:

@@ -1,8 +1,15 @@
-"""Graph models and the three-level generator. No torch."""
+"""Graph models, the three-level generator, and generators from plug-ins. No torch."""
 
 from nago.generators.generator import Generator
 from nago.generators.graphs import BA, ER, WS, Chain, Complete
-from nago.generators.plugins import check_graph_model, load_plugin
+from nago.generators.plugged import (
+    PluggedGenerator,
+    generator_from_dict,
+    generator_names,
+    generator_ranges,
+    register_generator,
+)
+from nago.generators.plugins import check_generator, check_graph_model, load_plugin
 from nago.generators.presets import BENCHMARK_GENERATORS, PRESETS
 from nago.generators.registry import GraphModel, register_graph_model, tunable
 
@@ -16,8 +23,14 @@ __all__ = [
     "Complete",
     "Generator",
     "GraphModel",
+    "PluggedGenerator",
+    "check_generator",
     "check_graph_model",
+    "generator_from_dict",
+    "generator_names",
+    "generator_ranges",
     "load_plugin",
+    "register_generator",
     "register_graph_model",
     "tunable",
 ]

@@ -3,7 +3,7 @@
 import networkx as nx
 import numpy as np
 
-from nago.errors import PluginError, show
+from nago.errors import ConfigError, PluginError, show
 from nago.generators.graphs import MAX_GRAPH_NODES
 from nago.generators.registry import GraphModel, name_of
 
@@ -11,27 +11,38 @@ DRAWS = 10
 """How often a disconnected graph is drawn before its components are joined."""
 
 
-def _draw(model: GraphModel, rng: np.random.Generator) -> nx.Graph:
-    def fault(text: str) -> PluginError:
-        return PluginError(f"Graph model {name_of(type(model))!r}, as {show(model)}, {text}")
-
+def draw_graph(model: GraphModel, rng: np.random.Generator) -> nx.Graph:
+    """What a graph model or generator draws. A ConfigError holds the rest of a sentence about it."""
     try:
         graph = model.sample(rng)
     except Exception as error:
-        raise fault(f"raised {error!r} in sample(rng).") from error
+        raise ConfigError(f"raised {error!r} in sample(rng).") from error
     if not isinstance(graph, nx.Graph):
-        raise fault(f"returned {show(graph)}. sample(rng) must return a networkx graph.")
+        raise ConfigError(f"returned {show(graph)}. sample(rng) must return a networkx graph.")
     if not 1 <= len(graph) <= MAX_GRAPH_NODES:
-        raise fault(f"returned {len(graph):,} nodes. A graph needs 1 to {MAX_GRAPH_NODES:,}.")
+        raise ConfigError(f"returned {len(graph):,} nodes. A graph needs 1 to {MAX_GRAPH_NODES:,}.")
     if nx.number_of_selfloops(graph):
-        raise fault(f"returned a self-loop at node {show(next(nx.nodes_with_selfloops(graph)))}. Remove it.")
+        node = show(next(nx.nodes_with_selfloops(graph)))
+        raise ConfigError(f"returned a self-loop, a cycle of one edge, at node {node}. Remove it.")
+    if graph.is_directed() and not nx.is_directed_acyclic_graph(graph):
+        cycle = [edge[0] for edge in nx.find_cycle(graph)]
+        raise ConfigError(f"returned a directed graph with a cycle through {show(cycle)}. Remove an edge of it.")
+    return graph
+
+
+def _draw(model: GraphModel, rng: np.random.Generator) -> nx.Graph:
+    def fault(text: object) -> PluginError:
+        return PluginError(f"Graph model {name_of(type(model))!r}, as {show(model)}, {text}")
+
+    try:
+        graph = draw_graph(model, rng)
+    except ConfigError as error:
+        raise fault(error) from error.__cause__
     try:
         labels = sorted(graph)
     except TypeError:
         raise fault(f"returned nodes that cannot be sorted: {show(list(graph))}. Number them from 0.") from None
     if graph.is_directed():
-        if not nx.is_directed_acyclic_graph(graph):
-            raise fault("returned a directed graph with a cycle. Remove the cycle, or return an undirected graph.")
         labels = list(nx.lexicographical_topological_sort(graph))
     elif labels == list(range(len(labels))):
         return graph

@@ -1,22 +1,23 @@
 """The hierarchical network generator of Ru, Esperança and Carlucci (2020)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from nago import seeds, values
 from nago.architecture import Architecture
 from nago.architecture import nodes as terms
-from nago.architecture.layers import LARGE_IMAGE, outer_params
+from nago.architecture.layers import LARGE_IMAGE
 from nago.architecture.network import checked_shape
 from nago.errors import ConfigError, show
-from nago.generators import widths as sizing
 from nago.generators.registry import GraphModel, build_model, describe_model, split_spec
-from nago.generators.wiring import Level, Odds, Wiring
+from nago.generators.widths import Skeleton, head_width
+from nago.generators.wiring import Level, Weights, Wiring
+from nago.operations import OPERATIONS, in_fixed_order
 
 LEVELS = ("top", "mid", "bottom")
 Models = GraphModel | str | Sequence[GraphModel | str] | None
-OddsLike = str | Mapping[str, float] | Odds
+WeightsLike = str | Mapping[str, float] | Weights
 
 
 def default_max_params(image_size: int) -> int:
@@ -31,8 +32,8 @@ class Generator:
 
     `stage_ratios` splits the cells into stages (default: three equal ones), and `channel_ratios` sets their relative
     widths (default: doubling). `max_params` defaults to 4 M, and to 6 M for images of 40 px and more. `ops` and the
-    merges take one name, or odds such as `{"conv3x3": 3, "pool3x3": 1}`. `separable` is the chance that a
-    convolution larger than 1x1 is depthwise-separable. `downsample` is "pool" or "conv".
+    merges take one name, or weights such as `{"conv3x3": 3, "pool3x3": 1}`. `separable` is the probability
+    that a convolution larger than 1x1 is depthwise-separable. `downsample` is "pool" or "conv".
     """
 
     top: GraphModel | str
@@ -41,74 +42,52 @@ class Generator:
     max_params: float | None = None
     stage_ratios: Sequence[float] = ()
     channel_ratios: Sequence[float] = ()
-    ops: OddsLike = "conv3x3"
+    ops: WeightsLike = "conv3x3"
     separable: float = 0.0
-    top_merge: OddsLike = "sum"
-    mid_merge: OddsLike = "sum"
-    bottom_merge: OddsLike = "sum"
+    top_merge: WeightsLike = "sum"
+    mid_merge: WeightsLike = "sum"
+    bottom_merge: WeightsLike = "sum"
     downsample: str = "pool"
 
     def __post_init__(self) -> None:
-        stage_ratios = _ratios("stage_ratios", self.stage_ratios)
-        channel_ratios = _ratios("channel_ratios", self.channel_ratios)
+        stage_ratios = checked_ratios("stage_ratios", self.stage_ratios)
+        channel_ratios = checked_ratios("channel_ratios", self.channel_ratios)
         stages = len(stage_ratios) or len(channel_ratios) or 3
         if channel_ratios and len(channel_ratios) != stages:
             raise ConfigError(
                 f"stage_ratios has {stages} entries and channel_ratios {len(channel_ratios)}. Give each one a stage."
             )
-        limit = self.max_params
         separable = float(self.separable) if isinstance(self.separable, bool) else self.separable
         values.settle(
             self,
             top=_model("top", self.top),
             mid=_models("mid", self.mid, stages),
             bottom=_models("bottom", self.bottom, stages),
-            max_params=None if limit is None else int(values.number("max_params", limit, 1, terms.MAX_PARAMS)),
+            max_params=checked_max_params(self.max_params),
             stage_ratios=stage_ratios or (1.0,) * stages,
             channel_ratios=channel_ratios or tuple(2.0**stage for stage in range(stages)),
-            ops=_odds("ops", self.ops, terms.OPERATIONS),
+            ops=_operation_weights(self.ops),
             separable=values.number("separable", separable, 0, 1),
-            **{name: _odds(name, getattr(self, name), terms.MERGES) for name in (f"{x}_merge" for x in LEVELS)},
+            **{name: _weights(name, getattr(self, name), terms.MERGES) for name in (f"{x}_merge" for x in LEVELS)},
             downsample=values.choice("downsample", self.downsample, terms.DOWNSAMPLES),
         )
 
     def sample(self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10) -> Architecture:
         """Draw one network, as wide as `max_params` allows. A seed gives the same network in any process."""
-        seed, shape = values.seed(seed), checked_shape(image_size, channels, classes)
+        seed = values.seed(seed)
+        shape = checked_shape(image_size, channels, classes)
         levels = [
             Level(models if isinstance(models, tuple) else (models,) * len(self.stage_ratios), merge)
             for models, merge in ((getattr(self, name), getattr(self, f"{name}_merge")) for name in LEVELS)
             if models is not None
         ]
-        ops = _odds("ops", self.ops, terms.OPERATIONS)
+        ops = _operation_weights(self.ops)
         wiring = Wiring(levels, self.stage_ratios, ops, self.separable, seeds.derive(seed, "wiring"))
         limit = int(self.max_params or default_max_params(shape["image_size"]))
-        head = sizing.head_width(limit, shape["classes"])
-
-        def count(widths: Sequence[int]) -> int:
-            found, params = sizing.measure(wiring.nodes, widths, self.downsample)
-            return params + outer_params(**shape, first=widths[0], last=found[wiring.output], head_width=head)
-
-        if (smallest := count([1] * wiring.stages)) > limit:
-            raise ConfigError(
-                f"{sum(node.op != terms.JUNCTION for node in wiring.nodes):,} operations and {shape['classes']:,} "
-                f"classes need at least {smallest:,} parameters, but max_params is {limit:,}. "
-                "Raise max_params or use smaller graphs."
-            )
-        widths = sizing.widest(self.channel_ratios[: wiring.stages], count, limit)
-        found, _ = sizing.measure(wiring.nodes, widths, self.downsample)
-        return Architecture(
-            image_size=shape["image_size"],
-            channels=shape["channels"],
-            classes=shape["classes"],
-            widths=widths,
-            head_width=head,
-            downsample=self.downsample,
-            output=wiring.output,
-            aux_input=wiring.aux_input,
-            nodes=tuple(replace(node, width=found[node.id]) for node in wiring.nodes),
-            origin={"generator": self.to_dict(), "seed": seed},
-        )
+        head = head_width(limit, shape["classes"])
+        skeleton = Skeleton(shape, head, self.downsample, wiring.output, wiring.aux_input, wiring.nodes)
+        widths = skeleton.widest(self.channel_ratios[: wiring.stages], limit)
+        return skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which `from_dict` reads."""
@@ -143,18 +122,32 @@ def _models(level: str, spec: object, stages: int) -> Any:
     return tuple(_model(level, entry) for entry in spec)
 
 
-def _ratios(name: str, given: object) -> tuple[float, ...]:
+def checked_max_params(given: object) -> int | None:
+    return None if given is None else int(values.number("max_params", given, 1, terms.MAX_PARAMS))
+
+
+def checked_ratios(name: str, given: object) -> tuple[float, ...]:
     listed = [] if given is None else values.items(given, ",:")
     values.integer(f"The number of stages in {name}", len(listed), 0, terms.MAX_STAGES)
     return tuple(values.number(f"Each of {name}", ratio, 1e-6, 1e6) for ratio in listed)
 
 
-def _odds(name: str, given: object, known: Sequence[str]) -> Odds:
+def _named_weights(name: str, given: object) -> dict[str, Any]:
     listed = values.items(given)
     if all(isinstance(entry, str) and "=" not in entry for entry in listed):
-        given = dict.fromkeys(listed, 1)
-    weights = values.keywords(f"entry of {name}", values.pairs(name, given), known)
-    odds = [(key, values.number(f"{name}[{key}]", weights[key], 0, 1e9)) for key in known if key in weights]
-    if not any(weight for _, weight in odds):
+        return dict.fromkeys(listed, 1)
+    return values.pairs(name, given)
+
+
+def _weights(name: str, given: object, known: Sequence[str]) -> Weights:
+    """The entries above 0, in the order of `known`."""
+    named = values.keywords(f"entry of {name}", _named_weights(name, given), known)
+    weights = [(key, values.number(f"{name}[{key}]", named[key], 0, 1e9)) for key in known if key in named]
+    if not any(weight for _, weight in weights):
         raise ConfigError(f"{name} needs at least one entry above 0, but is {show(given)}.")
-    return tuple((key, weight) for key, weight in odds if weight)
+    return tuple((key, weight) for key, weight in weights if weight)
+
+
+def _operation_weights(given: object) -> Weights:
+    names = [OPERATIONS.resolve(name, "entry of ops") for name in _named_weights("ops", given)]
+    return _weights("ops", given, in_fixed_order(names))

@@ -1,9 +1,6 @@
 """What a graph model is, how it declares its search ranges, and how it is found by name."""
 
 import dataclasses
-import functools
-import importlib.metadata
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Protocol, TypeVar
@@ -13,14 +10,15 @@ import numpy as np
 
 from nago import values
 from nago.errors import ConfigError, PluginError, show
+from nago.registry import Registry
+from nago.registry import is_built_in as is_built_in
 
-ENTRY_POINTS = "nago.graph_models"
-_MODELS: dict[str, type] = {}
+UNSEEDED = "gave two different graphs for one seed. Take all randomness from rng, and pass it to NetworkX as seed=rng."
 _Class = TypeVar("_Class", bound=type)
 
 
 class GraphModel(Protocol):
-    """A frozen dataclass that draws graphs. All of its chance comes from `rng`."""
+    """A frozen dataclass that draws graphs. All of its randomness comes from `rng`."""
 
     def sample(self, rng: np.random.Generator) -> nx.Graph: ...
 
@@ -54,7 +52,7 @@ def tunable(
     choices: Sequence[Any] = (),
     default: Any = MISSING,
 ) -> Any:
-    """Declare a graph model's field as searchable, from `low` to `high` inclusive or among `choices`.
+    """Declare a field of a graph model or generator as searchable, from `low` to `high` inclusive or among `choices`.
 
     The field's annotation, `int` or `float`, decides whether the numbers are whole.
     """
@@ -84,68 +82,38 @@ def ranges(model: type) -> dict[str, Range]:
     }
 
 
+def sampler_fault(new: type) -> str | None:
+    """What keeps a class from being a graph model or a generator."""
+    if "__dataclass_fields__" not in vars(new) or not vars(new)["__dataclass_params__"].frozen:
+        return "must be frozen. Put @dataclass(frozen=True) directly above the class."
+    if not callable(getattr(new, "sample", None)):
+        return "needs a method sample(self, rng) that returns a networkx graph."
+    return None
+
+
+def _admit(model: type, name: str) -> str | None:
+    if fault := sampler_fault(model):
+        return fault
+    if any(spec.name in ("model", "merge") for spec in dataclasses.fields(model)):
+        return "may not have a field called 'model' or 'merge'. Rename it."
+    model._nago_name = name  # type: ignore[attr-defined]
+    return None
+
+
+GRAPH_MODELS: Registry[type] = Registry("graph model", "nago.graph_models", _admit)
+graph_model = GRAPH_MODELS.get
+graph_model_names = GRAPH_MODELS.names
+plugged_in = GRAPH_MODELS.plugged_in
+
+
 def register_graph_model(name: str) -> Callable[[_Class], _Class]:
     """Make a graph model known as `name` to flags, YAML files and search spaces."""
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name == "none":
-        raise PluginError(f'A graph model needs a name such as "skip_chain" in lower case, but got {show(name)}.')
-
-    def register(model: _Class) -> _Class:
-        label = f"Graph model {name!r} ({model.__qualname__})"
-        if "__dataclass_fields__" not in vars(model) or not vars(model)["__dataclass_params__"].frozen:
-            raise PluginError(f"{label} must be frozen. Put @dataclass(frozen=True) below @register_graph_model.")
-        if not callable(getattr(model, "sample", None)):
-            raise PluginError(f"{label} needs a method sample(self, rng) that returns a networkx graph.")
-        if any(spec.name in ("model", "merge") for spec in dataclasses.fields(model)):
-            raise PluginError(f"{label} may not have a field called 'model' or 'merge'. Rename it.")
-        # The same class may come again, from a notebook cell or a file that runs twice.
-        taken = _MODELS.get(name, model)
-        if taken is not model and (taken.__qualname__ != model.__qualname__ or is_built_in(taken)):
-            raise PluginError(f"{label}: that name is taken by {taken.__module__}.{taken.__qualname__}. Pick another.")
-        _MODELS[name] = model
-        model._nago_name = name  # type: ignore[attr-defined]
-        return model
-
-    return register
-
-
-def is_built_in(model: type) -> bool:
-    return model.__module__.startswith("nago.")
+    return GRAPH_MODELS.register(name)
 
 
 def name_of(model: type) -> str:
     """The registered name, or the class's own for a model that is only used from Python."""
     return str(vars(model).get("_nago_name", model.__qualname__))
-
-
-@functools.cache
-def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
-    return {entry.name: entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
-
-
-def graph_model_names() -> list[str]:
-    """Those registered, and those that installed packages offer."""
-    return list({**_MODELS, **_entry_points()})
-
-
-def plugged_in() -> list[str]:
-    """The names of the users' own models that have been loaded."""
-    return [name for name, model in _MODELS.items() if not is_built_in(model)]
-
-
-def graph_model(name: object) -> type:
-    """The class of that name. An installed plug-in is imported only when it is asked for."""
-    found = values.choice("graph model", name, graph_model_names(), "A model of your own needs --plugin FILE.")
-    if found not in _MODELS:
-        entry = _entry_points()[found]
-        try:
-            loaded = entry.load()
-        except Exception as error:
-            raise PluginError(f"The plug-in {found!r} ({entry.value}) failed to load: {error!r}.") from error
-        if found not in _MODELS and isinstance(loaded, type):
-            register_graph_model(found)(loaded)
-        if found not in _MODELS:
-            raise PluginError(f"The plug-in {entry.value} does not register a graph model called {found!r}.")
-    return _MODELS[found]
 
 
 def split_spec(level: str, spec: object) -> tuple[type, dict[str, Any]]:
@@ -162,8 +130,13 @@ def split_spec(level: str, spec: object) -> tuple[type, dict[str, Any]]:
     else:
         raise ConfigError(f"{level} must be a graph model such as ws:n=8,k=5,p=0.6, but is {show(spec)}.")
     model = graph_model(name)
-    given = values.keywords(f"field of {name_of(model)}", given, [field.name for field in dataclasses.fields(model)])
-    return model, {key: read_field(model, key, value, f"{level}_{key}") for key, value in given.items()}
+    return model, read_fields(model, given, name_of(model), level)
+
+
+def read_fields(model: type, given: Mapping[str, Any], name: str, prefix: str) -> dict[str, Any]:
+    """`given` with the spellings and types of the fields of `model`. Messages call each `prefix_field`."""
+    spelled = values.keywords(f"field of {name}", given, [field.name for field in dataclasses.fields(model)])
+    return {key: read_field(model, key, value, f"{prefix}_{key}") for key, value in spelled.items()}
 
 
 def read_field(model: type, field: str, value: object, label: str) -> Any:
@@ -185,16 +158,19 @@ def required(model: type) -> list[str]:
     return [spec.name for spec in specs if spec.init and spec.default is MISSING and spec.default_factory is MISSING]
 
 
-def build_model(model: type, given: Mapping[str, Any]) -> GraphModel:
+def build_model(model: type, given: Mapping[str, Any], label: str = "") -> GraphModel:
+    """An instance of a graph model, or of the generator that `label` names in messages."""
     name = name_of(model)
+    form = "" if label else f"{name}:"
+    label = label or f"Graph model {name!r}"
     if missing := [field for field in required(model) if field not in given]:
-        raise ConfigError(f"Graph model {name!r} lacks {', '.join(missing)}. Write {name}:{missing[0]}=VALUE.")
+        raise ConfigError(f"{label} lacks {', '.join(missing)}. Write {form}{missing[0]}=VALUE.")
     try:
         built: GraphModel = model(**given)
     except ConfigError:
         raise
     except Exception as error:
-        raise PluginError(f"Graph model {name!r} refused {show(dict(given))}: {error!r}.") from error
+        raise PluginError(f"{label} refused {show(dict(given))}: {error!r}.") from error
     return built
 
 

@@ -1,10 +1,14 @@
 """Make a wired network as wide as a parameter limit allows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from nago.architecture.layers import merged_width, plan_node
+from nago.architecture import Architecture
+from nago.architecture.layers import merged_width, outer_params, plan_node
 from nago.architecture.nodes import JUNCTION, MAX_WIDTH, STEM, Node
+from nago.errors import ConfigError
 
 FULL_HEAD = 1280
 
@@ -16,35 +20,77 @@ def head_width(max_params: int, classes: int) -> int:
     return max(4, min(FULL_HEAD, share, max_params // (4 * classes)))
 
 
-def measure(nodes: Sequence[Node], widths: Sequence[int], downsample: str) -> tuple[dict[int, int], int]:
-    """Each node's width, and the parameters of them all, if the stages had `widths`."""
-    found, stages, params = {STEM: widths[0]}, {STEM: 0}, 0
-    for node in nodes:
-        sources = tuple([(found[id], node.stage - stages[id]) for id in node.inputs])
-        width = merged_width(node.merge, [w for w, _ in sources]) if node.op == JUNCTION else widths[node.stage]
-        found[node.id], stages[node.id] = width, node.stage
-        params += plan_node(node.op, node.separable, node.merge, width, sources, downsample).params
-    return found, params
+@dataclass(frozen=True)
+class Skeleton:
+    """An architecture that still lacks its widths. `shape` holds its `image_size`, `channels` and `classes`."""
 
+    shape: Mapping[str, int]
+    head_width: int
+    downsample: str
+    output: int
+    aux_input: int
+    nodes: Sequence[Node]
 
-def widest(ratios: Sequence[float], count: Callable[[Sequence[int]], int], limit: int) -> tuple[int, ...]:
-    """Stage widths near `ratios` whose `count` is as near `limit` as they can get from below. Width 1 must fit."""
-    shares = [ratio / max(ratios) for ratio in ratios]
+    def _measure(self, widths: Sequence[int]) -> tuple[dict[int, int], int]:
+        """Each node's width, and the parameters of them all, if the stages had `widths`."""
+        found = {STEM: widths[0]}
+        stages = {STEM: 0}
+        params = 0
+        for node in self.nodes:
+            sources = tuple([(found[id], node.stage - stages[id]) for id in node.inputs])
+            width = merged_width(node.merge, [w for w, _ in sources]) if node.op == JUNCTION else widths[node.stage]
+            found[node.id] = width
+            stages[node.id] = node.stage
+            params += plan_node(node, width, sources, self.downsample).params
+        return found, params
 
-    def scaled(top: int) -> list[int]:
-        return [max(1, round(top * share)) for share in shares]
+    def params(self, widths: Sequence[int]) -> int:
+        found, params = self._measure(widths)
+        return params + outer_params(**self.shape, first=widths[0], last=found[self.output], head_width=self.head_width)
 
-    # Parameters grow about as the square of the width, which gives a far better guess than the middle does.
-    low, high, guess = 1, MAX_WIDTH + 1, 64
-    while high - low > 1:
-        found = count(scaled(guess))
-        low, high = (guess, high) if found <= limit else (low, guess)
-        guess = min(high - 1, max(low + 1, int(guess * math.sqrt(limit / found))))
+    def widest(self, ratios: Sequence[float], limit: int) -> tuple[int, ...]:
+        """Stage widths near `ratios` whose parameters come as near `limit` as they can from below."""
+        shares = [ratio / max(ratios) for ratio in ratios]
 
-    widths = scaled(low)
-    for stage in sorted(range(len(widths)), key=lambda stage: widths[stage] / shares[stage]):
-        # Stages with one ratio grow together, since unequal widths would need projections between them.
-        wider = [width + (ratios[other] == ratios[stage]) for other, width in enumerate(widths)]
-        if wider[stage] <= min(MAX_WIDTH, scaled(low)[stage] + 1) and count(wider) <= limit:
-            widths = wider
-    return tuple(widths)
+        def scaled(top: int) -> list[int]:
+            return [max(1, round(top * share)) for share in shares]
+
+        # Parameters grow about as the square of the width, which gives a far better guess than the middle does.
+        low = 1
+        high = MAX_WIDTH + 1
+        guess = 64
+        while high - low > 1:
+            found = self.params(scaled(guess))
+            if found <= limit:
+                low = guess
+            else:
+                high = guess
+            guess = min(high - 1, max(low + 1, int(guess * math.sqrt(limit / found))))
+
+        widths = scaled(low)
+        if low == 1 and (smallest := self.params(widths)) > limit:
+            raise ConfigError(
+                f"{sum(node.op != JUNCTION for node in self.nodes):,} operations and {self.shape['classes']:,} "
+                f"classes need at least {smallest:,} parameters, but max_params is {limit:,}. "
+                "Raise max_params or use smaller graphs."
+            )
+        for stage in sorted(range(len(widths)), key=lambda stage: widths[stage] / shares[stage]):
+            # Stages with one ratio grow together, since unequal widths would need projections between them.
+            wider = [width + (ratios[other] == ratios[stage]) for other, width in enumerate(widths)]
+            if wider[stage] <= min(MAX_WIDTH, scaled(low)[stage] + 1) and self.params(wider) <= limit:
+                widths = wider
+        return tuple(widths)
+
+    def architecture(self, widths: tuple[int, ...], origin: Mapping[str, Any]) -> Architecture:
+        found, _ = self._measure(widths)
+        nodes = (node if node.width == found[node.id] else replace(node, width=found[node.id]) for node in self.nodes)
+        return Architecture(
+            **self.shape,
+            widths=widths,
+            head_width=self.head_width,
+            downsample=self.downsample,
+            output=self.output,
+            aux_input=self.aux_input,
+            nodes=tuple(nodes),
+            origin=origin,
+        )

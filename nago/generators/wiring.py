@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nago import seeds
-from nago.architecture.nodes import JUNCTION, MAX_EDGES, MAX_NODES, MEAN, POOLS, STEM, Node
+from nago.architecture.nodes import JUNCTION, MAX_EDGES, MAX_NODES, MEAN, STEM, Node
 from nago.errors import ConfigError
 from nago.generators.dags import draw_dag
 from nago.generators.registry import GraphModel
+from nago.operations.table import Pooling, has_separable_form, operation
 
-Odds = tuple[tuple[str, float], ...]
+Weights = tuple[tuple[str, float], ...]
+"""Names, each drawn with a probability in proportion to its weight."""
 
 
 @dataclass(frozen=True)
 class Level:
     models: Sequence[GraphModel]
     """One a stage."""
-    merge: Odds
+    merge: Weights
 
 
 def split_stages(cells: int, ratios: Sequence[float]) -> list[int]:
@@ -35,10 +37,13 @@ class Wiring:
     """The `nodes` of one network, with its `output`, its `aux_input` and its number of `stages`."""
 
     def __init__(
-        self, levels: Sequence[Level], stage_ratios: Sequence[float], ops: Odds, separable: float, seed: int
+        self, levels: Sequence[Level], stage_ratios: Sequence[float], ops: Weights, separable: float, seed: int
     ) -> None:
-        self._levels, self._ops, self._separable = levels, ops, separable
-        # Two streams, so that a change of odds leaves the graphs of a seed as they were.
+        self._levels = levels
+        self._ops = ops
+        self._output_ops = tuple(entry for entry in ops if not isinstance(operation(entry[0]), Pooling))
+        self._separable = separable
+        # Two streams, so that a change of probabilities leaves the graphs of a seed as they were.
         self._graphs, self._choices = seeds.stream(seed, "graphs"), seeds.stream(seed, "choices")
         self._edges = 0
         self.nodes: list[Node] = []
@@ -72,27 +77,26 @@ class Wiring:
                 outputs.append(self._operation(inputs, index in sinks, stage, cell, block))
         return self._join([outputs[i] for i in sinks], None, stage, cell, block)
 
-    def _join(self, inputs: list[int], merge: Odds | None, stage: int, cell: int | None, block: int | None) -> int:
-        """Merge by the odds, or by the mean without them. One input of the same stage needs no junction."""
+    def _join(self, inputs: list[int], merge: Weights | None, stage: int, cell: int | None, block: int | None) -> int:
+        """Merge by the weights, or by the mean without them. One input of the same stage needs no junction."""
         if len(inputs) == 1 and stage == (0 if inputs[0] == STEM else self.nodes[inputs[0] - 1].stage):
             return inputs[0]
         how = MEAN if merge is None else self._merge(merge, inputs)
         return self._add(Node(len(self.nodes) + 1, JUNCTION, tuple(inputs), 0, stage, cell, block, how))
 
     def _operation(self, inputs: list[int], is_output: bool, stage: int, cell: int, block: int) -> int:
-        odds = tuple(entry for entry in self._ops if not (is_output and entry[0] in POOLS))
-        op = self._pick(odds or (("conv3x3", 1.0),))
-        separable = bool(self._choices.random() < self._separable) and op not in (*POOLS, "conv1x1")
+        op = self._pick((self._output_ops or (("conv3x3", 1.0),)) if is_output else self._ops)
+        separable = bool(self._choices.random() < self._separable) and has_separable_form(op)
         merge = self._merge(self._levels[-1].merge, inputs)
         return self._add(Node(len(self.nodes) + 1, op, tuple(inputs), 0, stage, cell, block, merge, separable))
 
-    def _merge(self, odds: Odds, inputs: list[int]) -> str:
-        return self._pick(odds) if len(inputs) > 1 else "sum"
+    def _merge(self, weights: Weights, inputs: list[int]) -> str:
+        return self._pick(weights) if len(inputs) > 1 else "sum"
 
-    def _pick(self, odds: Odds) -> str:
-        totals = list(itertools.accumulate(weight for _, weight in odds))
+    def _pick(self, weights: Weights) -> str:
+        totals = list(itertools.accumulate(weight for _, weight in weights))
         point = self._choices.random() * totals[-1]
-        return next(name for (name, _), total in zip(odds, totals, strict=True) if point <= total)
+        return next(name for (name, _), total in zip(weights, totals, strict=True) if point <= total)
 
     def _add(self, node: Node) -> int:
         self._edges += len(node.inputs)

@@ -7,35 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from nago.architecture import Node
-from nago.architecture.layers import Conv, Layers, NodePlan, Norm, Pool, Relu
+from nago.architecture.layers import NodePlan
 from nago.architecture.nodes import MEAN
+from nago.operations.layers import Layers
+from nago.operations.table import PluggedLayer
 
 MASK_EPSILON = 1e-4
 
 
-def _module(layer: Conv | Norm | Relu | Pool) -> nn.Module:
-    match layer:
-        case Conv(inputs, outputs, kernel, stride, groups):
-            return nn.Conv2d(inputs, outputs, kernel, stride, (kernel[0] // 2, kernel[1] // 2), 1, groups, bias=False)
-        case Norm(width):
-            return nn.BatchNorm2d(width)
-        case Pool(kernel, stride):
-            padding = kernel // 2 if stride == 1 else 0
-            return nn.AvgPool2d(kernel, stride, padding, ceil_mode=stride > 1, count_include_pad=False)
-        case Relu():
-            return nn.ReLU()
-
-
 def build(layers: Layers) -> nn.Sequential:
-    return nn.Sequential(*map(_module, layers))
+    return nn.Sequential(*(layer.module(nn) for layer in layers))
 
 
-def aux_tower(width: int, classes: int) -> nn.Sequential:
+def auxiliary_head(width: int, classes: int) -> nn.Sequential:
     return nn.Sequential(
-        *(nn.ReLU(), nn.AdaptiveAvgPool2d(2)),
-        *(nn.Conv2d(width, 128, 1, bias=False), nn.BatchNorm2d(128), nn.ReLU()),
-        *(nn.Conv2d(128, 768, 2, bias=False), nn.BatchNorm2d(768), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(768, classes)),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Conv2d(width, 128, 1, bias=False),
+        nn.BatchNorm2d(128),
+        nn.ReLU(),
+        nn.Conv2d(128, 768, 2, bias=False),
+        nn.BatchNorm2d(768),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(768, classes),
     )
 
 
@@ -46,8 +41,10 @@ def drop_path_scales(inputs: int, images: int, rate: Tensor) -> Tensor:
     return kept / (1 - rate + rate**inputs / inputs)
 
 
-def _scaled(x: Tensor, weight: Tensor) -> Tensor:
-    return x * weight.to(x.dtype).view(-1, 1, 1, 1)
+def _scaled(maps: Sequence[Tensor], weights: Tensor) -> list[Tensor]:
+    """Each map times its row of `weights`. The rows are indexed, since torch.fx cannot iterate over a tensor."""
+    rows = weights.unbind()
+    return [x * rows[index].to(x.dtype).view(-1, 1, 1, 1) for index, x in enumerate(maps)]
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:
@@ -65,27 +62,30 @@ class NodeModule(nn.Module):
         self.adapters = nn.ModuleDict({str(i): build(layers) for i, layers in enumerate(plan.adapters) if layers})
         self.gates = nn.Parameter(torch.ones(plan.gates)) if plan.gates else None
         self.body = build(plan.body)
+        self.is_plugged = any(isinstance(layer, PluggedLayer) for layer in plan.body)
 
     def weights(self, keep: Tensor | None, device: torch.device) -> Tensor:
         """(inputs, 1) or (inputs, images): the factor of each input of a sum or a mean."""
-        if self.gates is None:
-            weights = torch.full((self.droppable, 1), 1 / self.droppable, dtype=torch.float64, device=device)
-        else:
+        if self.gates is not None:
             weights = self.gates.sigmoid()[:, None]
-        return weights if keep is None else weights * keep
+            return weights if keep is None else weights * keep
+        if keep is None:
+            return torch.full((self.droppable, 1), 1 / self.droppable, dtype=torch.float64, device=device)
+        return keep.double() * (1 / self.droppable)
 
     def merged(self, inputs: Sequence[Tensor], keep: Tensor | None) -> Tensor:
         if len(inputs) == 1:
             return inputs[0]
         if self.merge == "concat":
-            return torch.cat(list(inputs if keep is None else map(_scaled, inputs, keep)), dim=1)
+            return torch.cat(list(inputs) if keep is None else _scaled(inputs, keep), dim=1)
         if self.merge == MEAN and keep is None:
             return _total(inputs) / len(inputs)
         if self.merge != "attention":
-            return _total(list(map(_scaled, inputs, self.weights(keep, inputs[0].device))))
+            return _total(_scaled(inputs, self.weights(keep, inputs[0].device)))
         gates = self.weights(None, inputs[0].device)
-        others = _total(list(map(_scaled, inputs[1:], gates[1:] if keep is None else gates[1:] * keep)))
-        low, high = inputs[0].amin((1, 2, 3), keepdim=True), inputs[0].amax((1, 2, 3), keepdim=True)
+        others = _total(_scaled(inputs[1:], gates[1:] if keep is None else gates[1:] * keep))
+        low = inputs[0].amin((1, 2, 3), keepdim=True)
+        high = inputs[0].amax((1, 2, 3), keepdim=True)
         mask = (inputs[0] - low) / (high - low + MASK_EPSILON)
         return (gates[0, 0] + mask) * others
 

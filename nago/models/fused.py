@@ -109,7 +109,9 @@ def can_fuse(sequences: list[nn.Module], nodes: Iterable[nn.Module], dtype: torc
     for node in nodes:
         if type(node) is not NodeModule or not _is_standard(node, dtype):
             return False
-        sequences += [*node.adapters.values(), node.body]
+        sequences.extend(node.adapters.values())
+        if not node.is_plugged:
+            sequences.append(node.body)
     return all(_is_standard_sequence(layers, dtype) for layers in sequences)
 
 
@@ -175,6 +177,8 @@ class Fused:
             merged = Pending(terms, module.weights(keep, terms[0][0].device).to(self._exact).contiguous())
         else:
             merged = self.wrap(module.merged([self.unwrap(x) for x in inputs], keep))
+        if module.is_plugged:
+            return self.wrap(module.body(self.unwrap(merged)))
         return self.layers(module.body, merged)
 
 

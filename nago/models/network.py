@@ -2,10 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
+import torch.fx
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,11 +16,21 @@ from nago.architecture.layers import plan_head, plan_stem
 from nago.architecture.nodes import STEM
 from nago.errors import ConfigError, show
 from nago.models import kernels, native
-from nago.models.blocks import NodeModule, aux_tower, build, drop_path_scales
+from nago.models.blocks import NodeModule, auxiliary_head, build, drop_path_scales
 from nago.models.fused import Fused, Plain, can_fuse
 
 _DETERMINISTIC = {NodeModule, nn.ModuleDict, nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.AvgPool2d}
 """Any other module may draw random numbers, which a repeated forward pass must draw again."""
+
+
+def _initialise(module: nn.Module) -> None:
+    """Kaiming-normal by fan-out, where PyTorch's own function ignores groups. A plugged-in operation keeps its own."""
+    if isinstance(module, nn.Conv2d):
+        fan_out = module.out_channels // module.groups * math.prod(module.kernel_size)
+        nn.init.normal_(module.weight, std=math.sqrt(2 / fan_out))
+    for child in module.children():
+        if not (isinstance(module, NodeModule) and module.is_plugged and child is module.body):
+            _initialise(child)
 
 
 class Network(nn.Module):
@@ -37,29 +48,25 @@ class Network(nn.Module):
         self, arch: Architecture, tuned: bool, aux: bool, drop_path: float, compiled: bool, low_memory: bool
     ) -> None:
         super().__init__()
-        self.arch, self.tuned, self.compiled, self.low_memory = arch, tuned, compiled, low_memory
+        self.arch = arch
+        self.tuned = tuned
+        self.compiled = compiled
+        self.low_memory = low_memory
         self.input_shape = (arch.channels, arch.image_size, arch.image_size)
         self.stem = build(plan_stem(arch.image_size, arch.channels, arch.widths[0]))
         self.nodes = nn.ModuleDict({str(node.id): NodeModule(node, arch.plan(node)) for node in arch.nodes})
         self.head = build(plan_head(arch.shapes[arch.output][0], arch.head_width))
         self.classifier = nn.Sequential(nn.Dropout(0.2), nn.Linear(arch.head_width, arch.classes))
-        self._initialise(self)
-        # The tower comes last, so that a seed gives the same main network with and without it.
-        self.aux = self._initialise(aux_tower(arch.shapes[arch.aux_input][0], arch.classes)) if aux else None
+        _initialise(self)
+        # The auxiliary head comes last, so that a seed gives the same main network with and without it.
+        self.aux = auxiliary_head(arch.shapes[arch.aux_input][0], arch.classes) if aux else None
+        if self.aux is not None:
+            _initialise(self.aux)
         self.register_buffer("drop_rate", torch.zeros(()), persistent=False)
         self._drops = False
         self.set_drop_path(drop_path)
         if tuned:
             self.to(memory_format=torch.channels_last)
-
-    @staticmethod
-    def _initialise(part: nn.Module) -> nn.Module:
-        for module in part.modules():
-            if isinstance(module, nn.Conv2d):
-                # Kaiming-normal by fan-out. PyTorch's own function ignores groups.
-                fan_out = module.out_channels // module.groups * math.prod(module.kernel_size)
-                nn.init.normal_(module.weight, std=math.sqrt(2 / fan_out))
-        return part
 
     def set_drop_path(self, rate: float) -> None:
         """Set DropPath's rate. It lives in a tensor, so a captured step sees the change."""
@@ -67,30 +74,54 @@ class Network(nn.Module):
         self._drops |= rate > 0
         self.drop_rate.fill_(rate)
 
+    def strip_training_aids(self) -> None:
+        """Leave the plain network, whose costs are counted: no auxiliary head, DropPath, fusion or recomputation."""
+        self.aux = None
+        self._drops = self.tuned = self.low_memory = False
+
     def is_compiled(self) -> bool:
         """Whether training runs compiled steps: that was asked for, and they could be built."""
         return self.tuned and self.compiled and (self.drop_rate.is_cuda or native.load() is not None)
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """The logits; in training with the tower, the logits and the tower's."""
+        """The logits; in training with the auxiliary head, the logits and that head's."""
+        aux = self.aux if self.training else None
         run = self.execution(images)
+        maps = self._maps(run, images, [] if aux is None else [self.arch.aux_input])
+        features = run.unwrap(run.layers(self.head, maps[self.arch.output]))
+        logits = _at_least_float32(self.classifier(features.mean((2, 3))))
+        if aux is None:
+            return logits
+        return logits, _at_least_float32(aux(run.unwrap(maps[self.arch.aux_input])))
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """The last feature map, (images, `arch.head_width`, height, width). `classifier` takes its global average."""
+        run = self.execution(images)
+        maps = self._maps(run, images, [])
+        features: Tensor = run.unwrap(run.layers(self.head, maps[self.arch.output]))
+        return features
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """The output of each stage's last node. Each map has half the resolution of the stage before it."""
+        last = {stage: id for id, (_, stage) in self.arch.shapes.items()}
+        run = self.execution(images)
+        maps = self._maps(run, images, last.values())
+        return [run.unwrap(maps[last[stage]]) for stage in sorted(last)]
+
+    def _maps(self, run: Any, images: Tensor, wanted: Iterable[int]) -> dict[int, Any]:
+        """Run the stem and the nodes. Gives the maps of the output and of the `wanted` ids."""
         if self.tuned:
             images = images.contiguous(memory_format=torch.channels_last)
-        tower = self.aux if self.training else None
-        keeps = {
-            int(id): drop_path_scales(module.droppable, len(images), self.drop_rate)
-            for id, module in cast(Mapping[str, NodeModule], self.nodes).items()
-            if self.training and self._drops and module.droppable > 1
-        }
+        keeps = {}
+        if self.training and self._drops:
+            for id, module in cast(Mapping[str, NodeModule], self.nodes).items():
+                if module.droppable > 1:
+                    keeps[int(id)] = drop_path_scales(module.droppable, images.shape[0], self.drop_rate)
         count = len(self.arch.nodes)
-        last_use = self.arch.last_use | ({self.arch.aux_input: count} if tower else {})
-        if self.low_memory and self.training and torch.is_grad_enabled():
-            maps = self._run_in_segments(run, run.unwrap(run.layers(self.stem, run.wrap(images))), keeps, last_use)
-        else:
-            maps = self._run(run, {STEM: run.layers(self.stem, run.wrap(images))}, range(count), keeps, last_use)
-        features = run.unwrap(run.layers(self.head, maps[self.arch.output])).mean((2, 3))
-        logits = _at_least_float32(self.classifier(features))
-        return (logits, _at_least_float32(tower(run.unwrap(maps[self.arch.aux_input])))) if tower else logits
+        last_use = self.arch.last_use | dict.fromkeys(wanted, count)
+        if self.low_memory and self.training and torch.is_grad_enabled() and not isinstance(images, torch.fx.Proxy):
+            return self._run_in_segments(run, run.unwrap(run.layers(self.stem, run.wrap(images))), keeps, last_use)
+        return self._run(run, {STEM: run.layers(self.stem, run.wrap(images))}, range(count), keeps, last_use)
 
     def execution(self, images: Tensor) -> Any:
         """Fused steps serve training. Evaluation, tracing and models that a user has changed run plainly."""
@@ -132,7 +163,8 @@ class Network(nn.Module):
             maps = self._run(run, {id: run.wrap(x) for id, x in inputs.items()}, positions, keeps, last_use)
             return {id: run.unwrap(value) for id, value in maps.items()}
 
-        count, maps = len(self.arch.nodes), {STEM: stem}
+        count = len(self.arch.nodes)
+        maps = {STEM: stem}
         for start in range(0, count, math.isqrt(count)):
             positions = range(start, min(count, start + math.isqrt(count)))
             nodes = [self.nodes[str(self.arch.nodes[i].id)] for i in positions]
@@ -171,6 +203,11 @@ class _StatisticsKept:
 
 def _at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# torch.fx records a call of each, and does not follow it inside.
+torch.fx.wrap("drop_path_scales")
+torch.fx.wrap("_at_least_float32")
 
 
 def create_model(

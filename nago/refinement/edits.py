@@ -8,15 +8,24 @@ from typing import Any, Self
 
 from nago import values
 from nago.architecture import Architecture, Node
-from nago.architecture.layers import outer_params
-from nago.architecture.nodes import JUNCTION, KERNELS, MAX_PARAMS, MEAN, MERGES, OPERATIONS, STEM
+from nago.architecture.nodes import JUNCTION, MAX_PARAMS, MEAN, MERGES, STEM
 from nago.errors import ConfigError, show
-from nago.generators import widths as sizing
+from nago.generators.widths import Skeleton
+from nago.operations.table import OPERATIONS, PAPER_OPERATIONS, has_separable_form, in_fixed_order
+from nago.registry import REMEDY
 
 KINDS = ("add", "remove", "op", "merge")
-OPS = (*OPERATIONS, *(f"sep_{name}" for name in KERNELS if name != "conv1x1"))
 REACH = 3
 """`list_edits` offers a new edge between nodes that at most this many edges join, whatever their direction."""
+
+
+def with_separable_forms(operations: Sequence[str]) -> tuple[str, ...]:
+    return *operations, *(f"sep_{name}" for name in operations if has_separable_form(name))
+
+
+def offered_operations(used: Iterable[str]) -> list[str]:
+    """The operations among which edits choose by default: the paper's, and those that are `used` already."""
+    return in_fixed_order({*PAPER_OPERATIONS, *used} - {JUNCTION})
 
 
 @dataclass(frozen=True, order=True)
@@ -34,8 +43,13 @@ class Edit:
 
     def __post_init__(self) -> None:
         kind = values.choice("kind of edit", self.kind, KINDS)
-        names = {"op": OPS, "merge": (*MERGES, MEAN)}.get(kind)
-        value = values.choice(kind, self.value, names) if names else values.integer("An input", self.value, STEM)
+        value: str | int
+        if kind == "op":
+            value = values.choice(kind, self.value, with_separable_forms(OPERATIONS.names()), REMEDY)
+        elif kind == "merge":
+            value = values.choice(kind, self.value, (*MERGES, MEAN))
+        else:
+            value = values.integer("An input", self.value, STEM)
         values.settle(self, kind=kind, node=values.integer("The node of an edit", self.node, 1), value=value)
 
     def __str__(self) -> str:
@@ -90,7 +104,8 @@ class Draft:
         if node is None or (reason := self._objection(node, edit.kind, value)):
             raise ConfigError(f"The edit '{edit}' is not possible: {reason if node else 'there is no such node'}.")
         if edit.kind == "op":
-            node = replace(node, op=str(value).removeprefix("sep_"), separable=str(value).startswith("sep_"))
+            op = OPERATIONS.resolve(str(value).removeprefix("sep_"))
+            node = replace(node, op=op, separable=str(value).startswith("sep_"))
         elif edit.kind == "merge":
             node = replace(node, merge=str(value))
         else:
@@ -109,12 +124,12 @@ class Draft:
             self._consumers[source] ^= {edit.node}
         self.nodes[edit.node] = before
 
-    def edits_at(self, id: int, kind: str) -> list[Edit]:
-        """Every edit of one kind that changes the node."""
+    def edits_at(self, id: int, kind: str, ops: Sequence[str]) -> list[Edit]:
+        """Every edit of one kind that changes the node. `ops` are the values that an "op" edit may have."""
         node = self.nodes[id]
         options: Iterable[str | int] = node.inputs
         if kind == "op":
-            options = (name for name in OPS if name != op_name(node))
+            options = (name for name in ops if name != op_name(node))
         elif kind == "merge":
             options = (name for name in (*MERGES, *[MEAN] * (node.op == JUNCTION)) if name != node.merge)
         elif kind == "add":
@@ -129,21 +144,12 @@ class Draft:
 
     def finish(self, limit: int, origin: Mapping[str, Any]) -> Architecture:
         """The stages keep their widths if those fit under `limit`, and else are narrowed in proportion."""
-        arch, nodes = self._arch, list(self.nodes.values())
-
-        def count(widths: Sequence[int]) -> int:
-            found, params = sizing.measure(nodes, widths, arch.downsample)
-            shape = arch.image_size, arch.channels, arch.classes
-            return params + outer_params(*shape, widths[0], found[arch.output], arch.head_width)
-
-        widths = arch.widths
-        if count(widths) > limit:
-            if (smallest := count([1] * len(widths))) > limit:
-                raise ConfigError(f"The network needs {smallest:,} parameters, but max_params is {limit:,}. Raise it.")
-            widths = sizing.widest(widths, count, limit)
-        found, _ = sizing.measure(nodes, widths, arch.downsample)
-        sized = tuple(node if node.width == found[node.id] else replace(node, width=found[node.id]) for node in nodes)
-        return replace(arch, widths=widths, nodes=sized, origin=origin)
+        arch = self._arch
+        shape = {"image_size": arch.image_size, "channels": arch.channels, "classes": arch.classes}
+        nodes = list(self.nodes.values())
+        skeleton = Skeleton(shape, arch.head_width, arch.downsample, arch.output, arch.aux_input, nodes)
+        widths = arch.widths if skeleton.params(arch.widths) <= limit else skeleton.widest(arch.widths, limit)
+        return skeleton.architecture(widths, origin)
 
 
 def parameter_limit(arch: Architecture, max_params: float | str | None = None) -> int:
@@ -169,6 +175,10 @@ def apply_edits(
 
 
 def list_edits(arch: Architecture) -> list[Edit]:
-    """The edits that a refinement may make next: all that change `arch`, with new edges between near nodes only."""
+    """The edits that a refinement may make next: all that change `arch`, with new edges between near nodes only.
+
+    They offer the paper's operations, and any others that `arch` has.
+    """
     draft = Draft(arch)
-    return [edit for id in draft.nodes for kind in KINDS for edit in draft.edits_at(id, kind)]
+    ops = with_separable_forms(offered_operations(node.op for node in arch.nodes))
+    return [edit for id in draft.nodes for kind in KINDS for edit in draft.edits_at(id, kind, ops)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import ConfigSpace as CS
 import numpy as np
@@ -10,8 +10,18 @@ import numpy as np
 from nago import seeds
 from nago.architecture import Architecture
 from nago.architecture.nodes import JUNCTION, MAX_STAGES, MEAN, MERGES
-from nago.generators import Generator
-from nago.refinement.edits import KINDS, OPS, Draft, Edit, apply_edits, op_name, parameter_limit
+from nago.generators import PluggedGenerator, generator_from_dict
+from nago.operations import OPERATIONS, PAPER_OPERATIONS
+from nago.refinement.edits import (
+    KINDS,
+    Draft,
+    Edit,
+    apply_edits,
+    offered_operations,
+    op_name,
+    parameter_limit,
+    with_separable_forms,
+)
 from nago.refinement.space import Graph, NetworkSpace
 from nago.trial import Config, config_key
 
@@ -22,7 +32,7 @@ NEIGHBOURS = 48
 """Edits drawn for each network. One of 1,000 operations has about 20,000."""
 MOST_EDITS = 32
 PROXY_SIZE = 64
-_OPS, _MERGES = ("stem", JUNCTION, *OPS, "sep_conv1x1"), ("none", *MERGES, MEAN)
+_MERGES = ("none", *MERGES, MEAN)
 _SAMPLE_WEIGHT = 4  # In the encoding, two samples lie as far apart as 16 changed operations.
 
 
@@ -31,25 +41,45 @@ class OwnNetworks(NetworkSpace):
 
     `record` has the `pool`'s size, a `seed` and `max_params`. With a `generator` and a `shape`, the pool is its
     samples. With an `architecture`, which is sample 0, the pool is that and variants with a few random edits.
+    `operations` are those that edits may choose. A record without them has the paper's.
     """
 
-    fields = {"op": _OPS, "merge": _MERGES, "stage": tuple(map(str, range(MAX_STAGES)))}  # noqa: RUF012
-
     def __init__(self, record: Mapping[str, Any]) -> None:
-        self.record, self._seed = dict(record), record["seed"]
-        self._given = Architecture.from_dict(record["architecture"]) if "architecture" in record else None
-        samples = 1 if self._given else record["pool"]
+        self.record = dict(record)
+        self.operations = tuple(record.get("operations", PAPER_OPERATIONS))
+        self._seed = record["seed"]
+        self._ops = with_separable_forms(self.operations)
+        labels = ("stem", JUNCTION, *self._ops, "sep_conv1x1")
+        self.fields = {"op": labels, "merge": _MERGES, "stage": tuple(map(str, range(MAX_STAGES)))}
+        samples = 1 if "architecture" in record else record["pool"]
         key = CS.Integer("sample", (0, samples - 1)) if samples > 1 else CS.Constant("sample", 0)
         space = CS.ConfigurationSpace()
         space.add(key)
         super().__init__(space, record["pool"])
         self._base, self._variant = functools.lru_cache(256)(self._draw), functools.cache(self._vary)
 
+    @classmethod
+    def new(cls, record: Mapping[str, Any], operations: Iterable[str] = ()) -> Self:
+        """The space of a new refinement. Its record lists the paper's operations, the start's, and `operations`."""
+        if "architecture" in record:
+            used = {node["op"] for node in record["architecture"]["nodes"]}
+        elif isinstance(generator := generator_from_dict(record["generator"]), PluggedGenerator):
+            pool = (generator.nodes(seeds.derive(record["seed"], sample)) for sample in range(record["pool"]))
+            used = {node.op for nodes in pool for node in nodes}
+        else:
+            used = set(generator.to_dict()["ops"])
+        used.update(map(OPERATIONS.resolve, operations))
+        return cls(dict(record) | {"operations": offered_operations(used)})
+
+    @functools.cached_property
+    def _given(self) -> Architecture | None:
+        """Read on first use, since it may need a plug-in that reading a study's results does not."""
+        return Architecture.from_dict(self.record["architecture"]) if "architecture" in self.record else None
+
     @property
     def shape(self) -> dict[str, int]:
-        if not self._given:
-            return dict(self.record["shape"])
-        return {key: getattr(self._given, key) for key in ("image_size", "channels", "classes")}
+        source = self.record.get("architecture") or self.record["shape"]
+        return {key: source[key] for key in ("image_size", "channels", "classes")}
 
     @property
     def starts(self) -> list[Config]:
@@ -59,7 +89,7 @@ class OwnNetworks(NetworkSpace):
     def _draw(self, sample: int) -> Architecture:
         if self._given:
             return self._given
-        return Generator.from_dict(self.record["generator"]).sample(seeds.derive(self._seed, sample), **self.shape)
+        return generator_from_dict(self.record["generator"]).sample(seeds.derive(self._seed, sample), **self.shape)
 
     def _draft(self, config: Config) -> Draft:
         return Draft(self._base(config["sample"]), map(Edit.of, config["edits"]))
@@ -82,12 +112,11 @@ class OwnNetworks(NetworkSpace):
         edits.sort(key=lambda edit: (KINDS.index(edit.kind), edit))
         return {"sample": sample, "edits": list(map(str, edits))}
 
-    @staticmethod
-    def _random_edit(draft: Draft, rng: np.random.Generator) -> Edit | None:
+    def _random_edit(self, draft: Draft, rng: np.random.Generator) -> Edit | None:
         """Each kind is tried equally often, at any node."""
         ids = list(draft.nodes)
         for _ in range(100):
-            if options := draft.edits_at(ids[rng.integers(len(ids))], KINDS[rng.integers(len(KINDS))]):
+            if options := draft.edits_at(ids[rng.integers(len(ids))], KINDS[rng.integers(len(KINDS))], self._ops):
                 return options[int(rng.integers(len(options)))]
         return None
 
@@ -116,9 +145,11 @@ class OwnNetworks(NetworkSpace):
 
     def graph(self, config: Config) -> Graph:
         draft = self._draft(config)
-        nodes, at = draft.nodes.values(), draft.positions
+        nodes = draft.nodes.values()
+        at = draft.positions
+        ops = self.fields["op"]
         labels = [
-            (_OPS.index(op_name(node)), _MERGES.index(node.merge) if len(node.inputs) > 1 else 0, node.stage)
+            (ops.index(op_name(node)), _MERGES.index(node.merge) if len(node.inputs) > 1 else 0, node.stage)
             for node in nodes
         ]
         edges = [(at[source], at[node.id]) for node in nodes for source in node.inputs]

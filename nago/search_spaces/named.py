@@ -6,13 +6,14 @@ from dataclasses import fields, replace
 from typing import Any
 
 from nago import values
-from nago.architecture.nodes import DOWNSAMPLES, MAX_STAGES, MERGES, OPERATIONS
+from nago.architecture.nodes import DOWNSAMPLES, MAX_STAGES, MERGES
 from nago.errors import ConfigError, show
 from nago.generators import Chain, Generator
 from nago.generators import registry as models
 from nago.generators.generator import LEVELS, default_max_params, is_left_out
 from nago.generators.plugins import check_ranges
 from nago.generators.registry import Range
+from nago.operations import PAPER_OPERATIONS
 from nago.search_spaces.blueprint import Blueprint
 
 _FAMILIES = {
@@ -71,7 +72,7 @@ def _setting_ranges(family: str, levels: Sequence[str], stages: int) -> dict[str
         found["channel_ratios"] = {f"channel_ratio_{i + 1}": Range(1, widest, log=True) for i in range(stages)}
     if family == "hnag-full":
         # The first of each set of odds stays above 0, so that something can always be drawn.
-        found["ops"] = {f"op_{op}": Range(0 if i else 0.01, 1) for i, op in enumerate(OPERATIONS)}
+        found["ops"] = {f"op_{op}": Range(0 if i else 0.01, 1) for i, op in enumerate(PAPER_OPERATIONS)}
         for level in levels:
             merges = {f"{level}_merge_{merge}": Range(0 if i else 0.01, 1) for i, merge in enumerate(MERGES)}
             found[f"{level}_merge"] = merges

@@ -1,0 +1,111 @@
+"""The kinds of layer, as plain values. Each gives both its costs and its module, so the two cannot drift apart."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class LayerCosts(NamedTuple):
+    """A layer's costs for one image. `kept` and `scratch` count floats beside the layer's input and output.
+
+    `keeps_input`, `keeps_output` and `kept` are what autograd saves. `scratch` is the most that is alive in inference.
+    """
+
+    flops: int = 0
+    keeps_input: bool = True
+    keeps_output: bool = False
+    kept: float = 0
+    scratch: float = 0
+
+
+class Layer:
+    """One step from a feature map to another. The defaults suit a layer without weights that keeps the shape."""
+
+    @property
+    def params(self) -> int:
+        return 0
+
+    def shape(self, width: int, side: int) -> tuple[int, int]:
+        """The width and side of the output, given those of the input."""
+        return width, side
+
+    def costs(self, width: int, side: int) -> LayerCosts:
+        """`width` and `side` are those of the output."""
+        return LayerCosts()
+
+    def module(self, nn: Any) -> Any:
+        """A new module. `nn` is `torch.nn`, which planning a network must not import."""
+        raise NotImplementedError
+
+
+Layers = tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
+class Conv(Layer):
+    """A convolution without bias, padded so that only the stride changes the resolution."""
+
+    inputs: int
+    outputs: int
+    kernel: tuple[int, int] = (1, 1)
+    stride: int = 1
+    groups: int = 1
+
+    @property
+    def params(self) -> int:
+        return self.inputs // self.groups * self.outputs * self.kernel[0] * self.kernel[1]
+
+    def shape(self, width: int, side: int) -> tuple[int, int]:
+        return self.outputs, -(-side // self.stride)
+
+    def costs(self, width: int, side: int) -> LayerCosts:
+        return LayerCosts(flops=2 * self.params * side**2)
+
+    def module(self, nn: Any) -> Any:
+        padding = self.kernel[0] // 2, self.kernel[1] // 2
+        return nn.Conv2d(self.inputs, self.outputs, self.kernel, self.stride, padding, groups=self.groups, bias=False)
+
+
+@dataclass(frozen=True)
+class Norm(Layer):
+    width: int
+
+    @property
+    def params(self) -> int:
+        return 2 * self.width
+
+    def module(self, nn: Any) -> Any:
+        return nn.BatchNorm2d(self.width)
+
+
+@dataclass(frozen=True)
+class Relu(Layer):
+    def costs(self, width: int, side: int) -> LayerCosts:
+        return LayerCosts(keeps_input=False, keeps_output=True)
+
+    def module(self, nn: Any) -> Any:
+        return nn.ReLU()
+
+
+@dataclass(frozen=True)
+class Pool(Layer):
+    """An average pool that keeps the resolution if `stride` is 1, and else divides it, rounding up."""
+
+    kernel: int
+    stride: int = 1
+
+    def shape(self, width: int, side: int) -> tuple[int, int]:
+        return width, -(-side // self.stride)
+
+    def module(self, nn: Any) -> Any:
+        padding = self.kernel // 2 if self.stride == 1 else 0
+        return nn.AvgPool2d(self.kernel, self.stride, padding, ceil_mode=self.stride > 1, count_include_pad=False)
+
+
+def conv_norm(inputs: int, outputs: int, kernel: tuple[int, int], stride: int = 1, separable: bool = False) -> Layers:
+    if separable:
+        return Conv(inputs, inputs, kernel, stride, groups=inputs), Conv(inputs, outputs), Norm(outputs)
+    return Conv(inputs, outputs, kernel, stride), Norm(outputs)
+
+
+def projection(inputs: int, outputs: int) -> Layers:
+    return () if inputs == outputs else (Conv(inputs, outputs),)
