@@ -38,6 +38,18 @@ def test_a_module_is_exported_for_any_batch():
     np.testing.assert_allclose(logits, model.eval()(images).detach(), atol=1e-5)
 
 
+def test_export_warns_only_where_a_batch_size_became_a_constant(caplog):
+    class Rigid(nn.Module):
+        def forward(self, x):
+            return x.reshape(len(x), -1)
+
+    nago.export(nago.create_model(VARIED.sample(image_size=8)), "m.onnx")
+    nago.export(nn.Sequential(nn.InstanceNorm2d(2), nn.GroupNorm(1, 2), small()), "m.onnx", shape=(2, 5, 6))
+    assert caplog.text == ""
+    nago.export(Rigid(), "m.onnx", shape=(2, 5, 6))
+    assert "test_modules.py reads a tensor as a Python value" in caplog.text
+
+
 @pytest.mark.parametrize("use", USES)
 def test_a_module_and_the_random_state_are_left_as_they_were(use):
     model = small().double()

@@ -118,6 +118,18 @@ def test_it_is_edited_and_a_refinement_keeps_its_list_of_operations(arch):
     assert OwnNetworks(record | {"architecture": plain.to_dict()}).operations == operations.PAPER_OPERATIONS
 
 
+@pytest.mark.parametrize(("method", "options"), [("delta-nas", {"pairs": 8}), ("arch2vec-bo", {})])
+def test_a_network_that_has_it_is_refined(arch, method, options):
+    space = OwnNetworks.new({"architecture": arch.to_dict(), "pool": 12, "seed": 0, "max_params": 20_000})
+    if method == "arch2vec-bo":
+        options = {"encoder": nago.pretrain_encoder(space, steps=5)}
+    settings = {"train_size": 100, "val_size": 50, "batch_size": 50, "device": "cpu", "compile": False}
+    study = nago.search(space=space, method=method, max_epochs=1, trials=6, **settings, **options)
+    assert [trial.state for trial in study.trials] == ["done"] * 6
+    assert study.trials[-1].source == "model"
+    assert "gated" in {node.op for node in study.best_architecture().nodes}
+
+
 def test_a_class_that_is_registered_again_is_counted_anew():
     for kernel in 1, 3:
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import warnings
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import TracerWarning
 
 from nago import files, values
 from nago.errors import ConfigError, need
@@ -19,12 +21,18 @@ from nago.train.weights import load_model
 OPSET = 17
 MAX_PARAMS = 500_000_000
 """An ONNX file holds at most 2 GiB."""
+log = logging.getLogger(__name__)
 
 
 def _trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
     """The ONNX file's content, and the shape of the logits of one input."""
     content = io.BytesIO()
-    with working_copy(model, shape, "exported") as copy, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with (
+        working_copy(model, shape, "exported") as copy,
+        torch.no_grad(),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
         images = torch.zeros(2, *shape)
         logits = copy(images)
         if not isinstance(logits, Tensor):
@@ -39,6 +47,15 @@ def _trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
             input_names=["images"],
             output_names=["logits"],
             dynamic_axes={"images": {0: "batch"}, "logits": {0: "batch"}},
+        )
+    # The tracer warns where a size or a branch became a constant. Torch's own layers do so only to check their input.
+    fixed = [found for found in caught if issubclass(found.category, TracerWarning)]
+    if own := [found for found in fixed if not Path(found.filename).is_relative_to(Path(torch.__file__).parent)]:
+        log.warning(
+            "Line %d of %s reads a tensor as a Python value, which the ONNX file holds as a constant. "
+            "Check the file on other inputs and batch sizes.",
+            own[0].lineno,
+            own[0].filename,
         )
     return content.getvalue(), logits.shape[1:]
 

@@ -77,11 +77,18 @@ class Network(nn.Module):
     def strip_training_aids(self) -> None:
         """Leave the plain network, whose costs are counted: no auxiliary head, DropPath, fusion or recomputation."""
         self.aux = None
-        self._drops = self.tuned = self.low_memory = False
+        self._drops = False
+        self.tuned = False
+        self.low_memory = False
 
     def is_compiled(self) -> bool:
-        """Whether training runs compiled steps: that was asked for, and they could be built."""
-        return self.tuned and self.compiled and (self.drop_rate.is_cuda or native.load() is not None)
+        """Whether training runs compiled steps: that was asked for, the model allows it, and they could be built."""
+        if not (self.tuned and self.compiled and self._can_fuse()):
+            return False
+        return self.drop_rate.is_cuda or native.load() is not None
+
+    def _can_fuse(self) -> bool:
+        return can_fuse([self.stem, self.head], self.nodes.values(), self.drop_rate.dtype)
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """The logits; in training with the auxiliary head, the logits and that head's."""
@@ -134,7 +141,7 @@ class Network(nn.Module):
         repays = device == "cpu" or (device == "cuda" and self.compiled)
         if not repays or stored not in (torch.float32, torch.float64) or torch._C._are_functorch_transforms_active():
             return Plain()
-        if not can_fuse([self.stem, self.head], self.nodes.values(), stored):
+        if not self._can_fuse():
             return Plain()
         mixed = torch.is_autocast_enabled(device) and stored == torch.float32
         dtype = torch.get_autocast_dtype(device) if mixed else stored
