@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO ?= runs/demo
 
-.PHONY: demo install test test-gpu
+.PHONY: demo install reference test test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/nago search examples/digits.yaml --output $(DEMO)/search
@@ -19,6 +19,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+
+reference: install
+	$(BIN)/python docs/make_reference.py
 
 test-gpu: install
 	$(BIN)/pytest -m gpu --require gpu

@@ -25,6 +25,9 @@ from .generators import (
 from .inference.costs import count_costs
 from .inference.export import export
 from .inference.latency import measure_latency
+from .inference.prediction import predict
+from .jobs.fit_many import fit_many
+from .methods import register_method
 from .models import create_model
 from .operations import register_operation
 from .optimizers import Optimizer
@@ -34,19 +37,19 @@ from .refinement.encoder import Encoder
 from .refinement.predictor import ContextPredictor, DifferencePredictor
 from .refinement.pretraining import pretrain_encoder
 from .refinement.proxies import naswot, synflow, zen_score
+from .reporting.hpbandster_logs import import_hpbandster
 from .reporting.writing import Report, report
-from .search_spaces.space import SearchSpace
-from .study import Study, create_study, load_study, plan_search, resume, search
-from .study.candidates import generator_costs
-from .study.finals import fit_many
-from .study.hpbandster_logs import import_hpbandster
-from .study.refining import refine
+from .search_spaces.domain import SearchSpace
+from .search_spaces.generators import generator_costs
+from .searching.launch import create_study, resume, search
+from .searching.planning import plan_search
+from .searching.refining import refine
+from .searching.study import Study, load_study
+from .settings import Execution, Recipe
 from .tabular.nasbench import NasBench101, NasBench201
 from .tabular.table import Table
 from .train.evaluation import evaluate
 from .train.fitting import Result, fit
-from .train.prediction import predict
-from .train.settings import Execution, Recipe
 from .train.weights import load_model
 from .trial import Proposal, Score, State, Trial
 
@@ -121,6 +124,7 @@ __all__ = [
     "refine",
     "register_generator",
     "register_graph_model",
+    "register_method",
     "register_operation",
     "report",
     "resume",

@@ -1,9 +1,12 @@
-"""The errors that NAGO raises on purpose."""
+"""The errors that NAGO raises on purpose, and how its messages show users' text."""
 
 import difflib
 import importlib.util
+import logging
+import os
 import re
 import reprlib
+import sys
 from collections.abc import Iterable
 
 _MOST_NAMES = 200
@@ -73,6 +76,16 @@ def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> 
     if len(names) > _MOST_NAMES:
         listed += f", and {len(names) - _MOST_NAMES:,} more"
     return ConfigError(f"Unknown {kind} {show(name)}. {hint}Choose from: {listed}. {remedy}".strip())
+
+
+def announce(lines: Iterable[str]) -> None:
+    """Tell the user what a run has understood: in the log, or on standard error if no logging is set up."""
+    log = logging.getLogger("nago")
+    for line in map(printable, lines):
+        if log.hasHandlers():
+            log.info("%s", line)
+        elif os.environ.get("RANK", "0") == "0":
+            print(line, file=sys.stderr)
 
 
 def need(module: str, purpose: str, extra: str) -> None:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import nago
-from nago.optimizers import METHODS
+from nago.methods import KEYS, METHODS
 
 ROOT = Path(__file__).parent.parent
 TINY = nago.Generator(nago.WS(3, 2, 0.5), nago.ER(1, 0.5), nago.WS(3, 2, 0.5), max_params=6000)
@@ -35,7 +35,7 @@ SMALL_FLAGS = [
     *("--space", "hnag-small", "--pin", "top_n=3,mid_n=1", "--max-params", "6k", "--train-size", "200"),
     *("--val-size", "50", "--batch-size", "50", "--device", "cpu"),
 ]
-OF_GENERATORS = [name for name, method in METHODS.items() if not method.refines]
+OF_GENERATORS = [name for name, method in METHODS.items() if KEYS in method.searches]
 NAGO = [sys.executable, "-m", "nago"]
 
 

@@ -45,7 +45,7 @@ def test_json_has_the_promised_keys(cli):
     first, second = (run["test_accuracy"] for run in both["runs"])
     assert (both["test_accuracy"], both["count"]) == (pytest.approx((first + second) / 2), 2)
     assert both["test_accuracy_std"] == pytest.approx(abs(first - second) / 2**0.5)
-    assert ask("train", "archs", "--epochs", "1", "--output", "both") == both
+    assert ask("train", "archs", "--epochs", "1", "--batch-size", "50", "--output", "both") == both
     assert [ask("eval", "both/sample-1")[key] for key in ("test_accuracy", "test_images")] == [second, 364]
 
 

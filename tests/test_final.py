@@ -105,7 +105,7 @@ def test_a_disk_that_fills_up_at_any_write_loses_nothing(monkeypatch):
     whole = nago.fit(DIGITS_ARCH, output="whole", **settings)
     for limit in range(len(writes)):
         full_from(limit)
-        with pytest.raises(OSError, match=f"No space left on device: 'run{limit}/"):
+        with pytest.raises(OSError, match=f"No space left on device: '.*/run{limit}/"):
             nago.fit(DIGITS_ARCH, output=f"run{limit}", **settings)
         full_from(99)
         assert_same_weights(nago.fit(DIGITS_ARCH, output=f"run{limit}", **settings).model, whole.model)

@@ -1,6 +1,7 @@
 """Each folder in fixtures/ was stored by the release with that format version, and never changes."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_a_stored_study_opens_whole_and_goes_on(expected):
 
 @pytest.mark.parametrize("file", ["architecture.json", "run/run.json", "study/study.json", "study/trials.jsonl"])
 def test_a_later_version_is_refused_by_name(expected, file):
-    Path(file).write_text(Path(file).read_text().replace('"version": 1', '"version": 99', 1))
+    Path(file).write_text(re.sub(r'"version": \d', '"version": 99', Path(file).read_text(), count=1))
     with pytest.raises(nago.ConfigError, match=rf"{file}.* version 99"):
         nago.Architecture.load("architecture.json"), nago.load_model("run"), nago.load_study("study")
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import nago
 from nago import State
-from nago.optimizers import METHODS
+from nago.methods import METHODS
 from nago.optimizers.gp import surrogate
 from nago.optimizers.gp.improvement import Improvement
 from nago.optimizers.rankings import best_first
@@ -46,7 +46,7 @@ def objectives(method):
 def test_stopped_after_any_event_and_resumed_every_method_makes_the_same_next_proposal(method, repeats):
     """Three trials run at once and end out of order. Some fail, and a limit turns some proposals away."""
     settings = {"space": mixed(), "method": method, "objectives": objectives(method), "known": cost}
-    settings |= {"budgets": [1, 2] if METHODS[method].proposer.startswith("gp") else [4], "limits": "cost=150"}
+    settings |= {"budgets": [1, 2] if method in ("bo", "mobo", "mf-bo") else [4], "limits": "cost=150"}
     settings |= {"repeats": repeats, "start_from": {"n": 1, "kind": "c"}}
     with nago.create_study(output="whole", **settings) as study:
         running = []

@@ -12,13 +12,13 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import nago
 from nago import State
-from nago.optimizers import METHODS
+from nago.methods import KEYS, METHODS
 from nago.refinement import pretraining, reinforce
 from nago.refinement.arch2vec import bayesian_regression
 from nago.refinement.cells import EDGES_201
 from nago.refinement.own import OwnNetworks
 
-REFINING = [name for name, method in METHODS.items() if method.refines]
+REFINING = [name for name, method in METHODS.items() if KEYS not in method.searches]
 TRAINING = {"train_size": 100, "val_size": 50, "batch_size": 50, "epochs": 1, "device": "cpu", "compile": False}
 FLAGS = ["--train-size", 100, "--val-size", 50, "--batch-size", 50, "--epochs", 1, "--no-compile"]
 
@@ -264,7 +264,7 @@ def test_a_network_of_a_thousand_operations_gets_proposals(method):
         ({"method": "arch2vec-bo", "encoder": "cells.safetensors"}, "another kind of network"),
         ({"method": "arch2vec-bo", "encoder": "pickled.pt"}, "not an encoder"),
         ({"dataset": "cifar10"}, "'channels': 1.*'channels': 3"),
-        ({"max_params": 50}, "Raise it"),
+        ({"max_params": 50}, "max_params is 50. Raise"),
         ({"pool": 10**9}, "pool must be"),
         ({"objectives": ["val_error", "flops"]}, "one objective"),
         ({"trial": 0}, "give a study"),

@@ -17,9 +17,8 @@ from helpers import NAGO, SMALL_FLAGS, SMALL_SEARCH, bowl, image_folder, plane, 
 
 import nago
 from nago import State
-from nago.data import cache
 from nago.optimizers.density import Density
-from nago.train import fitting, loop
+from nago.train import fitting
 
 
 def outline(study):
@@ -144,7 +143,7 @@ def test_resuming_three_times_forgets_and_repeats_nothing():
 def test_limits_may_change_on_resuming_and_other_settings_are_named():
     settings = {"space": plane(), "task": bowl, "budgets": [2, 4], "output": "s"}
     assert nago.search(total_epochs=9, **settings).epochs == 8
-    assert len(nago.search(trials=6, **settings).trials) == 6
+    assert len(nago.search(trials=6, total_epochs="none", **settings).trials) == 6
     with pytest.raises(nago.ConfigError, match="seed was 0 and is now 1"):
         nago.search(seed=1, **settings)
 
@@ -181,15 +180,15 @@ def test_a_limit_out_of_reach_ends_with_the_lowest_cost_seen():
 
 
 def test_a_trial_out_of_memory_costs_only_itself_and_no_network_stays_alive(monkeypatch):
-    models, epoch = [], loop.Loop.epoch
+    models, train = [], fitting.train
 
-    def cramped(self, on_step):
-        models.append(weakref.ref(self.model))
+    def cramped(model, *rest):
+        models.append(weakref.ref(model))
         if len(models) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return epoch(self, on_step)
+        return train(model, *rest)
 
-    monkeypatch.setattr(loop.Loop, "epoch", cramped)
+    monkeypatch.setattr(fitting, "train", cramped)
     study = nago.search(budgets=[1], trials=6, compile=False, **SMALL_SEARCH)
     assert [trial.state is State.DONE for trial in study.trials] == [True, False, True, True, True, True]
     assert "Out of memory" in study.trials[1].error
@@ -199,13 +198,10 @@ def test_a_trial_out_of_memory_costs_only_itself_and_no_network_stays_alive(monk
 
 def test_search_never_reads_the_test_split(tmp_path, monkeypatch):
     image_folder(tmp_path / "images" / "train"), image_folder(tmp_path / "images" / "test")
-    read, decode, fit, sizes = set(), cache.decode, fitting.fit, []
-    monkeypatch.setattr(cache, "decode", lambda path, side: read.add(path.parts[-3]) or decode(path, side))
-    monkeypatch.setattr(
-        fitting, "fit", lambda a, data, **k: sizes.append((len(data.train), len(data.test))) or fit(a, data, **k)
-    )
+    read, open_file = set(), Path.open
+    monkeypatch.setattr(Path, "open", lambda path, *a, **k: read.add(path) or open_file(path, *a, **k))
     nago.search("images", space="hnag-small", max_params=9000, budgets=[1], trials=1, compile=False)
-    assert (read, sizes) == ({"train"}, [(16, 4)])
+    assert {path.parts[-3] for path in read if path.suffix == ".png"} == {"train"}
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])

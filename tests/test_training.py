@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import nago
 from nago.models import Network
-from nago.train import loop, replay
+from nago.train import loop, replay, spec
+from nago.train.modules import memory_format
 from nago.train.step import Step
 
 QUICK = {"train_size": 200, "batch_size": 50, "device": "cpu"}
@@ -35,7 +36,7 @@ def make_step(tuned=True, dtype=torch.float32, **settings):
     torch.manual_seed(0)
     recipe = nago.Recipe.suited({"drop_path": 0.2, "aux_weight": 0.4} | settings, "crop", 8, 100)
     model = nago.create_model(VARIED.sample(image_size=8), tuned, recipe.aux_weight > 0, recipe.drop_path)
-    return Step(model, recipe, CPU, dtype)
+    return Step(model, recipe, CPU, dtype, layout=memory_format(model, (3, 8, 8), tuned), fused=tuned)
 
 
 def batch():
@@ -166,7 +167,7 @@ def test_the_parts_of_a_batch_add_up_to_its_gradient():
 
 @pytest.mark.compiler
 def test_only_runs_that_repay_it_compile(monkeypatch):
-    monkeypatch.setattr(loop, "COMPILE_FROM_MIB", nago.count_costs(DIGITS_ARCH).memory * 300)
+    monkeypatch.setattr(spec, "COMPILE_FROM_MIB", nago.count_costs(DIGITS_ARCH).memory * 300)
     runs = [{"epochs": 1}, {"epochs": 2}, {"epochs": 1, "compile": True}, {"epochs": 2, "compile": False}]
     assert [nago.fit(DIGITS_ARCH, **run, **QUICK).metrics["compiled"] for run in runs] == [False, True, True, False]
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from nago.architecture import Architecture
 from nago.data import Dataset, Split
 from nago.models import create_model
+from nago.settings import Execution
 from nago.train import device as devices
 from nago.train.fitting import fit
 from nago.train.replay import capture_cuda
-from nago.train.settings import Execution
 
 WARM_UP = 2
 

@@ -12,7 +12,7 @@ from typing import Any
 from nago import values
 from nago.errors import TrainingError
 from nago.generators import BENCHMARK_GENERATORS
-from nago.train.settings import Execution
+from nago.settings import Execution
 
 PATHS: dict[str, dict[str, Any]] = {
     "plain": {"tuned": False, "precision": "float32"},

@@ -5,20 +5,9 @@ from typing import Annotated
 import typer
 
 import nago
-from nago.cli import (
-    data,
-    flags,
-    inspecting,
-    listing,
-    refining,
-    reporting,
-    sampling,
-    searching,
-    training,
-    using,
-    watching,
-)
+from nago.cli import data, inference, inspecting, listing, reporting, sampling, searching, training, watching
 from nago.cli.command import command
+from nago.settings import REFINE, SEARCH, CommonSettings, DataSettings, MethodSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -39,26 +28,26 @@ def _about(
     """
 
 
-app.command("search")(
-    command(searching.search, flags.DATA, flags.SEARCH, flags.GENERATOR, flags.RECIPE, flags.EXECUTION, flags.ENGINE)
-)
-app.command("refine")(command(refining.refine, flags.DATA, flags.REFINE, flags.RECIPE, flags.EXECUTION, flags.ENGINE))
+_PLUGINS = CommonSettings.settings("plugins")
+_SEARCH = [one for one in SEARCH.settings.values() if one.group != MethodSettings.title]
+app.command("search")(command(searching.search, _SEARCH))
+app.command("refine")(command(searching.refine, REFINE.settings.values()))
 app.command("status")(command(watching.status))
-app.command("report")(command(reporting.report))
+app.command("report")(command(reporting.report, _PLUGINS))
 app.command("cancel")(command(watching.cancel))
-app.command("sample")(command(sampling.sample, flags.SHAPE, flags.GENERATOR))
-app.command("train")(command(training.train, flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION, flags.ENGINE))
-app.command("eval")(command(training.evaluate, flags.EVAL))
-app.command("predict")(command(using.predict))
-app.command("export")(command(using.export))
-app.command("info")(command(inspecting.info))
-app.command("draw")(command(inspecting.draw))
-app.command("bench")(command(training.bench, flags.BENCH))
-app.command("list")(command(listing.listing))
+app.command("sample")(command(sampling.sample, sampling.SAMPLE, _PLUGINS))
+app.command("train")(command(training.train, training.TRAIN.settings.values()))
+app.command("eval")(command(training.evaluate, training.EVAL, _PLUGINS))
+app.command("predict")(command(inference.predict, _PLUGINS))
+app.command("export")(command(inference.export, _PLUGINS))
+app.command("info")(command(inspecting.info, _PLUGINS))
+app.command("draw")(command(inspecting.draw, _PLUGINS))
+app.command("bench")(command(training.bench, training.BENCH))
+app.command("list")(command(listing.listing, _PLUGINS))
 app.command("check-plugin")(command(listing.check_plugin))
 app.command("import-hpbandster")(command(reporting.import_hpbandster))
 _data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at a data set.")
-_data.command("check")(command(data.check, flags.CHECK))
+_data.command("check")(command(data.check, DataSettings.settings("data_dir", "split", "data_version")))
 app.add_typer(_data, name="data")
 
 

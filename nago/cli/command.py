@@ -6,17 +6,19 @@ import inspect
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 from rich.console import RenderableType
 
+import nago
 from nago import ranks
 from nago.cli import console
-from nago.cli.flags import Flag
 from nago.errors import ConfigError, NagoError, printable
+from nago.settings import CommonSettings
+from nago.settings.schema import PYTHON_ONLY, SWITCH, Setting
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,23 @@ def _parameter(name: str, kind: Any, option: Any, default: object = None) -> ins
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
 
-def _option(flag: Flag) -> inspect.Parameter:
-    name = flag.key.replace("_", "-")
-    if flag.value is None:
-        return _parameter(flag.key, bool | None, typer.Option(f"--{name}/--no-{name}", help=flag.help))
-    text = f"{flag.help} May be repeated." if flag.repeats else flag.help
-    kind = list[str] | None if flag.repeats else str | None
-    return _parameter(flag.key, kind, typer.Option(f"--{name}", metavar=flag.value, help=text))
+def _option(setting: Setting) -> inspect.Parameter:
+    """A setting's flag. Its value stays text, so that flags, YAML and Python pass the same check."""
+    if setting.metavar == SWITCH:
+        option = typer.Option(f"{setting.flag}/--no-{setting.flag[2:]}", help=setting.description)
+        return _parameter(setting.name, bool | None, option)
+    text = f"{setting.description} May be repeated." if setting.repeats else setting.description
+    flags = [setting.flag, *(["-n"] if setting.name == "n" else [])]
+    kind = list[str] | None if setting.repeats else str | None
+    return _parameter(setting.name, kind, typer.Option(*flags, metavar=setting.metavar, help=text))
+
+
+def load_plugins(settings: dict[str, Any]) -> list[str]:
+    """Take those of --plugin out of `settings`, and load them."""
+    plugins = list(CommonSettings.among({"plugins": settings.pop("plugins", None)}).plugins)
+    for plugin in plugins:
+        nago.load_plugin(plugin)
+    return plugins
 
 
 class _Handler(logging.Handler):
@@ -65,7 +77,7 @@ def _running() -> Iterator[None]:
         log.removeHandler(handler)
 
 
-def command(function: Callable[..., Report], *groups: Sequence[Flag]) -> Callable[..., None]:
+def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Callable[..., None]:
     """`function` as a command for Typer. The flags of `groups` that are given reach it as its `**settings`."""
 
     @functools.wraps(function)
@@ -82,7 +94,8 @@ def command(function: Callable[..., Report], *groups: Sequence[Flag]) -> Callabl
 
     own = [spec for spec in inspect.signature(function).parameters.values() if spec.kind is not spec.VAR_KEYWORD]
     as_json = _parameter("as_json", bool, typer.Option("--json", help="Print the result as one JSON value."), False)
-    parameters = [*own, *(_option(flag) for group in groups for flag in group), as_json]
+    flags = [_option(one) for group in groups for one in group if one.metavar != PYTHON_ONLY]
+    parameters = [*own, *flags, as_json]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {spec.name: spec.annotation for spec in parameters}
     return run

@@ -81,6 +81,7 @@ def _quoted(word: str) -> str:
 
 
 def call(*words: object, **options: object) -> str:
-    """A `nago` command that can be pasted into a shell. Options that are None are left out."""
-    flags = [(f"--{key.replace('_', '-')}", str(value)) for key, value in options.items() if value is not None]
+    """A `nago` command that can be pasted into a shell. Options that are None are left out, and lists repeated."""
+    listed = {key: value if isinstance(value, list) else [value] for key, value in options.items() if value is not None}
+    flags = [(f"--{key.replace('_', '-')}", str(value)) for key, given in listed.items() for value in given]
     return " ".join(map(_quoted, ["nago", *map(str, words), *(word for flag in flags for word in flag)]))

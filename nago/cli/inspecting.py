@@ -9,7 +9,7 @@ import typer
 import nago
 from nago import values
 from nago.cli import console
-from nago.cli.command import Report
+from nago.cli.command import Report, load_plugins
 
 File = Annotated[str, typer.Argument(help="An architecture's JSON file, or a run.")]
 
@@ -25,8 +25,10 @@ def info(
     architecture: File,
     latency: Annotated[bool, typer.Option("--latency", help="Also time one image's forward pass.")] = False,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to time it: auto, cpu, cuda or cuda:N.")] = "auto",
+    **settings: Any,
 ) -> Report:
     """Show a network's costs, in all and by stage."""
+    plugins = load_plugins(settings)
     arch = nago.Architecture.load(_file(architecture))
     costs, stages = nago.count_costs(arch), nago.stage_costs(arch)
     data: dict[str, Any] = asdict(costs) | {"nodes": len(arch.operations), "stages": stages, "origin": arch.origin}
@@ -37,17 +39,21 @@ def info(
         data["latency"] = nago.measure_latency(arch, device)
         notes.append(f"Latency: {data['latency']:.3g} ms.")
     return Report(
-        data, [repr(arch), "", console.table([*stages, total]), "", *notes], console.call("draw", architecture)
+        data,
+        [repr(arch), "", console.table([*stages, total]), "", *notes],
+        console.call("draw", architecture, plugin=plugins),
     )
 
 
 def draw(
     architecture: File,
     output: Annotated[str | None, typer.Option(metavar="FILE", help="An .svg, .png or .pdf file.")] = None,
+    **settings: Any,
 ) -> Report:
     """Draw a network's three levels. The picture goes beside the JSON file unless --output is given."""
+    plugins = load_plugins(settings)
     path = _file(architecture)
     arch = nago.Architecture.load(path)
-    picture = values.path("output", output or path.with_suffix(".svg"))
+    picture = values.as_typed(values.path("output", output or path.with_suffix(".svg")), output or architecture)
     nago.draw(arch, picture)
-    return Report({"output": str(picture)}, [f"Wrote {picture}."], console.call("info", architecture))
+    return Report({"output": str(picture)}, [f"Wrote {picture}."], console.call("info", architecture, plugin=plugins))

@@ -9,7 +9,7 @@ import typer
 import nago
 from nago import values
 from nago.cli import console
-from nago.cli.command import Report
+from nago.cli.command import Report, load_plugins
 from nago.errors import PluginError
 
 Rows = list[dict[str, Any]]
@@ -33,15 +33,23 @@ def _graphs() -> Rows:
 
 
 def _spaces() -> Rows:
+    from nago.generators import generator_names
     from nago.search_spaces import SPACES
 
-    return [{"name": name, "summary": summary} for name, summary in SPACES.items()]
+    spaces = SPACES | dict.fromkeys(generator_names(), "a generator from a plug-in")
+    return [{"name": name, "summary": summary} for name, summary in spaces.items()]
 
 
 def _methods() -> Rows:
-    from nago.optimizers import METHODS
+    from nago.methods import REGISTRY, find_method
 
-    return [{"name": name, "summary": method.summary} for name, method in METHODS.items()]
+    return [{"name": name, "summary": find_method(name).summary} for name in REGISTRY.names()]
+
+
+def _operations() -> Rows:
+    from nago.operations import OPERATIONS
+
+    return [{"name": name} for name in OPERATIONS.names()]
 
 
 def _datasets() -> Rows:
@@ -73,6 +81,7 @@ def _recipes() -> Rows:
 
 _LISTS = {
     "graphs": _graphs,
+    "operations": _operations,
     "spaces": _spaces,
     "methods": _methods,
     "datasets": _datasets,
@@ -81,29 +90,28 @@ _LISTS = {
 }
 
 
-def listing(
-    what: Annotated[str, typer.Argument(help=f"One of: {', '.join(_LISTS)}.")],
-    plugin: Annotated[list[str] | None, typer.Option(metavar="FILE|MODULE", help="Load graph models first.")] = None,
-) -> Report:
-    """List the graph models, spaces, methods, data sets, published generators or default recipes."""
-    for name in plugin or []:
-        nago.load_plugin(name)
+def listing(what: Annotated[str, typer.Argument(help=f"One of: {', '.join(_LISTS)}.")], **settings: Any) -> Report:
+    """List the graph models, operations, spaces, methods, data sets, published generators or default recipes."""
+    load_plugins(settings)
     rows = _LISTS[values.choice("list", what, _LISTS)]()
     return Report(rows, [console.table(rows)], console.call("search", "--dry-run", space="hnag-small"))
 
 
-def check_plugin(
-    plugin: Annotated[str, typer.Argument(help="A Python file or module that registers graph models.")],
-) -> Report:
-    """Try a plug-in's graph models all over their ranges, as a search would."""
-    from nago.generators import registry
+def check_plugin(plugin: Annotated[str, typer.Argument(help="A Python file or module.")]) -> Report:
+    """Try a plug-in's graph models, operations, generators and methods, as a search would."""
+    from nago.generators.plugins import check_loaded
+    from nago.methods import REGISTRY, check_method, find_method
 
     nago.load_plugin(plugin)
-    names = registry.plugged_in()
-    if not names:
-        raise PluginError(f'{plugin} registers no graph model. Put @nago.register_graph_model("name") above the class.')
-    for name in names:
-        nago.check_graph_model(name)
-    rows = list(map(_graph, names))
-    following = console.call("search", plugin=plugin, bottom=names[0], space="hnag-small", max_epochs=4, trials=12)
-    return Report(rows, [console.table(rows), "All of these are fit for a search."], following)
+    rows = check_loaded()
+    for name in REGISTRY.plugged_in():
+        check_method(name)
+        rows.append({"kind": REGISTRY.kind, "name": name, "ranges": {}, "summary": find_method(name).summary})
+    if not rows:
+        raise PluginError(
+            f"{plugin} registers no graph model, operation, generator or method. Put a decorator such as "
+            '@nago.register_graph_model("name") above the class.'
+        )
+    flag = {"graph model": "bottom", "operation": "ops", "generator": "space", "method": "method"}[rows[0]["kind"]]
+    options = {"plugin": plugin, "space": "hnag-small", flag: rows[0]["name"], "max_epochs": 4, "trials": 12}
+    return Report(rows, [console.table(rows), "All of these are fit for a search."], console.call("search", **options))

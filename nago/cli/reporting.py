@@ -1,12 +1,13 @@
 """nago report and nago import-hpbandster."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import nago
+from nago import values
 from nago.cli import console, watching
-from nago.cli.command import Report
+from nago.cli.command import Report, load_plugins
 
 
 def report(
@@ -17,12 +18,14 @@ def report(
     format: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also write pdf, png, csv or hpbandster. May be repeated.")
     ] = None,
+    **settings: Any,
 ) -> Report:
     """Write a page on what studies found, finished or not. It works offline."""
+    load_plugins(settings)
     written = nago.report(studies, output, formats=format or ())
-    page, *others = written.files
+    page, *others = (values.as_typed(file, output or studies[0]) for file in written.files)
     line = f"Wrote {page}, and {len(others)} files in {page.with_suffix('')}." if others else f"Wrote {page}."
-    data = {"output": str(page), "files": list(map(str, written.files)), "notes": written.notes}
+    data = {"output": str(page), "files": list(map(str, [page, *others])), "notes": written.notes}
     return Report(data, [f"{line} Open the page in a browser."], console.call("status", studies[0]))
 
 

@@ -1,6 +1,6 @@
 """nago sample."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,69 +9,91 @@ import typer
 import nago
 from nago import values
 from nago.cli import console
-from nago.cli.command import Report
+from nago.cli.command import Report, load_plugins
 from nago.errors import ConfigError
+from nago.settings import CommonSettings, DataSettings, GeneratorSettings
+from nago.settings.checks import whole
+from nago.settings.schema import Group, setting, unchecked
 
 if TYPE_CHECKING:
     from nago.architecture import Architecture
 
-Trial = Annotated[str | None, typer.Option("--trial", metavar="ID", help="Use this trial's generator, not the best.")]
+
+@dataclass(frozen=True)
+class SampleChoice(Group):
+    title = "Samples"
+
+    n: int = setting(whole(1, 100_000), "N", "How many networks to draw.", 1)
+    trial: int | None = setting(whole(0), "ID", "Take this trial of the study, not the best.")
+
+
+@dataclass(frozen=True)
+class SampleSettings(Group):
+    title = "Samples"
+
+    preset: str | None = setting(unchecked, "NAME", "A published generator; see nago list presets.")
+    channels: int | None = setting(whole(1), "N", "The channels of the images.")
+    classes: int | None = setting(whole(1), "N", "The number of classes.")
+
+
+SAMPLE = [
+    *SampleChoice.settings(),
+    *CommonSettings.settings("seed"),
+    *DataSettings.settings("dataset", "data_dir", "split", "image_size"),
+    *SampleSettings.settings(),
+    *GeneratorSettings.settings(),
+]
 
 
 def sample(
     study: Annotated[str | None, typer.Argument(help="A study. Without one, the flags describe a generator.")] = None,
-    trial: Trial = None,
-    n: Annotated[str, typer.Option("-n", "--n", metavar="N", help="How many networks.")] = "1",
     output: Annotated[str, typer.Option(metavar="DIR", help="A folder, or a .json file for one network.")] = "archs",
     **settings: Any,
 ) -> Report:
-    """Draw networks from a study's best generator, or from one given by flags, and save them as JSON."""
-    from nago.study.results import MAX_SAMPLES
+    """Draw networks from a study or from a generator, for its data set or else for CIFAR-10, and save them as JSON."""
+    from nago.data import DATA_VERSION
 
-    count, seed = values.integer("n", n, 1, MAX_SAMPLES), values.seed(settings.pop("seed", 0))
-    source = {key: settings.pop(key, None) for key in ("dataset", "data_dir", "split")}
-    given = {
-        key: values.integer(key, settings.pop(key), 1)
-        for key in ("image_size", "channels", "classes")
-        if key in settings
-    }
-    described = source["dataset"] is not None
+    plugins = load_plugins(settings)
+    choice = SampleChoice.among(settings)
+    seed = CommonSettings.among(settings).seed
+    given = DataSettings.checked(settings) | SampleSettings.checked(settings)
+    shape: dict[str, Any] = {key: given[key] for key in ("image_size", "channels", "classes") if key in given}
+    generator = GeneratorSettings.checked(settings)
+    source: dict[str, Any] = {key: settings.get(key) for key in ("dataset", "data_dir", "split")}
     if found := nago.load_study(study) if study else None:
         source = found.data_source(**source)
-    shape = (nago.describe_dataset(image_size=given.get("image_size"), **source).shape if described else {}) | given
-    for plugin in settings.pop("plugin", []):
-        nago.load_plugin(plugin)
+    if "dataset" in settings:
+        shape = nago.describe_dataset(image_size=shape.get("image_size"), **source).shape | shape
 
     if found:
-        changes = {key: settings.pop(key) for key in ["max_params"] if key in settings}
-        if settings:
-            raise ConfigError(f"The study decides {min(settings)}. Leave that flag out, or leave out the study.")
-        archs = found.sample(count, seed=seed, trial=trial_id(trial), **changes, **shape)
-    elif not {"top", "preset"} & settings.keys() or trial:
+        if decided := (generator.keys() | settings.keys() & {"preset"}) - {"max_params"}:
+            raise ConfigError(f"The study decides {min(decided)}. Leave that flag out, or leave out the study.")
+        archs = found.sample(choice.n, seed=seed, trial=choice.trial, **generator, **shape)
+        plugins = [*found.manifest.plugin_paths(found.path), *plugins]
+        if source["dataset"]:
+            source = found.training_settings(choice.trial, image_size=archs[0].image_size, **source)
+            source = {key: value for key, value in source.items() if (key, value) != ("data_version", DATA_VERSION)}
+            del source["image_size"]
+    elif not {"top", "preset"} & settings.keys() or choice.trial is not None:
         raise ConfigError(
             "Give a study, as --trial needs, or --preset cifar10, or a generator: "
-            "--top ws:n=8,k=5,p=0.6 --mid er:n=1,p=0.7 "
-            "--bottom ws:n=5,k=4,p=0.2."
+            "--top ws:n=8,k=5,p=0.6 --mid er:n=1,p=0.7 --bottom ws:n=5,k=4,p=0.2."
         )
     else:
         if "preset" in settings:
-            preset = nago.PRESETS[values.choice("preset", settings.pop("preset"), nago.PRESETS)]
-            settings = {"top": preset.top, "mid": preset.mid, "bottom": preset.bottom} | settings
-        generator, source["dataset"] = nago.Generator(**settings), source["dataset"] or "cifar10"
-        archs = [generator.sample(seed + index, **shape) for index in range(count)]
+            preset = nago.PRESETS[values.choice("preset", settings["preset"], nago.PRESETS)]
+            generator = {"top": preset.top, "mid": preset.mid, "bottom": preset.bottom} | generator
+        source["dataset"] = source["dataset"] or "cifar10"
+        archs = [nago.Generator(**generator).sample(seed + index, **shape) for index in range(choice.n)]
 
-    paths = _save(archs, values.path("output", output), seed)
+    paths = [values.as_typed(path, output) for path in _save(archs, values.path("output", output), seed)]
     rows = [
         {"path": str(path), "nodes": len(arch.operations), **asdict(nago.count_costs(arch))}
         for path, arch in zip(paths, archs, strict=True)
     ]
-    final = f"{Path(study).resolve().name}-final" if study else "final"
-    following = console.call("train", *paths[:8], **source, output=Path("runs") / final)
+    final = Path("runs") / (f"{found.folder.resolve().name}-final" if found else "final")
+    following = console.call("train", *paths[:8], **source, plugin=plugins, output=final)
     return Report({"architectures": rows}, [console.table(rows)], following)
-
-
-def trial_id(trial: str | None) -> int | None:
-    return None if trial is None else values.integer("trial", trial, 0)
 
 
 def _save(archs: list["Architecture"], output: Path, seed: int) -> list[Path]:

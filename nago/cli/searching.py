@@ -13,24 +13,38 @@ from nago.cli import console
 from nago.cli.command import Report
 from nago.cli.settings_file import read_settings
 from nago.cli.watching import report, result_of
-from nago.errors import ConfigError
+from nago.settings import SEARCH
 from nago.trial import State, Trial
 
 if TYPE_CHECKING:
-    from nago.study import Study
+    from nago.searching.study import Study
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the settings, show the plan, write nothing.")]
 Estimate = Annotated[bool, typer.Option(help="In a dry run, time a few steps to estimate device-hours.")]
 
 
 def search(
-    config: Annotated[str | None, typer.Argument(help="A YAML file of settings, or a study to resume.")] = None,
+    config: Annotated[
+        str | None, typer.Argument(help="A YAML file of settings, which flags override, or a study to resume.")
+    ] = None,
     dry_run: DryRun = False,
     estimate: Estimate = True,
     **flags: Any,
 ) -> Report:
-    """Search for a good generator. The same command again resumes. Flags override the YAML file."""
+    """Search for a good generator, by default into runs/search. The same command again resumes."""
     return run_search({"output": "runs/search"} | _settings(config, flags), dry_run, estimate)
+
+
+def refine(
+    start: Annotated[str, typer.Argument(help="A study, to start from samples of its winner, or an architecture.")],
+    dry_run: DryRun = False,
+    estimate: Estimate = True,
+    **flags: Any,
+) -> Report:
+    """Search for a better single network, by default into runs/refine. The same command again resumes."""
+    from nago.searching.refining import refine_settings
+
+    return run_search(refine_settings(start, **{"output": "runs/refine"} | flags), dry_run, estimate)
 
 
 def run_search(settings: dict[str, Any], dry_run: bool, estimate: bool) -> Report:
@@ -49,21 +63,15 @@ def run_search(settings: dict[str, Any], dry_run: bool, estimate: bool) -> Repor
 
 
 def _settings(config: str | None, flags: dict[str, Any]) -> dict[str, Any]:
-    from nago.study.launch import stored_settings
-    from nago.study.request import search_keywords
+    from nago.searching.launch import stored_settings
 
-    flags = search_keywords(flags)
     if config is None:
         return flags
-    if (path := values.path("config", config)).is_dir():
-        return stored_settings(path, **flags)
-    written = read_settings(path)
-    try:
-        written = search_keywords(written)
-        for key in {"pins", "ranges", "limits"} & written.keys() & flags.keys():
-            flags[key] = values.pairs(key, written[key]) | values.pairs(key, flags[key])
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+    if values.path("config", config).is_dir():
+        return stored_settings(config, **flags)
+    written = read_settings(config, SEARCH)
+    for key in {"pins", "ranges", "limits"} & written.keys() & flags.keys():
+        flags[key] = values.pairs(key, written[key]) | values.pairs(key, flags[key])
     return written | flags
 
 

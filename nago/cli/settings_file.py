@@ -1,12 +1,12 @@
 """Read a YAML file of settings. Its values stay text, so that YAML's own guesses at types change nothing."""
 
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from nago import files
+from nago import files, values
 from nago.errors import ConfigError, show
+from nago.settings.schema import Schema
 
 MAX_BYTES = 2**18
 MAX_DEPTH = 20
@@ -54,7 +54,8 @@ def _children(node: yaml.Node) -> list[yaml.Node]:
     return list(node.value) if isinstance(node, yaml.SequenceNode) else []
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(file: str, schema: Schema) -> dict[str, Any]:
+    path = values.path("config", file)
     content = files.read_bytes(path, MAX_BYTES)
     try:
         settings = yaml.load(content, _Loader)
@@ -63,4 +64,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} cannot be read as YAML in UTF-8: {reason}\nRepair the file.") from error
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold lines such as 'trials: 100', but holds {show(settings)}.")
-    return settings
+    try:
+        return schema.named(settings)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None

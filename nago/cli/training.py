@@ -1,7 +1,9 @@
 """nago train, nago eval and nago bench."""
 
+import logging
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,51 +12,52 @@ from rich.progress import Progress
 
 import nago
 from nago import files, values
-from nago.cli import console, flags
-from nago.cli.command import Report
-from nago.cli.sampling import Trial, trial_id
+from nago.cli import console
+from nago.cli.command import Report, load_plugins
+from nago.cli.sampling import SampleChoice
 from nago.cli.settings_file import read_settings
 from nago.errors import ConfigError
+from nago.settings import FIT_MANY, DataSettings, Execution, GeneratorSettings
+from nago.settings.schema import Group, Schema, setting, unchecked
 
 if TYPE_CHECKING:
     from nago.architecture import Architecture
-    from nago.study import Study
+
+_CHOICE = [*SampleChoice.settings(), *GeneratorSettings.settings("max_params")]
+TRAIN = Schema("training setting", _CHOICE, FIT_MANY.settings.values())
+EVAL = [*DataSettings.settings("dataset", "data_dir", "split"), *Execution.settings("device", "precision")]
+log = logging.getLogger(__name__)
 
 
 def train(
-    sources: Annotated[list[str], typer.Argument(help="Architecture files, a folder of them, or a study.")],
-    n: Annotated[
-        str | None, typer.Option("-n", "--n", metavar="N", help="How many samples of a study. Default: 1.")
+    sources: Annotated[list[str], typer.Argument(help="Architecture files, a folder of them, a run or a study.")],
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags override it.")
     ] = None,
-    trial: Trial = None,
-    **given: Any,
+    **flags: Any,
 ) -> Report:
-    """Train networks and score their last epoch on the test split. The same command again resumes."""
+    """Train networks, by default into runs/final, and score them on the test split. The command resumes."""
     from nago.study.manifest import MANIFEST
 
-    settings = _settings(given | {key: value for key, value in (("n", n), ("trial", trial)) if value})
+    settings = {"output": "runs/final"} | (read_settings(config, TRAIN) if config else {}) | flags
+    plugins = load_plugins(settings)
+    choice = {one.name: settings.pop(one.name) for one in _CHOICE if one.name in settings}
     paths = [values.path("architecture", source) for source in sources]
-    folder, seed = values.path("output", settings.pop("output", "runs/final")), values.seed(settings.pop("seed", 0))
-    choice: dict[str, Any] = {
-        key: settings.pop(key) for key in ("n", "trial", "max_params", "image_size") if key in settings
-    }
     if len(paths) == 1 and (paths[0] / MANIFEST).is_file():
-        study = nago.load_study(paths[0])
-        source = study.data_source(*map(settings.get, ("dataset", "data_dir", "split")))
-        archs, settings = _samples(study, source, seed, choice), settings | source
+        study = nago.load_study(sources[0])
+        plugins += study.manifest.plugin_paths(study.path)
+        archs, settings = _samples(study, choice, settings)
     elif choice:
         raise ConfigError(f"{', '.join(choice)} can only choose samples of a study. Leave that out, or give one study.")
     else:
-        archs = _load(paths)
+        archs = _load(paths, values.path("output", settings["output"]))
     with console.bars() as bars:
         display = _Display(bars)
-        summary = nago.fit_many(
-            archs, output=folder, seed=seed, on_epoch=display.on_epoch, on_step=display.on_step, **settings
-        )
+        summary = nago.fit_many(archs, on_epoch=display.on_epoch, on_step=display.on_step, **settings)
     runs = summary["runs"]
-    following = console.call("eval", runs[0]["output"])
+    following = console.call("eval", runs[0]["output"], plugin=plugins)
     if len(archs) == 1:
-        return Report(runs[0], [_score(runs[0]), f"The run is in {folder}."], following)
+        return Report(runs[0], [_score(runs[0]), f"The run is in {runs[0]['output']}."], following)
     rows = [
         {key: run[key] for key in ("output", "test_accuracy", "test_top5_accuracy", "train_seconds")} for run in runs
     ]
@@ -67,51 +70,38 @@ def train(
     return Report(summary, [console.table(rows), *failed, line], following)
 
 
-def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    if "config" not in given:
-        return given
-    path, groups = (
-        values.path("config", given.pop("config")),
-        (flags.DATA, flags.TRAIN, flags.RECIPE, flags.EXECUTION, flags.ENGINE),
-    )
-    keys, written = ["n", "trial", *(flag.key for group in groups for flag in group)], read_settings(path)
-    try:
-        written = values.keywords("training setting", written, set(keys) - {"config"})
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    return {key: value for key, value in written.items() if value is not None} | given
+def _samples(
+    study: "nago.Study", choice: dict[str, Any], given: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Networks from a study, each under a name for its run, and the settings to train them with."""
+    from nago.train.spec import DataSpec
+
+    picked = SampleChoice.among(choice)
+    settings = study.training_settings(picked.trial, **given)
+    if study.manifest.trains and study.manifest.chosen is None:
+        log.info("NAGO 0.1 began this study, and did not note what was set of its recipe. Give such flags again.")
+    seed = values.seed(settings.get("seed", 0))
+    shape = DataSpec.of(settings, seed).describe().shape
+    drawn = study.sample(picked.n, seed=seed, trial=picked.trial, max_params=choice.get("max_params"), **shape)
+    return {f"sample-{seed + index}": arch for index, arch in enumerate(drawn)}, settings
 
 
-def _samples(study: "Study", source: dict[str, Any], seed: int, choice: dict[str, Any]) -> dict[str, "Architecture"]:
-    if source["dataset"] is None:
-        raise ConfigError(f"{study.folder} does not name a data set. Give --dataset.")
-    own = study.is_own_data(source) or study.manifest.refines
-    size = choice.get("image_size", study.manifest.settings["shape"]["image_size"] if own else None)
-    shape = nago.describe_dataset(image_size=size, **source).shape
-    options: dict[str, Any] = {
-        "seed": seed,
-        "trial": trial_id(choice.get("trial")),
-        "max_params": choice.get("max_params"),
-    }
-    drawn = study.sample(values.integer("n", choice.get("n", 1)), **options | shape)
-    return {f"sample-{seed + index}": arch for index, arch in enumerate(drawn)}
-
-
-def _load(paths: list[Path]) -> dict[str, "Architecture"]:
+def _load(paths: list[Path], output: Path) -> dict[str, "Architecture"]:
     """The networks, each under a name for its run."""
-    from nago.train.run import ARCHITECTURE
+    from nago.train.run import ARCHITECTURE, Run
 
     found: list[Path] = []
     for path in paths:
         inside = sorted(path.glob(ARCHITECTURE)) or sorted(path.glob("[!.]*.json"))
         if path.is_dir() and not inside:
             raise ConfigError(f"{path} is neither a study nor a folder of .json architectures. Run nago sample first.")
+        if Run(path).exists and path != output:
+            log.warning("Only the architecture of %s is taken. Training starts afresh, without its weights.", path)
         found += inside or [path]
     names = Counter(path.stem for path in found)
+    are_distinct = max(names.values()) == 1 and files.JOBS not in names
     return {
-        path.stem
-        if max(names.values()) == 1 and files.JOBS not in names
-        else f"{index}-{path.stem}": nago.Architecture.load(path)
+        path.stem if are_distinct else f"{index}-{path.stem}": nago.Architecture.load(path)
         for index, path in enumerate(found)
     }
 
@@ -144,8 +134,25 @@ def _score(metrics: dict[str, Any]) -> str:
 
 def evaluate(run: Annotated[str, typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
     """Score a trained run on a test split."""
+    plugins = load_plugins(settings)
     metrics = nago.evaluate(run, **settings)
-    return Report(metrics, [_score(metrics)], console.call("info", run, "--latency"))
+    return Report(metrics, [_score(metrics)], console.call("info", run, "--latency", plugin=plugins))
+
+
+@dataclass(frozen=True)
+class BenchSettings(Group):
+    title = "Benchmark"
+
+    generator: Any = setting(unchecked, "NAME", "paper, median or large. Default: all three.", repeats=True)
+    path: Any = setting(
+        unchecked, "NAME", "plain, uncompiled, tuned, low_memory or convolutions. Default: all.", repeats=True
+    )
+    batch_size: int | None = setting(unchecked, "N", "Default: 32 on a CPU, 96 on a GPU.")
+    steps: int | None = setting(unchecked, "N", "The steps to time. Default: 3 on a CPU, 20 on a GPU.")
+    max_params: float | None = setting(unchecked, "N", "Default: 4M.")
+
+
+BENCH = [*BenchSettings.settings(), *Execution.settings("device", "precision")]
 
 
 def bench(**settings: Any) -> Report:

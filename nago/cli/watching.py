@@ -11,10 +11,11 @@ import nago
 from nago import files, values
 from nago.cli import console
 from nago.cli.command import Report
+from nago.objectives import MAXIMIZE
 from nago.trial import State, Trial, samples_of
 
 if TYPE_CHECKING:
-    from nago.study import Study
+    from nago.searching.study import Study
 
 _BEST_SHOWN, _FAILED_SHOWN = 10, 5
 _WATCH_SECONDS = 2
@@ -72,10 +73,15 @@ def report(study: "Study", every: bool) -> Report:
     summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
     counts = ", ".join(f"{summary[state]} {state}" for state in ("done", "failed", "running"))
     shown: list[RenderableType] = [
-        f"{study.folder}: {summary['method']} with budgets {values.text(study.budgets)}. Trials: {counts}.",
+        f"{study.path}: {summary['method']} with budgets {values.text(study.budgets)}. Trials: {counts}.",
         f"{study.epochs:,} epochs took {console.duration(study.elapsed)}; "
         f"time left {console.duration(summary['seconds_left'])}.",
     ]
+    if MAXIMIZE in study.directions:
+        goals = zip(study.directions, study.objectives, strict=True)
+        shown.append(f"Objectives: {', '.join(f'{direction} {name}' for direction, name in goals)}.")
+    if limit := summary["ended_by"]:
+        shown.append(f"It ended at its limit {limit}={values.text(summary['stop'][limit])}. Raise that to go on.")
     if study.rejections:
         shown.append(f"{len(study.rejections)} proposals were turned away before training.")
     running = [
@@ -87,7 +93,7 @@ def report(study: "Study", every: bool) -> Report:
     if every:
         shown += _table(study, "All trials:", study.trials)
     elif not several:
-        title = "The best:" if study.manifest.refines else "The best, allowing for noise:"
+        title = "The best, allowing for noise:" if study.space.has_settings else "The best:"
         shown += _table(study, title, ranking[:_BEST_SHOWN])
     if several:
         shown += _table(study, "The Pareto front; nago sample --trial takes any of these:", study.pareto_front())
@@ -97,10 +103,12 @@ def report(study: "Study", every: bool) -> Report:
         shown.append(f"Best: trial {ranking[0].id}, {result_of(study, ranking[0])}.")
     if "architecture" in summary:
         shown.append(f"Its network is in {summary['architecture']}.")
-    if not (study.manifest.blueprint or study.manifest.refines):
-        return Report(summary, shown, console.call("status", study.folder, "--all"))
-    if not ranking:
-        return Report(summary, shown, console.call("search", study.folder))
-    if study.manifest.refines:
-        return Report(summary, shown, console.call("train", study.folder, output=f"{study.folder.resolve()}-final"))
-    return Report(summary, shown, console.call("sample", study.folder, output=study.folder / "samples"))
+    following = {
+        "status": console.call("status", study.path, "--all"),
+        "sample": console.call("sample", study.path, output=study.path / "samples"),
+        "train": console.call("train", study.path, output=f"{study.folder.resolve()}-final"),
+    }
+    can_resume = not ranking and study.manifest.trains
+    return Report(
+        summary, shown, console.call("search", study.path) if can_resume else following[study.space.next_command]
+    )

@@ -224,7 +224,7 @@ class Dataset:
         lines = [f"{self.name}: {len(self.class_names):,} classes ({listed(self.class_names)}), {self.image_size} px."]
         for title, part in (
             ("Training", self.train),
-            ("Validation (for a search)", self.validation),
+            ("Validation", self.validation),
             ("Validation" if self.split == "validation" else "Test", self.test),
         ):
             if part:
@@ -238,6 +238,11 @@ class Dataset:
         val_images = len(self.validation) if self.validation and self.version > 1 else 0
         classes = len(self.class_names)
         return DataInfo(self.image_size, self.train.channels, classes, len(self.train), self.augment, val_images)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The channels, height and width of one image as the network sees it."""
+        return self.train.channels, self.image_size, self.image_size
 
     @property
     def centre_crop(self) -> float:

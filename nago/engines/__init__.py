@@ -2,6 +2,6 @@
 
 from nago.engines.base import Engine, Job, Outcome
 from nago.engines.dispatch import Dispatcher, cancel
-from nago.engines.settings import ENGINE_KEYS, ENGINES, EngineSettings
+from nago.engines.setup import EngineSetup
 
-__all__ = ["ENGINES", "ENGINE_KEYS", "Dispatcher", "Engine", "EngineSettings", "Job", "Outcome", "cancel"]
+__all__ = ["Dispatcher", "Engine", "EngineSetup", "Job", "Outcome", "cancel"]

@@ -11,7 +11,7 @@ import filelock
 
 from nago import files, values
 from nago.engines.base import Engine, Job, Outcome
-from nago.engines.settings import EngineSettings
+from nago.engines.setup import EngineSetup
 from nago.engines.slurm import cancel_jobs
 from nago.engines.tickets import Ticket
 from nago.errors import ConfigError, SearchError
@@ -42,7 +42,7 @@ class Dispatcher:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, folder: Path, settings: EngineSettings, clock: float = 0) -> Iterator["Dispatcher"]:
+    def open(cls, folder: Path, settings: EngineSetup, clock: float = 0) -> Iterator["Dispatcher"]:
         """For the study or runs in `folder`. A simulated engine starts at `clock`."""
         jobs = folder.resolve() / files.JOBS
         with files.writing_to(jobs), contextlib.closing(settings.start(jobs, clock)) as engine:

@@ -11,8 +11,8 @@ from nago import values
 from nago.architecture import Architecture
 from nago.models import create_model
 from nago.models.copies import input_shape, working_copy
+from nago.settings import Execution
 from nago.train.device import pick_device
-from nago.train.settings import Execution
 
 _WARM_UP = 2
 

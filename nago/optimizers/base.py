@@ -9,13 +9,14 @@ import numpy as np
 from nago.trial import Proposal, State, Trial
 
 if TYPE_CHECKING:
-    from nago.search_spaces.space import SearchSpace
+    from nago.search_spaces.domain import SearchSpace
 
 
 class Optimizer:
-    """`ask` only reads, and `tell` alone changes state, so a study resumes by telling its stored trials again.
+    """A search method. Subclass it, and pass the class as `method` or name it by `register_method`.
 
-    Subclass it, and pass the class as `method`.
+    `ask` only reads, and `tell` alone changes state, so a study resumes by telling its stored trials again. It always
+    minimises: `objectives` names a maximised `accuracy` as `-accuracy`, which each trial's metrics hold too.
     """
 
     keeps_limits = False

@@ -8,7 +8,7 @@ import numpy as np
 from nago.trial import Config, State, Trial, config_key
 
 if TYPE_CHECKING:
-    from nago.search_spaces.space import SearchSpace
+    from nago.search_spaces.domain import SearchSpace
 
 _FEWEST, _LATEST = 5, 1_000
 _RIDGE = 0.05

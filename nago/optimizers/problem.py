@@ -12,7 +12,7 @@ from nago.optimizers.rankings import best_first
 from nago.trial import Config, State, Trial
 
 if TYPE_CHECKING:
-    from nago.search_spaces.space import SearchSpace
+    from nago.search_spaces.domain import SearchSpace
 
 ENCODER, PROXIES = "encoder.safetensors", "proxies.json"
 """What a refinement prepares once, and keeps in the study's folder."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from nago.errors import ConfigError
 from nago.optimizers.problem import Problem
+from nago.settings.search import MAX_RUNGS
 from nago.trial import State, Trial
 
-MAX_RUNGS = 32
 HANDFUL = 5
 """The results that a Gaussian process starts from."""
 _MOST_SHORT_TRIALS = 24

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import ConfigSpace as CS
 import numpy as np
 
-from nago.search_spaces.space import SearchSpace
+from nago.search_spaces.domain import SearchSpace
 from nago.trial import Config
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class NetworkSpace(SearchSpace, ABC):
     """
 
     fields: Mapping[str, tuple[str, ...]]
+    structure = "single networks"
+    default_method = "delta-nas"
 
     def __init__(self, configuration_space: CS.ConfigurationSpace, size: int) -> None:
         super().__init__(configuration_space)

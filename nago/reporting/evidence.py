@@ -88,7 +88,7 @@ def settings(subjects: Sequence[Subject]) -> Section:
     section = Section("settings", "Which settings matter", about)
     for subject in subjects:
         budget, scores = max(subject.scores.items(), key=lambda entry: len(entry[1]), default=(0, []))
-        if subject.study.manifest.refines:
+        if not subject.study.space.has_settings:
             section.notes.append(f"{subject.name} searched single networks, which have no settings.")
             continue
         if len(scores) < FEWEST_CONFIGS:

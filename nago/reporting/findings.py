@@ -1,5 +1,6 @@
 """The sections on what a search found, and on how it ran."""
 
+import contextlib
 import datetime
 import itertools
 import re
@@ -10,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from nago import files, values
+from nago.errors import ConfigError
 from nago.optimizers.rankings import non_dominated
 from nago.reporting.parts import Drawing, Plot, Section, Series
 from nago.reporting.subjects import Subject, by_objective
-from nago.train.run import ARCHITECTURE, MANIFEST, Run
+from nago.train.run import MANIFEST, Run
 from nago.trial import State, Trial
 
 _CLASSES_SHOWN, _CURVES, _IDS_SHOWN = 12, 6, 10
@@ -65,9 +67,7 @@ def winner(subjects: Sequence[Subject]) -> Section:
             continue
         best, study = subject.ranking[0], subject.study
         section.rows.append(subject.row(best, study.objectives))
-        # Drawing a sample again would run the study's plug-ins.
-        can_sample = (study.manifest.blueprint and not study.manifest.plugins) or study.manifest.refines
-        if can_sample or (study.trial_folder(best.id) / ARCHITECTURE).exists():
+        with contextlib.suppress(ConfigError):  # The space has no networks, or this one needs a plug-in.
             caption = f"{subject.name}: the network of trial {best.id}"
             section.drawings.append(Drawing(study.architecture(best.id), caption))
     return section
@@ -106,8 +106,8 @@ def front(subjects: Sequence[Subject]) -> Section:
     section = Section("front", "Pareto front", about)
     series: dict[tuple[str, str, bool, bool], list[Series]] = defaultdict(list)
     for subject in subjects:
-        names, manifest = subject.study.objectives, subject.study.manifest
-        names += ["memory"] if names != ["memory"] and len(names) == 1 and "configspace" not in manifest.space else []
+        names = subject.study.objectives
+        names += ["memory"] if names != ["memory"] and len(names) == 1 and "memory" in subject.study.space.costs else []
         if len(names) == 1 or not subject.scores:
             section.notes.append(f"{subject.name} has {'one objective' if subject.scores else 'no result yet'}.")
             continue

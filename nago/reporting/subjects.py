@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -66,22 +66,11 @@ class Subject:
         row = {"study": self.name, "trial": score.id, "budget": score.budget, "samples": len(found)}
         row |= {name: score.metrics[name] for name in metrics}
         row["sd of the samples"] = deviation([found]) if len(found) > 1 else None
-        manifest, folder = self.study.manifest, self.study.folder
-        row["generator" if manifest.blueprint else "config"] = self._described(score.config)
-        if manifest.blueprint or manifest.refines:
-            place = f"./{folder}" if str(folder).startswith("-") else str(folder)
+        row |= self.study.space.describe(score.config)
+        if self.study.space.costs:
+            place = f"./{self.study.path}" if str(self.study.path).startswith("-") else str(self.study.path)
             row["command"] = shlex.join(["nago", "sample", place, "--trial", str(score.id)])
         return row
-
-    def _described(self, config: Mapping[str, Any]) -> str:
-        """Graphs as the flags of `nago sample` spell them, and then the other keys. This builds no plug-in's model."""
-        words, rest = [], dict(config)
-        for slot, options in (self.study.manifest.blueprint.slots if self.study.manifest.blueprint else {}).items():
-            name = rest.pop(f"{slot}_model", next(iter(options)))
-            fields = ",".join(f"{field}={values.text(config[key])}" for field, key in options[name].items())
-            rest = {key: value for key, value in rest.items() if key not in options[name].values()}
-            words.append(f"{slot} {name}:{fields}")
-        return "\n".join([*words, values.text({key: label(value) for key, value in rest.items()})]).strip()
 
 
 def subjects_of(studies: Sequence[Results]) -> list[Subject]:

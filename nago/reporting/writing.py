@@ -12,9 +12,9 @@ from nago.architecture.drawing import render
 from nago.errors import ConfigError, printable
 from nago.reporting import evidence, findings
 from nago.reporting.figures import figure
+from nago.reporting.hpbandster_logs import export_hpbandster
 from nago.reporting.page import page
 from nago.reporting.subjects import subjects_of
-from nago.study.hpbandster_logs import export_hpbandster
 from nago.study.results import Results
 
 FORMATS = ("html", "pdf", "png", "csv", "hpbandster")
@@ -68,9 +68,9 @@ def report(
     if not 1 <= len(given) <= MAX_STUDIES:
         raise ConfigError(f"A report takes 1 to {MAX_STUDIES} studies, but got {len(given):,}.")
     wanted = [values.choice("format", name, FORMATS) for entry in values.items(formats) for name in values.items(entry)]
-    loaded = (Results(study.folder if isinstance(study, Results) else study) for study in given)
+    loaded = (Results(study.path if isinstance(study, Results) else study) for study in given)
     subjects = subjects_of(list({study.folder.resolve(): study for study in loaded}.values()))
-    home = subjects[0].study.folder if len(subjects) == 1 else Path()
+    home = subjects[0].study.folder if len(subjects) == 1 else Path.cwd()
     path = home / "report.html" if output is None else values.path("output", output)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ConfigError(f"The output {path} must be a file that ends in .html. For figures, add --format pdf.")

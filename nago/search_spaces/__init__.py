@@ -1,6 +1,7 @@
-"""What a search may choose. Only `space` needs ConfigSpace, so reading a study does not load it."""
+"""What a search may choose. Only `domain` needs ConfigSpace, so reading a study does not load it."""
 
-from nago.search_spaces.blueprint import Blueprint
-from nago.search_spaces.named import SPACE_KEYS, SPACES, make_blueprint
+from nago.search_spaces.base import Candidate, OwnSpace, Space
+from nago.search_spaces.generators import GeneratorSpace
+from nago.search_spaces.named import SPACES
 
-__all__ = ["SPACES", "SPACE_KEYS", "Blueprint", "make_blueprint"]
+__all__ = ["SPACES", "Candidate", "GeneratorSpace", "OwnSpace", "Space"]

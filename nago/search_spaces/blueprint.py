@@ -4,19 +4,24 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from nago.generators import Generator
+from nago.generators import Generator, PluggedGenerator
 from nago.generators.generator import LEVELS
 from nago.generators.registry import Range
+from nago.settings import SEARCHABLE
 from nago.trial import Config
+
+AnyGenerator = Generator | PluggedGenerator
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`ranges` has every key of a config; a pinned one has a single choice.
+    """The keys of a named space, and how they make a generator.
+
+    `ranges` has every key of a config; a pinned one has a single choice.
 
     `slots` says, for each place that takes a graph model, which models may stand there and which config key fills
     which of their fields. Where there are several, the key `<slot>_model` chooses. `fixed` holds the other
-    arguments of the Generator.
+    arguments of the generator. A plugged-in one has no slots, and its keys are its fields.
     """
 
     name: str
@@ -24,7 +29,11 @@ class Blueprint:
     slots: Mapping[str, Mapping[str, Mapping[str, str]]]
     fixed: Mapping[str, Any]
 
-    def generator(self, config: Config) -> Generator:
+    def generator(self, config: Config) -> AnyGenerator:
+        if not self.slots:
+            fields = {key: config[key] for key in self.ranges if key not in SEARCHABLE}
+            return PluggedGenerator(self.name, fields, **self.fixed)
+
         def group(prefix: str) -> dict[str, Any]:
             return {key.removeprefix(prefix): config[key] for key in self.ranges if key.startswith(prefix)}
 
@@ -44,6 +53,12 @@ class Blueprint:
         if stages := [model for slot, model in models.items() if slot not in LEVELS]:
             searched |= {"top": f"chain:n={len(stages)}", "bottom": stages}
         return Generator(**dict(self.fixed) | {key: value for key, value in searched.items() if value})
+
+    def end_configs(self) -> list[Config]:
+        """The configs with every key at the low end of its range, and at the high end."""
+        return [
+            {key: (span.choices or (span.low, span.high))[end] for key, span in self.ranges.items()} for end in (0, -1)
+        ]
 
     def conditions(self) -> dict[str, tuple[str, str]]:
         """For each key that counts only under one graph model: the key that chooses, and that model."""

@@ -6,7 +6,7 @@ import ConfigSpace as CS
 import numpy as np
 from scipy.spatial import KDTree
 
-from nago.search_spaces.space import SearchSpace
+from nago.search_spaces.domain import SearchSpace
 from nago.trial import Config
 
 

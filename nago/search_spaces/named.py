@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from nago import values
 from nago.architecture.nodes import DOWNSAMPLES, MAX_STAGES, MERGES
-from nago.errors import ConfigError, show
-from nago.generators import Chain, Generator
+from nago.errors import ConfigError, PluginError, show
+from nago.generators import Chain, Generator, check_generator, generator_names, generator_ranges
 from nago.generators import registry as models
 from nago.generators.generator import LEVELS, default_max_params, is_left_out
 from nago.generators.plugins import check_ranges
 from nago.generators.registry import Range
 from nago.operations import PAPER_OPERATIONS
 from nago.search_spaces.blueprint import Blueprint
+from nago.settings import SEARCHABLE, GeneratorSettings
 
 _FAMILIES = {
     "hnag": "the three graphs' eight numbers",
@@ -23,8 +24,7 @@ _FAMILIES = {
     "rnag": "the flat baseline: one Watts-Strogatz graph a stage",
 }
 SPACES = _FAMILIES | {f"{name}-small": f"{name} with few nodes and 0.2 M parameters, for CPUs" for name in _FAMILIES}
-_SETTINGS = tuple(spec.name for spec in fields(Generator) if spec.name not in LEVELS)
-SPACE_KEYS = (*LEVELS, *_SETTINGS, "stages", "pins", "ranges")
+_PLUGGED_SETTINGS = ("max_params", "channel_ratios", "downsample")
 
 _DEFAULT_MODELS = {"top": "ws", "mid": "er", "bottom": "ws"}
 _SMALL_NODES = {"top": 5, "mid": 3, "bottom": 4}
@@ -102,6 +102,15 @@ def _changed(key: str, span: Range, value: object, is_pin: bool) -> Range:
     return _pin(read[0]) if read[0] == read[1] else replace(span, low=read[0], high=read[1])
 
 
+def _recipe_range(name: str, value: object, is_pin: bool) -> Range:
+    """A range of numbers that spans a factor of ten or more is searched on a logarithmic scale."""
+    setting = SEARCHABLE[name]
+    if is_pin or setting.type not in (int, float):
+        return Range(choices=tuple(dict.fromkeys(setting.check(name, entry) for entry in values.items(value))))
+    span = _changed(name, Range(0, 1, integer=setting.type is int), value, is_pin)
+    return replace(span, log=0 < 10 * span.low <= span.high)
+
+
 class _Changes:
     """A user's pins and ranges. Each must find a key to apply to."""
 
@@ -120,22 +129,62 @@ class _Changes:
         self._used.update(found)
         return _changed(names[0], span, *self._changes[found[0]]) if found else span
 
+    def recipe_ranges(self) -> dict[str, Range]:
+        """The settings of the recipe that the user has given a range or a pin."""
+        spans = {}
+        for key, (value, is_pin) in self._changes.items():
+            if name := values.find(key, SEARCHABLE):
+                self._used.add(key)
+                spans[name] = _recipe_range(name, value, is_pin)
+        self._keys += SEARCHABLE
+        return spans
+
     def check_all_used(self, space: str) -> None:
         for key in self._changes.keys() - self._used:
             values.choice(f"key of {space}", key, dict.fromkeys(self._keys), "--dry-run lists the keys of a space.")
 
 
 def make_blueprint(
-    space: object, image_size: int, given: Mapping[str, Any], earlier: Blueprint | None = None
+    space: object, image_size: int, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None
 ) -> Blueprint:
-    """The space of that name, changed by the SPACE_KEYS in `given`.
+    """The space of that name, changed by the settings in `given`.
 
-    `earlier` is that of a study which resumes. Plug-ins that were installed since it began do not join it.
+    `stored` is the blueprint of a study which resumes. Plug-ins that were installed since it began do not join it.
     """
-    name = values.choice("space", space, SPACES)
-    family, small, changes = name.removesuffix("-small"), name.endswith("-small"), _Changes(given)
-    settings = {key: given[key] for key in _SETTINGS if given.get(key) is not None}
-    settings.setdefault("max_params", _SMALL_PARAMS if small else default_max_params(image_size))
+    name = values.choice("space", space, [*SPACES, *generator_names()], "One of your own needs --plugin FILE.")
+    changes = _Changes(given)
+    settings = GeneratorSettings.checked(given)
+    settings.setdefault("max_params", _SMALL_PARAMS if name.endswith("-small") else default_max_params(image_size))
+    if name in SPACES:
+        blueprint = _hierarchical(name, given, settings, changes, Blueprint.from_dict(stored) if stored else None)
+    else:
+        blueprint = _plugged(name, settings | {key: given[key] for key in ["stages"] if key in given}, changes)
+    blueprint = replace(blueprint, ranges={**blueprint.ranges, **changes.recipe_ranges()})
+    changes.check_all_used(name)
+    for config in blueprint.end_configs():
+        blueprint.generator(config)
+    return blueprint
+
+
+def _plugged(name: str, settings: dict[str, Any], changes: _Changes) -> Blueprint:
+    if idle := [key for key in settings if key not in _PLUGGED_SETTINGS]:
+        raise ConfigError(f"{idle[0]} has no effect on {name}, which draws its own graph. Remove it.")
+    spans = {key: changes.apply(span, key) for key, span in generator_ranges(name).items()}
+    if taken := spans.keys() & SEARCHABLE.keys():
+        raise PluginError(f"Generator {name!r} has the field {min(taken)}, a name of the recipe's. Rename it.")
+    if not spans:
+        raise PluginError(f"Generator {name!r} has nothing to search. Declare a field with nago.tunable.")
+    check_generator(name, spans, points=10)
+    generator = Blueprint(name, spans, {}, settings).generator(Blueprint(name, spans, {}, {}).end_configs()[0])
+    return Blueprint(name, spans, {}, {key: generator.to_dict()[key] for key in _PLUGGED_SETTINGS})
+
+
+def _hierarchical(
+    name: str, given: Mapping[str, Any], settings: dict[str, Any], changes: _Changes, earlier: Blueprint | None
+) -> Blueprint:
+    family = name.removesuffix("-small")
+    small = name != family
+    settings = {key: value for key, value in settings.items() if key not in LEVELS}
     fixed = _fixed_settings(settings, given.get("stages"))
     stages = len(fixed["stage_ratios"])
 
@@ -171,10 +220,9 @@ def make_blueprint(
     for setting, group in _setting_ranges(family, list(places), stages).items():
         if setting not in settings:
             spans |= {key: changes.apply(span, key) for key, span in group.items()}
-    changes.check_all_used(name)
-
     blueprint = Blueprint(name, spans, slots, fixed)
-    _check_ends(blueprint)
+    for config in blueprint.end_configs():
+        values.positive("size, a share of max_params,", config.get("size", 1), 1)
     return blueprint
 
 
@@ -186,15 +234,3 @@ def _fixed_settings(settings: Mapping[str, Any], stages: object) -> dict[str, An
     if count not in (None, len(record["stage_ratios"])):
         raise ConfigError(f"stages is {count}, but stage_ratios has {len(record['stage_ratios'])} entries. Give one.")
     return {key: value for key, value in record.items() if key not in LEVELS}
-
-
-def end_config(blueprint: Blueprint, high: bool) -> dict[str, Any]:
-    """Every key at the low or at the high end of its range."""
-    return {key: (span.choices or (span.low, span.high))[-high] for key, span in blueprint.ranges.items()}
-
-
-def _check_ends(blueprint: Blueprint) -> None:
-    for high in False, True:
-        config = end_config(blueprint, high)
-        values.positive("size, a share of max_params,", config.get("size", 1), 1)
-        blueprint.generator(config)

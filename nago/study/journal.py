@@ -9,7 +9,7 @@ from nago import files
 from nago.errors import ConfigError
 from nago.trial import State, Trial, from_json, to_json
 
-VERSION = 1
+VERSION = 2
 JOURNAL = "trials.jsonl"
 
 
@@ -48,10 +48,6 @@ def _line(trial: Trial) -> bytes:
 def write(path: Path, events: Iterable[Trial]) -> None:
     """A whole journal at once."""
     files.write_bytes(path, b"".join(map(_line, events)))
-
-
-def has_trials(study: Path) -> bool:
-    return any(event.state is not State.REJECTED for event in read(study / JOURNAL))
 
 
 class Writer:

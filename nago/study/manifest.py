@@ -1,112 +1,140 @@
 """The settings of a study as they are stored."""
 
+import hashlib
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from nago import files
-from nago.architecture import Architecture
 from nago.errors import ConfigError
 from nago.generators.plugins import load_plugin, plugin_file
-from nago.search_spaces import Blueprint
-from nago.trial import Trial, from_json, to_json
+from nago.methods import REGISTRY, Method, find_method
+from nago.objectives import MINIMIZE, Objectives
+from nago.refinement.single import SingleNetworks
+from nago.search_spaces import GeneratorSpace, OwnSpace, Space
+from nago.settings import Recipe
+from nago.trial import Trial, config_key, from_json, to_json
 
-if TYPE_CHECKING:
-    from nago.refinement.own import OwnNetworks
-    from nago.search_spaces.space import SearchSpace
-
-VERSION = 1
+VERSION = 2
 MANIFEST = "study.json"
+TRAINING, OWN_TASK = "training", "your own"
+DEFAULT_STOP: dict[str, float] = {"trials": 100}
 _PLUGINS = "plugins"
+_SPACES: dict[str, type[Space]] = {"generators": GeneratorSpace, "networks": SingleNetworks, "configspace": OwnSpace}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Manifest:
-    """`settings` and `space` decide the results and never change. The others may, each time the study resumes.
+    """The content of study.json. `settings` and `space` decide the results; the rest may change on resuming.
 
-    `space` has the key "generators" for a Blueprint, "networks" for a refinement, or "configspace" for a user's own
-    space. `stop` holds the limits on the search's length, and `limits` those on a network's costs.
+    `stop` holds the limits on the search's length, and `limits` those on a network's costs. `chosen` has the settings
+    of the recipe that the user gave, and is None in a study that version 1 began.
     """
 
     settings: dict[str, Any]
     space: dict[str, Any]
     stop: dict[str, float]
     limits: dict[str, float]
-    plugins: list[str]
-    dataset: dict[str, str] | None
-    data_dir: dict[str, str] | None
+    plugins: list[str] = field(default_factory=list)
+    dataset: dict[str, str] | None = None
+    data_dir: dict[str, str] | None = None
     dataset_name: str | None = None
     engine: dict[str, Any] = field(default_factory=dict)
+    execution: dict[str, Any] = field(default_factory=dict)
+    chosen: dict[str, Any] | None = None
+    stop_is_default: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Settings that the study's release lacked get the values that it used."""
         path = folder / MANIFEST
         if not path.is_file():
             raise ConfigError(f"{folder} is not a study: it has no {MANIFEST}. Give the --output of nago search.")
         with files.intact(path):
-            manifest = cls(**files.unstamp(from_json(files.read_json(path)), "study", VERSION, path))
-            for key in "method", "objectives", "budgets", "seed", "shape", "task", "repeats", "start_from":
+            record = files.unstamp(from_json(files.read_json(path)), "study", VERSION, path)
+            manifest = cls(**{"stop_is_default": record["stop"] == DEFAULT_STOP} | record)
+            manifest.settings.setdefault("directions", [MINIMIZE] * len(manifest.settings["objectives"]))
+            if manifest.trains:
+                manifest.settings = {"data_version": 1} | Recipe.completed(manifest.settings)
+            for key in "method", "budgets", "repeats", "start_from":
                 manifest.frozen()[key]
         return manifest
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / MANIFEST, files.stamp("study", VERSION) | to_json(asdict(self)))
 
-    @cached_property
-    def blueprint(self) -> Blueprint | None:
-        return Blueprint.from_dict(self.space["generators"]) if "generators" in self.space else None
-
     @property
-    def refines(self) -> bool:
-        """Whether its configs are single networks of our own."""
-        return "networks" in self.space
+    def trains(self) -> bool:
+        """Whether its trials train networks, and do not call a function."""
+        return bool(self.settings["task"] == TRAINING)
 
     @cached_property
-    def networks(self) -> "OwnNetworks":
-        from nago.refinement.own import OwnNetworks
+    def goal(self) -> Objectives:
+        return Objectives(tuple(self.settings["objectives"]), tuple(self.settings["directions"]))
 
-        return OwnNetworks(self.space["networks"])
+    @cached_property
+    def search_space(self) -> Space:
+        kind = next(kind for key, kind in _SPACES.items() if key in self.space)
+        return kind(self.space, self.settings["shape"], self.settings["seed"])
 
-    def search_space(self) -> "SearchSpace":
-        from nago.search_spaces.space import SearchSpace
+    def method(self, folder: Path) -> Method:
+        """The stored method, once the study's plug-ins are loaded."""
+        name = self.settings["method"]
+        if name not in REGISTRY.names():
+            raise ConfigError(
+                f"{folder} was started from Python with the method {name}. To go on, pass that class as method to "
+                "nago.resume or nago.search. A class in a --plugin file with @nago.register_method needs neither."
+            )
+        return find_method(name)
 
-        if self.blueprint:
-            return SearchSpace.of_generators(self.blueprint)
-        return self.networks if self.refines else SearchSpace.from_dict(self.space["configspace"])
-
-    def architecture(self, trial: Trial) -> Architecture:
-        """The network that a trial trains."""
-        if self.blueprint:
-            return self.blueprint.generator(trial.config).sample(trial.seed, **self.settings["shape"])
-        return self.networks.architecture(trial.config)
+    def plugin_paths(self, folder: Path) -> list[str]:
+        return [str(folder / name) if name.endswith(".py") else name for name in self.plugins]
 
     def frozen(self) -> dict[str, Any]:
-        """All that may not change, flat and under the names that users know."""
-        if self.refines:
-            return self.settings | dict(self.space["networks"])
-        if not self.blueprint:
-            return self.settings | {"space": self.space["configspace"]}
-        fixed = {"space": self.blueprint.name} | dict(self.blueprint.fixed)
-        fixed |= {slot: ",".join(options) for slot, options in self.blueprint.slots.items()}
-        spans = {key: list(span.choices or (span.low, span.high)) for key, span in self.blueprint.ranges.items()}
-        return self.settings | fixed | spans
+        """All that may not change, under the names that users know."""
+        return self.settings | self.search_space.settings()
 
-    def load_plugins(self, folder: Path) -> None:
-        """Runs the code of the study's plug-ins. Only sampling and resuming call this."""
-        for plugin in self.plugins:
-            load_plugin(folder / plugin if plugin.endswith(".py") else plugin)
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(config_key(self.frozen()).encode()).hexdigest()
+
+    def key(self, trial: Trial) -> str:
+        """A hash of all that the result of `trial` depends on."""
+        return hashlib.sha256(
+            f"{self._digest} {config_key(trial.config)} {trial.budget} {trial.seed}".encode()
+        ).hexdigest()
 
 
-def keep_plugins(folder: Path, plugins: Sequence[str]) -> list[str]:
-    """Copy plug-in files into the study, so that it can be moved. Returns how the manifest names each plug-in."""
-    names = []
-    for number, plugin in enumerate(plugins):
+def _kept(plugins: Sequence[str], stored: Manifest | None) -> list[str]:
+    """The study's plug-ins, less those for which `plugins` has a file of the same name."""
+    given = {source.name if (source := plugin_file(plugin)) else str(plugin) for plugin in plugins}
+    return [name for name in (stored.plugins if stored else []) if _file_name(name) not in given]
+
+
+def _file_name(name: str) -> str:
+    return name.partition("_")[2] if name.endswith(".py") else name
+
+
+def load_plugins(plugins: Sequence[str], stored: Manifest | None, folder: Path | None) -> None:
+    """Run the code of the study's plug-ins, and of `plugins`. Only sampling and resuming call this."""
+    for name in _kept(plugins, stored):
+        load_plugin(folder / name if folder and name.endswith(".py") else name)
+    for plugin in plugins:
+        load_plugin(plugin)
+
+
+def keep_plugins(folder: Path, plugins: Sequence[str], stored: Manifest | None) -> list[str]:
+    """Copy plug-in files into the study, so that it can be moved. Returns how the manifest names all of them."""
+    names = _kept(plugins, stored)
+    for plugin in plugins:
+        name = os.fspath(plugin)
         if source := plugin_file(plugin):
-            plugin = f"{_PLUGINS}/{number}_{source.name}"
-            with files.replacing(folder / plugin) as partial:
+            name = f"{_PLUGINS}/{len(names)}_{source.name}"
+            with files.replacing(folder / name) as partial:
                 shutil.copyfile(source, partial)
-        names.append(plugin)
+        names.append(name)
     return names

@@ -4,35 +4,39 @@ import itertools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago import files, seeds, values
-from nago.architecture import COSTS, Architecture
+from nago import files, values
+from nago.architecture import Architecture
 from nago.data.sources import Place, Source, same_split
 from nago.errors import ConfigError, SearchError
-from nago.generators import Generator
+from nago.methods import METHODS
 from nago.objectives import Objectives
-from nago.optimizers import METHODS
 from nago.optimizers.rankings import non_dominated
 from nago.optimizers.schedules import Hyperband
+from nago.search_spaces import Space
+from nago.search_spaces.base import breach
+from nago.search_spaces.blueprint import AnyGenerator
+from nago.settings import Recipe
+from nago.settings.recipe import default_epochs
 from nago.study import journal
-from nago.study.candidates import breach, sample_within
 from nago.study.estimates import by_estimate
-from nago.study.manifest import Manifest
+from nago.study.manifest import Manifest, load_plugins
 from nago.study.repeats import merged
-from nago.train.run import ARCHITECTURE, Run, follow
+from nago.train.run import ARCHITECTURE, Run, follow, lasting
+from nago.train.spec import DataSpec
 from nago.trial import State, Trial, config_key
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MAX_SAMPLES = 100_000
+TRIALS = "trials"
 
 
 def planned(manifest: Manifest) -> list[int] | None:
@@ -42,7 +46,8 @@ def planned(manifest: Manifest) -> list[int] | None:
         return None
     schedule = (METHODS[settings["method"]].schedule if settings["method"] in METHODS else None) or Hyperband
     budgets = (budget for budget in schedule.planned(settings["budgets"]) for _ in range(settings["repeats"]))
-    plan, epochs = [], 0
+    plan = []
+    epochs = 0
     for budget in itertools.islice(budgets, int(stop["trials"]) if "trials" in stop else None):
         if (epochs := epochs + budget) > stop.get("total_epochs", math.inf):
             break
@@ -50,17 +55,23 @@ def planned(manifest: Manifest) -> list[int] | None:
     return plan
 
 
-def sample_seeds(seed: int, index: int) -> Iterator[int]:
-    """The seeds to try for one of several samples. The first makes it `generator.sample(seed + index)`."""
-    yield seed + index
-    yield from (seeds.derive(seed + index, "again", attempt) for attempt in itertools.count())
-
-
 class Results:
+    """A study's trials, and what follows from them. `folder` is absolute."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder: Path = values.path("study", folder)
         self.manifest = Manifest.read(self.folder)
+        self._typed = folder
         self._reset(journal.read(self.folder / journal.JOURNAL))
+
+    @property
+    def path(self) -> Path:
+        """The folder as the user would type it."""
+        return values.as_typed(self.folder, self._typed)
+
+    @property
+    def space(self) -> Space:
+        return self.manifest.search_space
 
     def _reset(self, events: Iterable[Trial]) -> None:
         self._trials: dict[int, Trial] = {}
@@ -104,11 +115,11 @@ class Results:
     @property
     def directions(self) -> list[str]:
         """For each objective, "minimize" or "maximize"."""
-        return list(self.manifest.settings.get("directions") or ["minimize"] * len(self.objectives))
+        return list(self.goal.directions)
 
     @property
     def goal(self) -> Objectives:
-        return Objectives(tuple(self.objectives), tuple(self.directions))
+        return self.manifest.goal
 
     @property
     def budgets(self) -> list[int]:
@@ -120,7 +131,7 @@ class Results:
         return self._trials[id]
 
     def trial_folder(self, id: int) -> Path:
-        return self.folder / "trials" / f"{id:04d}"
+        return self.folder / TRIALS / f"{id:04d}"
 
     def counts(self, trial: Trial) -> bool:
         """Whether it has a result, and keeps the limits as they now stand."""
@@ -139,18 +150,19 @@ class Results:
         Several samples of a config make one `Score`. The largest budget's order allows for noise, as in `best`.
         """
         longest, *shorter = self.scores().values() or [[]]
-        objective = self.objectives[0]
-        # The configs of a refinement do not show which networks are alike, so its neighbours get no say by default.
-        noisy = self.manifest.settings["task"] == "training" and not self.manifest.refines
-        return by_estimate(longest, objective, noisy and objective not in COSTS) + [
-            score for scores in shorter for score in sorted(scores, key=lambda t: (t.metrics[objective], t.id))
-        ]
+        is_noisy = self.manifest.trains and self.space.has_settings and self.objectives[0] not in self.space.costs
+        estimated = by_estimate(list(map(self.goal.minimizing, longest)), self.goal.loss_names[0], is_noisy)
+        by_id = {score.id: score for score in longest}
+        ranking = [by_id[score.id] for score in estimated]
+        for scores in shorter:
+            ranking += sorted(scores, key=lambda score: (self.goal.losses(score.metrics)[0], score.id))
+        return ranking
 
     def best(self) -> Trial:
         """The config that is expected to do best in the first objective, at the largest budget that has a result.
 
         Where results are noisy, a config's other samples and its neighbours have a say. So this need not be the
-        trial with the lowest figure.
+        trial with the best figure.
         """
         if not (ranking := self.ranking()):
             raise SearchError(f"{self.folder} has no finished trial within its limits yet. Let the search go on.")
@@ -159,31 +171,34 @@ class Results:
     def pareto_front(self) -> list[Trial]:
         """The configs that no other beats in all objectives, by their means at the largest budget with a result."""
         longest, *_ = self.scores().values() or [[]]
-        scores = sorted(longest, key=lambda t: ([t.metrics[name] for name in self.objectives], t.id))
-        losses = np.array([[score.metrics[name] for name in self.objectives] for score in scores], float)
+        scores = sorted(longest, key=lambda score: (self.goal.losses(score.metrics), score.id))
+        losses = np.array([self.goal.losses(score.metrics) for score in scores], float)
         return list(itertools.compress(scores, non_dominated(losses.reshape(-1, len(self.objectives)))))
 
+    def picked(self, trial: int | None) -> Trial:
+        """The trial of that id, or the best."""
+        return self.best() if trial is None else self.trial(trial)
+
     def architecture(self, trial: int | None = None) -> Architecture:
-        """The very network that `trial`, by default the best, has trained."""
-        found = self.best() if trial is None else self.trial(trial)
-        if (path := self.trial_folder(found.id) / ARCHITECTURE).exists():
+        """The very network that `trial`, by default the best, has trained. This runs no plug-in."""
+        found = self.picked(trial)
+        if found.state is not State.RUNNING and (path := self.trial_folder(found.id) / ARCHITECTURE).exists():
             return Architecture.load(path)
-        if not (self.manifest.blueprint or self.manifest.refines):
-            raise ConfigError(f"{self.folder} searched a space of your own, not networks. Use study.best().config.")
-        return self.manifest.architecture(found)
+        return self.space.candidate(found.config, found.seed).architecture
 
     def best_architecture(self) -> Architecture:
         return self.architecture()
 
-    def generator(self, trial: int) -> Generator:
-        if self.manifest.refines:
-            raise ConfigError(f"{self.folder} searched networks, not generators. Use study.best_architecture().")
-        if not (blueprint := self.manifest.blueprint):
-            raise ConfigError(f"{self.folder} searched a space of your own, not generators. Use study.best().config.")
-        self.manifest.load_plugins(self.folder)
-        return blueprint.generator(self.trial(trial).config)
+    def load_plugins(self) -> None:
+        """Run the study's copies of its plug-ins."""
+        load_plugins((), self.manifest, self.folder)
 
-    def best_generator(self) -> Generator:
+    def generator(self, trial: int) -> AnyGenerator:
+        self.load_plugins()
+        generator: AnyGenerator = self.space.generator(self.trial(trial).config)
+        return generator
+
+    def best_generator(self) -> AnyGenerator:
         return self.generator(self.best().id)
 
     def data_source(
@@ -203,6 +218,33 @@ class Results:
         """Whether what `data_source` gave is the data set that the study trained on."""
         return self.manifest.dataset_name == Place.of(source["dataset"], source["data_dir"]).name
 
+    def training_settings(self, trial: int | None = None, **given: Any) -> dict[str, Any]:
+        """The settings of `fit` for a sample of `trial`, by default the best, with those `given` on top.
+
+        The data are the study's. Of the recipe, what the user set or searched carries over. The warm-up scales with
+        the number of epochs, and the cutout with the images' size.
+        """
+        given = {key: value for key, value in given.items() if value is not None}
+        source = self.data_source(*map(given.get, ("dataset", "data_dir", "split")))
+        if source["dataset"] is None:
+            raise ConfigError(f"{self.folder} does not name a data set. Give --dataset.")
+        is_own = self.is_own_data(source)
+        if is_own or not self.space.has_settings:  # A single network has one size.
+            source["image_size"] = self.space.shape["image_size"]
+        settings = (lasting(self.manifest.settings) if is_own else {}) | given | source
+        settings["image_size"] = given.get("image_size", source.get("image_size"))
+        carried = dict(self.manifest.chosen or {})
+        if self.manifest.trains:
+            carried |= self.space.recipe_changes(self.picked(trial).config)
+        if carried.keys() & {"warmup_epochs", "cutout"}:
+            info = DataSpec.of(settings, seed=0).describe()
+            epochs = Recipe.checked(given).get("epochs", default_epochs(info.augment))
+            if "warmup_epochs" in carried:
+                carried["warmup_epochs"] *= epochs / self.budgets[-1]
+            if "cutout" in carried:
+                carried["cutout"] = round(carried["cutout"] * info.image_size / self.space.shape["image_size"])
+        return {key: value for key, value in (carried | settings).items() if value is not None}
+
     def sample(
         self, n: int = 1, *, seed: int = 0, trial: int | None = None, max_params: float | None = None, **shape: int
     ) -> list[Architecture]:
@@ -211,18 +253,11 @@ class Results:
         They have the study's size, image size, channels and classes, unless `max_params` or `shape` gives others.
         Only with the study's own do they keep its limits. A refinement gives its one network `n` times.
         """
-        own, indices = self.manifest.settings["shape"], range(values.integer("n", n, 1, MAX_SAMPLES))
-        if self.manifest.refines:
-            if own | shape != own or max_params is not None:
-                raise ConfigError(
-                    f"{self.folder} refined one network, for {own}. It cannot take another shape or size."
-                )
-            return [self.architecture(trial)] * len(indices)
-        generator = self.best_generator() if trial is None else self.generator(trial)
-        limits = self.manifest.limits if own | shape == own and max_params is None else {}
-        generator = generator if max_params is None else replace(generator, max_params=max_params)
         seed = values.seed(seed)
-        return [sample_within(generator, own | shape, limits, sample_seeds(seed, index)) for index in indices]
+        seeds = range(seed, seed + values.integer("n", n, 1, MAX_SAMPLES))
+        self.load_plugins()
+        config = self.picked(trial).config
+        return self.space.sample(config, seeds, self.space.shape | shape, self.manifest.limits, max_params)
 
     def epochs_done(self, trial: Trial) -> int | None:
         """For a running trial, those that are checkpointed; None for one that failed."""
@@ -231,18 +266,21 @@ class Results:
         return trial.budget if trial.state is State.DONE else None
 
     @property
+    def ended_by(self) -> str | None:
+        """The limit that allows no more trials: "trials", "max_hours" or "total_epochs". None while there is none."""
+        stop = self.manifest.stop
+        if len(self._trials) >= stop.get("trials", math.inf):
+            return "trials"
+        if self.elapsed >= stop.get("max_hours", math.inf) * 3600:
+            return "max_hours"
+        # With several workers, the next budget depends on the order in which trials ended.
+        needed = self.budgets[0 if files.is_held(self.folder) else -1]
+        return "total_epochs" if self.epochs + needed > stop.get("total_epochs", math.inf) else None
+
+    @property
     def is_finished(self) -> bool:
         """Whether nothing runs and the limits allow no more."""
-        if any(trial.state is State.RUNNING for trial in self.trials):
-            return False
-        stop, left = self.manifest.stop, self.manifest.stop.get("total_epochs", math.inf) - self.epochs
-        # With several workers, the next budget depends on the order in which trials ended.
-        spent = left < self.budgets[0] or (left < self.budgets[-1] and not files.is_held(self.folder))
-        return (
-            spent
-            or len(self._trials) >= stop.get("trials", math.inf)
-            or self.elapsed >= stop.get("max_hours", math.inf) * 3600
-        )
+        return self.ended_by is not None and not any(trial.state is State.RUNNING for trial in self.trials)
 
     @cached_property
     def _planned_epochs(self) -> int | None:
@@ -277,9 +315,10 @@ class Results:
         """What `nago status --json` prints."""
         ranking, states = self.ranking(), Counter(trial.state for trial in self.trials)
         return {
-            "output": str(self.folder),
+            "output": str(self.path),
             "method": self.manifest.settings["method"],
             "objectives": self.objectives,
+            "directions": self.directions,
             "budgets": self.budgets,
             "dataset": self.manifest.dataset_name,
             "split": self.manifest.settings.get("split"),
@@ -291,8 +330,10 @@ class Results:
             "seconds": self.seconds,
             "elapsed": self.elapsed,
             "seconds_left": self.seconds_left(),
+            "stop": self.manifest.stop,
+            "ended_by": self.ended_by if self.is_finished else None,
             "best": dict(vars(ranking[0])) if ranking else None,
-            **({"architecture": str(self.folder / ARCHITECTURE)} if ranking and self.manifest.refines else {}),
+            **({"architecture": str(self.path / file)} if ranking and (file := self.space.winner_file) else {}),
             "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
             "trials": [vars(trial) | {"epochs_done": self.epochs_done(trial)} for trial in self.trials],
         }

@@ -11,8 +11,8 @@ import ConfigSpace as CS
 
 from nago import seeds, values
 from nago.errors import ConfigError, show
+from nago.search_spaces.domain import SearchSpace
 from nago.search_spaces.listed import ListedSpace
-from nago.search_spaces.space import SearchSpace
 from nago.tabular.csv_files import read_sheet
 from nago.tabular.number_formats import with_plain_numbers
 from nago.tabular.rows import Row, holds_codes, naming_columns

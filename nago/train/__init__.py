@@ -1,1 +1,1 @@
-"""The recipe, the training loop, stored runs and evaluation. Only `settings` and `run` load without torch."""
+"""The training loop, stored runs and evaluation. Only `spec` and `run` load without PyTorch."""

@@ -11,7 +11,7 @@ import torch
 
 from nago import ranks
 from nago.errors import ConfigError
-from nago.train.settings import Execution
+from nago.settings import Execution
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 
@@ -44,6 +44,11 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+
+def describe(execution: Execution) -> str:
+    device = pick_device(execution.device)
+    return f"{device}, {device_name(device)}, in {str(pick_dtype(execution, device)).removeprefix('torch.')}"
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:

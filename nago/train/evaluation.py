@@ -1,35 +1,31 @@
 """Score a trained network."""
 
+import copy
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from nago import files
-from nago.architecture import Architecture, count_costs
-from nago.data import DataInfo, Dataset, Split, load_dataset
+from nago.data import Dataset, Split, load_dataset, match_classes
 from nago.data.batches import Batches
 from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.data.sources import Source, same_split
-from nago.errors import ConfigError, TrainingError, show
+from nago.errors import ConfigError, TrainingError, message_of, show
 from nago.models import Network
+from nago.settings import Execution
 from nago.train import device as devices
+from nago.train.modules import Shape, costs_of, noted, outputs_of
+from nago.train.process_group import ProcessGroup
 from nago.train.run import MANIFEST, Run, follow
-from nago.train.settings import Execution
-from nago.train.team import Team
 from nago.train.weights import load_model
 
-
-def check_fits(arch: Architecture, info: DataInfo, name: object) -> None:
-    if (arch.channels, arch.classes) != (info.channels, info.classes):
-        raise ConfigError(
-            f"The network takes {arch.channels} channels and gives {arch.classes} classes, but {name} has "
-            f"{info.channels} and {info.classes}. Choose another --dataset, or sample for this one with "
-            "nago sample --dataset."
-        )
+Normalisation = tuple[Sequence[float], Sequence[float]]
 
 
 def held_out(data: Dataset) -> Split:
@@ -38,35 +34,70 @@ def held_out(data: Dataset) -> Split:
     return data.test
 
 
-def inference_batch(arch: Architecture) -> int:
+def inference_batch(model: nn.Module, shape: Shape) -> int:
     """As many images as take about 256 MiB."""
-    return max(1, min(128, int(256 / count_costs(arch).peak_memory)))
+    return max(1, min(128, int(256 / costs_of(model, shape).peak_memory)))
 
 
-def score(model: Network, split: Split, device: torch.device, execution: Execution) -> dict[str, Any]:
+def score(
+    model: nn.Module, split: Split, image_size: int, normalisation: Normalisation, execution: Execution
+) -> dict[str, Any]:
     """Top-1 and top-5 accuracy (0..1) and the mean loss. Under torchrun, each image is scored by one rank."""
-    team, arch = Team.join(device), model.arch
-    batches = Batches(split, arch.image_size, model.mean, model.std, device, execution.workers, (team.rank, team.size))
+    device = devices.pick_device(execution.device)
+    group = ProcessGroup.join(device)
+    batches = Batches(split, image_size, *normalisation, device, execution.workers, group.share)
+    batch_size = inference_batch(model, (split.channels, image_size, image_size))
     totals = torch.zeros(4, dtype=torch.float64, device=device)
     model.to(device).eval()
     with torch.no_grad(), devices.autocast(device, devices.pick_dtype(execution, device)):
-        for images, labels in batches.in_order(inference_batch(arch)):
-            logits = model(images if model.tuned else images.contiguous())
-            right, near = logits.argmax(1) == labels, logits.topk(min(5, arch.classes)).indices == labels[:, None]
-            loss = F.cross_entropy(logits, labels, reduction="sum")
-            totals[:3] += torch.stack([right.sum(), (right | near.any(1)).sum(), loss])
+        for images, labels in batches.in_order(batch_size):
+            logits = outputs_of(model(images if isinstance(model, Network) and model.tuned else images.contiguous()))[0]
+            right = logits.argmax(1) == labels
+            near = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1)
+            loss = F.cross_entropy(logits.float(), labels, reduction="sum")
+            totals[:3] += torch.stack([right.sum(), (right | near).sum(), loss])
             totals[3] += len(labels)
-    if not team.total(totals).isfinite().all():
+    if not group.total(totals).isfinite().all():
         raise TrainingError("Training diverged: the network's outputs are not finite. Lower --learning-rate.")
     *sums, count = totals.tolist()
     if not count:
-        raise ConfigError("No test image can be read. Run nago data check.")
-    names = "test_accuracy", "test_top5_accuracy", "test_loss"
-    return {name: total / count for name, total in zip(names, sums, strict=True)} | {"test_images": int(count)}
+        raise ConfigError("No image to score on can be read. Run nago data check.")
+    names = "accuracy", "top5_accuracy", "loss"
+    return {name: total / count for name, total in zip(names, sums, strict=True)} | {"images": int(count)}
+
+
+def _data_for_run(run: Run, dataset: Any, data_dir: Source | None, split: str | None, **options: Any) -> Dataset:
+    """By default the data set that the run trained on, and split as it was."""
+    manifest = run.manifest()
+    with files.intact(run.folder / MANIFEST):
+        dataset = dataset or follow(manifest["dataset"], run.folder)
+        data_dir = data_dir or follow(manifest["data_dir"], run.folder)
+        name, used = manifest["dataset_name"], manifest["settings"]["split"]
+    if dataset is None:
+        raise ConfigError(f"{run.folder} was trained on arrays. Give the dataset to score it on.")
+    split = split or same_split(dataset, data_dir, name, used)
+    version = manifest["settings"]["data_version"]
+    data = load_dataset(dataset, data_dir=data_dir, split=split, data_version=version, **options)
+    if data.name == name and {data.split, used} == {OFFICIAL, HELD_OUT}:
+        raise ConfigError(f"The run trained on the {used} split, which holds test images of the {data.split} one.")
+    return data
+
+
+def _labelled_as(data: Dataset, known: Sequence[str]) -> Split:
+    """The test split, with the labels that a model gives to the same class names."""
+    matches = match_classes(data.class_names, known)
+    if strange := [name for name in data.class_names if name not in matches]:
+        raise ConfigError(
+            f"{data.name} has the classes {show(strange)}, which the network does not know; it has "
+            f"{show(list(known))}. Choose another --dataset."
+        )
+    places = {name: label for label, name in enumerate(known)}
+    labels = np.array([places[matches[name]] for name in data.class_names])
+    return replace(held_out(data), labels=labels[held_out(data).labels])
 
 
 def evaluate(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | nn.Module,
     dataset: Source | Dataset | None = None,
     *,
     data_dir: Source | None = None,
@@ -74,29 +105,39 @@ def evaluate(
     device: str = "auto",
     precision: str = "auto",
 ) -> dict[str, Any]:
-    """Score a run on the test split of `dataset`, by default the one it was trained on. Classes match by name."""
-    execution, stored = Execution(device, precision), Run.existing(run)
-    where, model, manifest = devices.pick_device(execution.device), load_model(run), stored.manifest()
-    with files.intact(stored.folder / MANIFEST):
-        dataset = dataset or follow(manifest["dataset"], stored.folder)
-        data_dir = data_dir or follow(manifest["data_dir"], stored.folder)
-        trained_on = manifest["dataset_name"], manifest["settings"]["split"]
-    if dataset is None:
-        raise ConfigError(f"{stored.folder} was trained on arrays. Give the dataset to score it on.")
-    split = split or same_split(dataset, data_dir, *trained_on)
-    data = load_dataset(dataset, data_dir=data_dir, image_size=model.arch.image_size, split=split)
-    if data.name == trained_on[0] and {data.split, trained_on[1]} == {OFFICIAL, HELD_OUT}:
-        raise ConfigError(
-            f"The run trained on the {trained_on[1]} split, which holds test images of the {data.split} one."
-        )
-    labels = {name: label for label, name in enumerate(model.class_names)}
-    if strange := [name for name in data.class_names if name not in labels]:
-        raise ConfigError(
-            f"{data.name} has the classes {show(strange)}, which the run does not know; it has "
-            f"{show(list(labels))}. Choose another --dataset."
-        )
-    check_fits(model.arch, replace(data.info, classes=model.arch.classes), data.name)
-    test = held_out(data)
-    test = replace(test, labels=np.array([labels[name] for name in data.class_names])[test.labels])
+    """Score a run, or any nn.Module, on the test split of `dataset`. A run's default is the one it was trained on.
+
+    Classes match by name. A module without the `class_names`, `mean`, `std` and `input_shape` that `fit` notes on it
+    gets those of the data set. It is left as it was.
+    """
+    execution = Execution(device, precision)
+    where = devices.pick_device(execution.device)
+    model = copy.deepcopy(run) if isinstance(run, nn.Module) else load_model(run)
+    size = (noted(model, "input_shape") or [None])[-1]
+    if not isinstance(run, nn.Module):
+        data = _data_for_run(Run.existing(run), dataset, data_dir, split, image_size=size)
+    elif dataset is None:
+        raise ConfigError("A module does not know its data. Give the dataset to score it on.")
+    else:
+        data = load_dataset(dataset, data_dir=data_dir, split=split, image_size=size)
+    known = noted(model, "class_names") or data.class_names
+    test = _labelled_as(data, known)
+    _check_outputs(model, data, len(known))
+    mean, std = noted(model, "mean"), noted(model, "std")
     with devices.prepared(where, tuned=True):
-        return score(model, test, where, execution) | {"dataset": data.name, "split": data.split}
+        found = score(model, test, data.image_size, (mean, std) if mean and std else data.normalisation, execution)
+    return {f"test_{name}": value for name, value in found.items()} | {"dataset": data.name, "split": data.split}
+
+
+def _check_outputs(model: nn.Module, data: Dataset, classes: int) -> None:
+    images = torch.zeros(2, *data.shape)
+    try:
+        with torch.no_grad():
+            shape = tuple(outputs_of(model.cpu().eval()(images))[0].shape)
+    except Exception as error:  # A user's module raises what it likes.
+        raise ConfigError(
+            f"The network cannot take the images of {data.name}, which have {data.train.channels} channels and "
+            f"{data.image_size} px: {message_of(error)}. Choose another --dataset."
+        ) from error
+    if len(shape) != 2 or shape[1] < classes:
+        raise ConfigError(f"The network gives {shape} for 2 images, but there are {classes} classes.")

@@ -9,8 +9,9 @@ from typing import Any
 from nago import files, values
 from nago.architecture import Architecture
 from nago.errors import ConfigError
+from nago.settings import Recipe
 
-VERSION = 1
+VERSION = 2
 MANIFEST, ARCHITECTURE, METRICS = "run.json", "architecture.json", "metrics.json"
 CHECKPOINT, WEIGHTS = "checkpoint.pt", "weights.safetensors"
 
@@ -29,8 +30,15 @@ def follow(reference: Mapping[str, str] | None, folder: Path) -> str | Path | No
     return reference.get("name") or Path(os.path.normpath(folder.resolve() / reference["folder"]))
 
 
+def lasting(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those stored settings of a run or a study that further work on it keeps, unless the user gives others."""
+    return {key: settings[key] for key in ("data_version",) if key in settings}
+
+
 @dataclass(frozen=True)
 class Run:
+    """The files of one training run."""
+
     folder: Path
 
     @classmethod
@@ -40,37 +48,67 @@ class Run:
             raise ConfigError(f"{folder} is not a run: it has no {MANIFEST}. Give the --output of nago train.")
         return cls(folder)
 
+    @property
+    def exists(self) -> bool:
+        return (self.folder / MANIFEST).is_file()
+
     def manifest(self) -> dict[str, Any]:
+        """What the run was started with. Settings that its release lacked have the values that it used."""
         path = self.folder / MANIFEST
-        return files.unstamp(files.read_json(path), "run", VERSION, path)
+        manifest = files.unstamp(files.read_json(path), "run", VERSION, path)
+        with files.intact(path):
+            return manifest | {"settings": {"data_version": 1} | Recipe.completed(manifest["settings"])}
+
+    def lasting_settings(self) -> dict[str, Any]:
+        """Those of its settings that stay the defaults in its folder, whatever later releases choose."""
+        return lasting(self.manifest()["settings"]) if self.exists else {}
 
     def architecture(self) -> Architecture:
         return Architecture.load(self.folder / ARCHITECTURE)
 
-    def begin(self, arch: Architecture, manifest: Mapping[str, Any]) -> None:
-        """Set a new run up, or check that the stored one has the same `manifest["settings"]` and network."""
-        if (self.folder / MANIFEST).exists():
-            with files.intact(self.folder / MANIFEST):
-                files.refuse_changes(self.folder, self.manifest()["settings"], manifest["settings"])
-        if not (self.folder / ARCHITECTURE).exists():
+    def holds_other(self, arch: Architecture, settings: Mapping[str, Any]) -> bool:
+        """Whether the folder has a run of another network, or with other values of these `settings`."""
+        if not self.exists:
+            return self.folder.exists() and any(self.folder.glob("[!.]*"))
+        stored = self.manifest()["settings"]
+        if files.changes({key: stored.get(key) for key in settings}, settings):
+            return True
+        return not (self.folder / ARCHITECTURE).exists() or self.architecture() != arch
+
+    def begin(self, arch: Architecture | None, manifest: Mapping[str, Any]) -> None:
+        """Set a new run up, or check that the stored one has the same settings, classes and network."""
+        if self.exists:
+            old, new = (
+                one["settings"] | {"class_names": one.get("class_names")} for one in (self.manifest(), manifest)
+            )
+            files.refuse_changes(self.folder, old, new)
+        else:
             files.write_json(self.folder / MANIFEST, files.stamp("run", VERSION) | dict(manifest))
+        if arch is None:
+            return
+        if not (self.folder / ARCHITECTURE).exists() and not (self.folder / METRICS).exists():
             arch.save(self.folder / ARCHITECTURE)
         elif self.architecture() != arch:
             raise ConfigError(f"{self.folder} was started with another architecture. Choose another --output.")
 
     def metrics(self) -> dict[str, Any]:
-        """`history`, with an entry an epoch, and `result`, which is None until the run is done."""
+        """`history`, with an entry an epoch, and `result`, which is None until the run is done.
+
+        `scored_on` is a hash of the images that the result was measured on.
+        """
         path = self.folder / METRICS
         if not path.exists():
-            return {"history": [], "result": None}
+            return {"history": [], "result": None, "scored_on": None}
         with files.intact(path):
             stored = files.unstamp(files.read_json(path), "metrics", VERSION, path)
-            return {"history": list(stored["history"]), "result": stored["result"] and dict(stored["result"])}
+            result = stored["result"] and dict(stored["result"])
+            return {"history": list(stored["history"]), "result": result, "scored_on": stored.get("scored_on")}
 
-    def write_metrics(self, history: list[dict[str, Any]], result: Mapping[str, Any] | None = None) -> None:
-        files.write_json(
-            self.folder / METRICS, files.stamp("metrics", VERSION) | {"result": result, "history": history}
-        )
+    def write_metrics(
+        self, history: list[dict[str, Any]], result: Mapping[str, Any] | None = None, scored_on: str | None = None
+    ) -> None:
+        record = {"result": result, "scored_on": scored_on, "history": history}
+        files.write_json(self.folder / METRICS, files.stamp("metrics", VERSION) | record)
 
     def drop_weights(self) -> None:
         for name in CHECKPOINT, WEIGHTS:

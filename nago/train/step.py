@@ -1,44 +1,64 @@
-"""One SGD step. It has fixed shapes and reads nothing back to the host, so that it can be captured."""
+"""One training step. It has fixed shapes and reads nothing back to the host, so that it can be captured."""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from nago.models import Network
+from nago.settings import Recipe
 from nago.train.device import autocast
-from nago.train.settings import Recipe
-from nago.train.sgd import Sgd
+from nago.train.modules import outputs_of
+from nago.train.optimizers import Sgd
 
 
 class Step:
-    """`totals` sums the loss and the right answers over all images. A batch is run in `splits` parts.
+    """One update of a model's weights. `totals` sums the loss and the right answers, and a batch has `splits` parts.
 
     With several `ranks`, each is given its own share of the batch, and DistributedDataParallel joins the gradients.
     """
 
     def __init__(
-        self, model: Network, recipe: Recipe, device: torch.device, dtype: torch.dtype, ranks: int = 1
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: int = 1,
+        layout: torch.memory_format = torch.channels_last,
+        fused: bool = True,
     ) -> None:
-        self.model, self.splits, self._ranks = model, 1, ranks
-        self._shared = DistributedDataParallel(model) if ranks > 1 else None
-        if self._shared:
-            self._shared.broadcast_buffers = False  # The argument of this name is deprecated.
+        self.model = model
+        self.splits = 1
+        self.most_splits = recipe.batch_size // ranks // 2
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)
-        self._recipe, self._device, self._dtype = recipe, device, dtype
-        self._optimizer: Any = Sgd(model, recipe, device, fused=model.tuned)
+        self._recipe = recipe
+        self._device = device
+        self._dtype = dtype
+        self._ranks = ranks
+        self._layout = layout
+        self._fused = fused
+        self._shared = None
+        if ranks > 1:
+            self._shared = DistributedDataParallel(model, find_unused_parameters=not isinstance(model, Network))
+            self._shared.broadcast_buffers = False  # The argument of this name is deprecated.
+        self._optimizer: Any = Sgd(model, recipe, device, fused)
         self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self._scaler.scale(torch.zeros((), device=device))  # Creates its tensors.
 
     def set_rate(self, rate: float) -> None:
         self._optimizer.set_rate(rate)
 
+    def set_drop_path(self, rate: float) -> None:
+        if self._recipe.drop_path:
+            cast(Network, self.model).set_drop_path(rate)
+
     def __call__(self, images: Tensor, labels: Tensor) -> None:
         self._optimizer.zero_grad()
-        images = images if self.model.tuned else images.contiguous()
+        images = images.contiguous(memory_format=self._layout)
         count = self._recipe.batch_size / self._ranks if self._shared else len(labels)
         parts = zip(images.tensor_split(self.splits), labels.tensor_split(self.splits), strict=True)
         for index, (x, y) in enumerate(parts, 1):
@@ -46,22 +66,22 @@ class Step:
                 torch.autograd.backward(self._scaler.scale(self._loss(x, y) / count))
         self._scaler.unscale_(self._optimizer)
         if self._recipe.grad_clip:
-            torch.nn.utils.clip_grad_norm_(
-                self._optimizer.params, self._recipe.grad_clip, foreach=self.model.tuned or None
-            )
+            nn.utils.clip_grad_norm_(self._optimizer.params, self._recipe.grad_clip, foreach=self._fused or None)
         self._scaler.step(self._optimizer)
         self._scaler.update()
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
         def summed(logits: Tensor) -> Tensor:
-            return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=self._recipe.label_smoothing)
+            smoothing = self._recipe.label_smoothing
+            return F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing)
 
         with autocast(self._device, self._dtype):
-            output = (self._shared or self.model)(images)
-        logits, tower = output if isinstance(output, tuple) else (output, None)
+            logits, *auxiliary = outputs_of((self._shared or self.model)(images))
         loss = summed(logits)
         self.totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
-        return loss if tower is None else loss + self._recipe.aux_weight * summed(tower)
+        for other in auxiliary if self._recipe.aux_weight else ():
+            loss = loss + self._recipe.aux_weight * summed(other)
+        return loss
 
     def release(self) -> None:
         """Let go of what a step that failed part of the way left behind."""
@@ -72,7 +92,7 @@ class Step:
     def _tensors(self) -> dict[str, dict[str, Any]]:
         scaler = self._scaler
         return {
-            "model": self.model.state_dict(),
+            "model": {name: x for name, x in self.model.state_dict().items() if isinstance(x, Tensor)},
             "momentum": self._optimizer.momentum,
             "scaler": {"scale": scaler._scale, "good_steps": scaler._growth_tracker} if scaler.is_enabled() else {},
         }

@@ -7,13 +7,14 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nago import files
 from nago.architecture import Architecture
 from nago.errors import ConfigError
 from nago.models import Network, create_model
-from nago.train.run import CHECKPOINT, MANIFEST, VERSION, WEIGHTS, Run
+from nago.train.modules import describe_inputs
+from nago.train.run import ARCHITECTURE, CHECKPOINT, MANIFEST, VERSION, WEIGHTS, Run
 
 
 def save_checkpoint(run: Run, checkpoint: Mapping[str, Any]) -> None:
@@ -36,40 +37,56 @@ def load_checkpoint(run: Run) -> dict[str, Any] | None:
     return files.unstamp(stored, "checkpoint", VERSION, path)
 
 
-def _without_tower(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: x for name, x in state.items() if not name.startswith("aux.")}
-
-
-def save_weights(run: Run, state: Mapping[str, Tensor]) -> None:
+def save_weights(run: Run, model: nn.Module) -> None:
+    state = {name: x.cpu().contiguous().clone() for name, x in model.state_dict().items() if isinstance(x, Tensor)}
     stamp = {key: str(value) for key, value in files.stamp("weights", VERSION).items()}
-    files.write_bytes(run.folder / WEIGHTS, safetensors.torch.save(_without_tower(state), stamp))
+    files.write_bytes(run.folder / WEIGHTS, safetensors.torch.save(state, stamp))
 
 
-def trained_model(arch: Architecture, state: Mapping[str, Tensor], manifest: Mapping[str, Any], tuned: bool) -> Network:
-    with torch.random.fork_rng([]):
-        model = create_model(arch, tuned)
-    model.load_state_dict(_without_tower(state))
-    model.class_names, model.mean, model.std = (tuple(manifest[key]) for key in ("class_names", "mean", "std"))
-    return model.eval()
-
-
-def load_model(run: str | os.PathLike[str], tuned: bool = True) -> Network:
-    """The trained network of a run, on the CPU and in evaluation mode.
-
-    It takes `(pixels in 0..1 - model.mean) / model.std` as (images, channels, height, width).
-    """
-    stored = Run.existing(run)
-    manifest, path = stored.manifest(), stored.folder / WEIGHTS
+def load_weights(run: Run) -> dict[str, Tensor]:
+    path = run.folder / WEIGHTS
     if not path.exists():
-        raise ConfigError(f"{stored.folder} has no {WEIGHTS}. Run its training command again to finish it.")
-    arch = stored.architecture()
+        raise ConfigError(f"{run.folder} has no {WEIGHTS}. Run its training command again to finish it.")
     try:
         with safetensors.safe_open(path, "pt") as file, files.intact(path):
             stamp = file.metadata()
             files.unstamp(stamp | {"version": int(stamp["version"])}, "weights", VERSION, path)
-            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        with files.intact(stored.folder / MANIFEST):
-            return trained_model(arch, state, manifest, tuned)
-    except (safetensors.SafetensorError, RuntimeError) as error:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ConfigError(f"{path} is damaged ({error}). Restore it.") from error
+
+
+def network_with(state: Mapping[str, Tensor], arch: Architecture, tuned: bool) -> Network:
+    """`arch` with these weights, less those of the auxiliary head."""
+    with torch.random.fork_rng([]):
+        model = create_model(arch, tuned)
+    model.load_state_dict({name: x for name, x in state.items() if not name.startswith("aux.")})
+    return model
+
+
+def load_model(run: str | os.PathLike[str], tuned: bool = True, *, model: nn.Module | None = None) -> Any:
+    """The trained network of a run, on the CPU and in evaluation mode.
+
+    It takes `(pixels in 0..1 - model.mean) / model.std` as (images, channels, height, width). A run stores no code: if
+    it trained a module of your own, pass one like it as `model`, which gets the weights.
+    """
+    stored = Run.existing(run)
+    manifest, state = stored.manifest(), load_weights(stored)
+    try:
+        if model is not None:
+            own = {name: x for name, x in model.state_dict().items() if not isinstance(x, Tensor)}
+            model.load_state_dict(own | state)
+        elif (stored.folder / ARCHITECTURE).exists() or not manifest["settings"].get("model"):
+            model = network_with(state, stored.architecture(), tuned)
+        else:
+            raise ConfigError(
+                f"{stored.folder} trained a module of your own, {manifest['settings']['model'].split()[0]}. In Python, "
+                "build one like it and call nago.load_model(run, model=it)."
+            )
+    except RuntimeError as error:
         reason = " ".join(str(error).split())[:200]
-        raise ConfigError(f"{path} is damaged, or does not fit the architecture ({reason}). Restore it.") from error
+        raise ConfigError(f"{stored.folder / WEIGHTS} does not fit the network ({reason}). Restore it.") from error
+    with files.intact(stored.folder / MANIFEST):
+        notes = ("class_names", "mean", "std", "input_shape")
+        describe_inputs(model, **{key: tuple(manifest[key]) for key in notes if key in manifest})
+    return model.cpu().eval()

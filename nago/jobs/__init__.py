@@ -1,0 +1,1 @@
+"""Trainings as jobs for an engine."""

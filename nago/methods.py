@@ -1,0 +1,204 @@
+"""The search methods by name. A built-in one is a schedule with a proposer, or a whole optimizer that refines."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from nago import seeds
+from nago.errors import ConfigError, PluginError, message_of, need, show
+from nago.optimizers import Optimizer
+from nago.optimizers.problem import Problem
+from nago.optimizers.proposers import DensityProposer, EvolutionProposer, RandomProposer
+from nago.optimizers.scheduled import Scheduled
+from nago.optimizers.schedules import Hyperband, Tapering
+from nago.registry import Registry
+from nago.trial import Proposal, State, Trial
+
+if TYPE_CHECKING:
+    from nago.search_spaces.domain import SearchSpace
+
+KEYS, NETWORKS = "keys", "single networks"
+_Class = TypeVar("_Class", bound=type)
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to search. Without a `schedule`, all trials get the full budget.
+
+    `searches` are the structures of the spaces that it suits. `for_several` names what to take in place of a method
+    for one objective. `default_costs` are objectives unless the user names others. `extra` is the optional package that
+    it needs, `options` are its own settings with their defaults, and `optimizer` is the class of a user's method.
+    """
+
+    summary: str
+    build: Callable[[Problem], Optimizer]
+    schedule: type[Hyperband | Tapering] | None = None
+    searches: tuple[str, ...] = (KEYS,)
+    for_several: str | None = None
+    default_costs: tuple[str, ...] = ()
+    extra: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    optimizer: type[Optimizer] | None = None
+    name: str = ""
+
+    def check(self, domain: "SearchSpace", objectives: Sequence[str]) -> None:
+        if self.extra:
+            need(self.extra, f"The method {self.name}", self.extra)
+        if domain.structure not in self.searches:
+            fitting = [name for name, method in METHODS.items() if domain.structure in method.searches]
+            fitting.sort(key=lambda name: len(METHODS[name].searches))
+            hint = " Or run nago refine on a study or an architecture." if NETWORKS in self.searches else ""
+            raise ConfigError(
+                f"{self.name} searches {self.searches[0]}, and does not search {domain.structure}. "
+                f"Choose from: {', '.join(fitting)}.{hint}"
+            )
+        if len(objectives) > 1 and not self.optimizer and (self.for_several or domain.structure == NETWORKS):
+            other = f"Use --method {self.for_several} or mf-bo, or bound" if self.for_several else "Bound"
+            raise ConfigError(
+                f"{self.name} takes one objective, not {show(objectives)}. {other} the others by --limit."
+            )
+
+    def read_options(self, given: Mapping[str, Any], domain: Any) -> dict[str, Any]:
+        if idle := [key for key in given if key not in self.options]:
+            raise ConfigError(f"{idle[0]} has no effect with the method {self.name}. Remove it.")
+        options = {**self.options, **given}
+        if "encoder" in given:
+            from nago.refinement.encoder import Encoder
+
+            encoder = given["encoder"] if isinstance(given["encoder"], Encoder) else Encoder.load(given["encoder"])
+            if encoder.fields != domain.fields:
+                raise ConfigError("The encoder is for another kind of network. Leave it out to pre-train one.")
+            options["encoder"] = encoder
+        return options
+
+
+def _gaussian_process(problem: Problem) -> RandomProposer:
+    from nago.optimizers.gp.proposer import GpProposer
+
+    return GpProposer(problem)
+
+
+def _hpbandster(problem: Problem) -> RandomProposer:
+    from nago.optimizers.hpbandster_proposer import HpBandSterProposer
+
+    return HpBandSterProposer(problem)
+
+
+def _scheduled(
+    summary: str, proposer: Callable[[Problem], RandomProposer], schedule: Any = None, **rest: Any
+) -> Method:
+    return Method(summary, partial(Scheduled, proposer, schedule or Hyperband), schedule, **rest)
+
+
+def _refining(summary: str, name: str, **options: object) -> Method:
+    def build(problem: Problem) -> Optimizer:
+        from nago.refinement.optimizers import REFINERS  # They load PyTorch.
+
+        return REFINERS[name](problem)
+
+    return Method(f"to refine: {summary}", build, searches=(NETWORKS,), options=options)
+
+
+METHODS = {
+    "bohb": _scheduled(
+        "Hyperband, with new configs from a density model of results", DensityProposer, Hyperband, for_several="mo-bohb"
+    ),
+    "mf-bo": _scheduled("multi-fidelity: a Gaussian process over all budgets", _gaussian_process, Tapering),
+    "mobo": _scheduled(
+        "a Gaussian process and hypervolume improvement, at the full budget",
+        _gaussian_process,
+        default_costs=("memory",),
+    ),
+    "mo-bohb": _scheduled(
+        "bohb that promotes and models by Pareto rank", DensityProposer, Hyperband, default_costs=("memory",)
+    ),
+    "bo": _scheduled(
+        "a Gaussian process and expected improvement, at the full budget", _gaussian_process, for_several="mobo"
+    ),
+    "evolution": _scheduled(
+        "regularised evolution; NSGA-II for several objectives", EvolutionProposer, searches=(KEYS, NETWORKS)
+    ),
+    "hyperband": _scheduled("successive halving of random configs", RandomProposer, Hyperband),
+    "random": _scheduled("random configs at the full budget", RandomProposer, searches=(KEYS, NETWORKS)),
+    "hpbandster": _scheduled(
+        "bohb with HpBandSter's sampler, as in the paper",
+        _hpbandster,
+        Hyperband,
+        for_several="mo-bohb",
+        extra="hpbandster",
+    ),
+    "delta-nas": _refining("edits chosen by a proxy and by results", "delta-nas", proxy="naswot", pairs=64),
+    "delta-nas-published": _refining("edits chosen by a proxy alone", "delta-nas-published", proxy="zen", pairs=256),
+    "arch2vec-bo": _refining("Bayesian optimisation on pre-trained embeddings", "arch2vec-bo", encoder=None),
+    "arch2vec-rl": _refining("REINFORCE on pre-trained embeddings", "arch2vec-rl", encoder=None),
+    "arch2vec-gd": _refining("gradient ascent on pre-trained embeddings", "arch2vec-gd", encoder=None),
+    "supervised-bo": _refining("arch2vec-bo with embeddings learned from results", "supervised-bo"),
+}
+
+
+def _fault(new: type, name: str) -> str | None:
+    is_fit = issubclass(new, Optimizer) and new.ask is not Optimizer.ask
+    return None if is_fit else "must subclass nago.Optimizer, and define ask(self, rng)."
+
+
+REGISTRY: Registry[Method] = Registry("method", "nago.methods", _fault, METHODS)
+
+
+def register_method(name: str) -> Callable[[_Class], _Class]:
+    """Make a subclass of `Optimizer` known as `--method name`."""
+    return REGISTRY.register(name)
+
+
+def find_method(method: object) -> Method:
+    """The method of a name, or of a subclass of Optimizer."""
+    if isinstance(method, type) and issubclass(method, Optimizer):
+        name = next((name for name, entry in REGISTRY.entries.items() if entry is method), method.__name__)
+        entry: Any = method
+    else:
+        name = REGISTRY.resolve(method)
+        entry = REGISTRY.get(name)
+    if isinstance(entry, Method):
+        return replace(entry, name=name)
+
+    def build(problem: Problem) -> Optimizer:
+        optimizer: Optimizer = entry(problem.space, problem.budgets, problem.objectives)
+        return optimizer
+
+    summary = (entry.__doc__ or "").strip().partition("\n")[0]
+    return Method(summary, build, Hyperband, (KEYS, NETWORKS), optimizer=entry, name=name)
+
+
+def check_proposal(proposal: object, optimizer: Optimizer, name: str) -> None:
+    """Raise a PluginError unless a user's method has proposed something that can be trained."""
+    if not isinstance(proposal, Proposal) or not isinstance(proposal.config, dict):
+        raise PluginError(f"The method {name} returned {show(proposal)}. ask must return Proposal(config, budget).")
+    if not isinstance(proposal.budget, int) or proposal.budget < 1:
+        raise PluginError(f"The method {name} proposed the budget {show(proposal.budget)}. Give whole epochs from 1.")
+    space = optimizer.space
+    if lacking := [
+        key for key in space.configuration_space.unconditional_hyperparameters if key not in proposal.config
+    ]:
+        raise PluginError(f"The method {name} proposed a config without {show(lacking)}. See self.space.complete.")
+
+
+def check_method(name: str) -> None:
+    """Raise a PluginError unless a user's method runs a small search, and its `ask` only reads."""
+    from nago.search_spaces.domain import SearchSpace
+
+    kind = find_method(name).optimizer
+    assert kind
+    try:
+        optimizer = kind(SearchSpace.named("hnag-small"), (1, 2), ("val_error",))
+        for id in range(20):
+            proposal = optimizer.ask(seeds.stream(id))
+            check_proposal(proposal, optimizer, name)
+            if proposal != optimizer.ask(seeds.stream(id)):
+                raise PluginError(f"The method {name} gave two proposals for one rng. Change its state only in tell.")
+            trial = Trial(**vars(proposal), id=id, seed=id)
+            optimizer.tell(trial)
+            optimizer.tell(replace(trial, state=State.DONE, metrics={"val_error": seeds.stream(id, "error").random()}))
+    except PluginError:
+        raise
+    except Exception as error:  # A user's code raises what it likes.
+        raise PluginError(f"The method {name} raised {type(error).__name__}: {message_of(error)}") from error

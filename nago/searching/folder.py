@@ -1,0 +1,70 @@
+"""Set a study's folder up for a request, or check that the study in it may go on."""
+
+import contextlib
+import logging
+import tempfile
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from nago import files
+from nago.optimizers.problem import ENCODER, PROXIES
+from nago.searching.request import Request
+from nago.searching.study import Study
+from nago.study import journal
+from nago.study.manifest import MANIFEST, Manifest, keep_plugins
+from nago.study.results import TRIALS
+from nago.train.run import ARCHITECTURE, refer
+from nago.trial import State
+
+log = logging.getLogger(__name__)
+
+
+def holds_work(folder: Path, retry_failed: bool = True) -> bool:
+    """Whether a study has trials that bind it to its settings. With `retry_failed`, those that failed do not."""
+    states = {event.id: event.state for event in journal.read(folder / journal.JOURNAL)}.values()
+    return any(state in (State.DONE, State.RUNNING) or (state is State.FAILED and not retry_failed) for state in states)
+
+
+def open_study(request: Request, retry_failed: bool) -> Study:
+    """Take the folder's lock and store the settings. With `retry_failed`, a study in which all failed starts afresh."""
+    folder = request.common.output or _dated_folder()
+    manifest = replace(
+        request.manifest,
+        dataset=refer(request.data.source if request.trains else None, folder),
+        data_dir=refer(request.data.settings.data_dir, folder),
+        engine=request.engine.to_dict(lambda path: refer(path, folder)),
+        execution=asdict(request.execution) | {"keep_checkpoints": request.search.keep_checkpoints},
+    )
+    files.refuse_foreign(folder, MANIFEST)
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(files.writing_to(folder))
+        stored = Manifest.read(folder) if (folder / MANIFEST).exists() else None
+        if stored is None:
+            manifest.write(folder)  # First, since it marks the folder as a study.
+        elif holds_work(folder, retry_failed):
+            files.refuse_changes(folder, stored.frozen(), manifest.frozen())
+            manifest = replace(manifest, chosen=stored.chosen)
+        else:
+            _start_afresh(folder, is_changed=bool(files.changes(stored.frozen(), manifest.frozen())))
+        if encoder := request.options.get("encoder"):
+            encoder.save(folder / ENCODER)
+        replace(manifest, plugins=keep_plugins(folder, request.common.plugins, stored)).write(folder)
+        return Study(
+            request.typed_output or folder, request.known, request.method.optimizer, request.space.domain
+        ).open(lock.pop_all())
+
+
+def _dated_folder() -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=time.strftime("search-%Y%m%d-%H%M%S-"), dir="runs")).absolute()
+
+
+def _start_afresh(folder: Path, is_changed: bool) -> None:
+    """Move away what would mislead the new start: failed trials, and all that was made under other settings."""
+    has_failed = holds_work(folder, retry_failed=False)
+    names = [journal.JOURNAL] if has_failed or is_changed else []
+    names += [TRIALS, ENCODER, PROXIES, ARCHITECTURE] if is_changed else []
+    if aside := files.set_aside(folder, *(folder / name for name in names)):
+        reason = "All its trials had failed" if has_failed else "It has no trials, and the settings are new"
+        log.warning("%s starts afresh. %s. Its earlier files are in %s.", folder, reason, aside)

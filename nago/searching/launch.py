@@ -1,0 +1,178 @@
+"""Start or resume a search, and hand its trials to an engine."""
+
+import contextlib
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack
+
+from nago import values
+from nago.data.dataset import HELD_OUT, OFFICIAL
+from nago.engines import Dispatcher
+from nago.engines.setup import TLS_KEYS
+from nago.engines.tickets import pack
+from nago.errors import ConfigError, SearchError, announce, show
+from nago.optimizers.problem import ENCODER
+from nago.searching.admission import Known
+from nago.searching.folder import open_study
+from nago.searching.request import Request, stored_manifest
+from nago.searching.study import Study
+from nago.searching.tasks import Function, FunctionTask, OnStep, TableTask, Task, TrainingTask
+from nago.settings import SEARCH, SEARCHABLE, CommonSettings
+from nago.study.manifest import Manifest, load_plugins
+from nago.train.run import follow
+from nago.trial import State, Trial
+
+if TYPE_CHECKING:
+    from nago.settings.keywords import SearchKeywords
+
+OnTrial = Callable[[Study, Trial], object]
+FIRST_FAILURES = 8
+LATER_FAILURES = 25
+"""How many trials may fail in a row before the first success, and after it. No more start after that."""
+log = logging.getLogger(__name__)
+
+
+@SEARCH.document
+def search(
+    dataset: Any = None,
+    *,
+    task: Function | None = None,
+    known: Known | None = None,
+    on_trial: OnTrial | None = None,
+    on_step: OnStep | None = None,
+    **settings: Unpack["SearchKeywords"],
+) -> Study:
+    """Run a search to its end, or resume the one in `output`, by default a new folder in `runs/`.
+
+    `task(config, budget, seed)` stands in for training, and returns a number, one for each objective, or a dict of
+    metrics. With it, `space` may be any ConfigurationSpace, and a `Table` brings its own. `known(config)` gives
+    metrics that need no training. `on_trial(study, trial)` hears of each start and end, and with the inline engine
+    `on_step(trial, done, total)` of each training step.
+
+    >>> nago.search("digits", space="hnag-small", max_epochs=4, trials=12).best_generator()
+    """
+    request, task = checked_request(task, known, {**settings, "dataset": dataset}, load=task is None)
+    if task and not request.engine.is_in_process:
+        pack(task)  # Refuses one that cannot be sent.
+    with open_study(request, retry_failed=True) as study:
+        clock = max((trial.finished or 0 for trial in study.trials), default=0)
+        with Dispatcher.open(study.folder, request.engine, clock) as jobs:
+            work: Task
+            if task:
+                work = FunctionTask(task, study.objectives, simulated=request.engine.name == "simulated")
+            else:
+                work = TrainingTask(
+                    study, request.data, request.execution, request.device, request.engine, jobs, on_step
+                )
+            announce(work.describe())
+            _drive(study, work, jobs, on_trial or (lambda study, trial: None))
+        study.write_winner()
+    if limit := study.ended_by:
+        log.info("The search has reached its limit %s=%s.", limit, values.text(study.manifest.stop[limit]))
+    return study
+
+
+def _drive(study: Study, task: Task, jobs: Dispatcher, on_trial: OnTrial) -> None:
+    """Run trials until the study's limits are reached, or too many have failed in a row."""
+    resumed = {trial.id for trial in study.trials}
+    succeeded = any(trial.state is State.DONE for trial in study.trials)
+    failures = 0
+    has_more = True  # After a no, only a new result can change the answer.
+    while True:
+        is_failing = failures >= (LATER_FAILURES if succeeded else FIRST_FAILURES)
+        while has_more and not is_failing and jobs.has_room:
+            if trial := study.next_trial():
+                jobs.start(trial.id, task.job(trial), study.manifest.key(trial), trial.id in resumed)
+                on_trial(study, trial)
+            has_more = trial is not None
+        if not jobs:
+            break
+        for id, outcome in jobs.outcomes():
+            times = {"cost": outcome.seconds, "finished": outcome.finished}
+            ended = study.tell(id, outcome.value, error=outcome.error, lost=bool(outcome.fault), **times)
+            task.tidy(ended)
+            has_more = True
+            succeeded |= ended.state is State.DONE
+            failures = 0 if ended.state is State.DONE else failures + 1
+            on_trial(study, ended)
+    if is_failing or (study.trials and not succeeded):
+        last = [trial for trial in study.trials if trial.state is State.FAILED][-1]
+        count = f"The last {failures}" if succeeded else f"All {len(study.trials)}"
+        raise SearchError(f"{count} trials failed, so the search stopped. Trial {last.id}: {last.error}")
+
+
+@SEARCH.document
+def create_study(*, known: Known | None = None, **settings: Unpack["SearchKeywords"]) -> Study:
+    """Start or resume a study for a loop of your own around `ask` and `tell`. Close it, or use it in a `with`."""
+    _check_callable("known", known, "config")
+    request = Request(settings, trains=False, known=known)
+    _warn_of_shape(request)
+    return open_study(request, retry_failed=False)
+
+
+def checked_request(task: Any, known: Known | None, settings: Mapping[str, Any], load: bool) -> tuple[Request, Any]:
+    """The request of `search`, and its task."""
+    _check_callable("task", task, "config, budget, seed")
+    _check_callable("known", known, "config")
+    if isinstance(task, TableTask):
+        stored = stored_manifest(settings)
+        if stored and stored.chosen is None and hasattr(task, "as_in_version_1"):
+            task = task.as_in_version_1()
+        request = Request({"space": task.space, **settings}, trains=False, known=known or task.known)
+        task.check(request.manifest.settings["budgets"])
+    else:
+        request = Request(settings, trains=task is None, known=known, load=load)
+    _warn_of_shape(request)
+    return request, task
+
+
+def _warn_of_shape(request: Request) -> None:
+    if request.assumes_shape and request.space.costs:
+        log.warning(
+            "No dataset is given, so networks and their costs are for 3x32x32 images and 10 classes, as in CIFAR-10."
+        )
+
+
+def _check_callable(name: str, function: Any, arguments: str) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+            if function is not None:
+                inspect.signature(function).bind(*arguments.split())
+    except TypeError:
+        raise ConfigError(f"{name} must be a function of ({arguments}), but is {show(function)}.") from None
+
+
+def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, Any]:
+    """The settings that resume a study of real training, with `changes` to those that may change."""
+    folder = values.path("study", study)
+    changes = SEARCH.named(changes)
+    manifest = Manifest.read(folder)
+    if fixed := [key for key in changes if not SEARCH.settings[key].may_change and key != "method"]:
+        raise ConfigError(f"{fixed[0]} cannot change when {folder} resumes. Leave it out, or start a new study.")
+    if not manifest.trains or not (manifest.dataset or "dataset" in changes):
+        raise ConfigError(f"{folder} was started from Python on a task or arrays of your own. Run that program again.")
+    load_plugins(CommonSettings.among(changes).plugins, manifest, folder)
+    searched = SEARCHABLE.keys() & manifest.search_space.domain.keys.keys()
+    stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", *searched)}
+    stored |= manifest.execution | {
+        "output": study,
+        "space": manifest.search_space,
+        "method": changes.get("method") or manifest.method(folder).name,
+        "dataset": follow(manifest.dataset, folder),
+        "data_dir": follow(manifest.data_dir, folder),
+        "image_size": manifest.settings["shape"]["image_size"],
+        "split": stored["split"] if stored["split"] in (OFFICIAL, HELD_OUT) else None,
+        "encoder": folder / ENCODER if stored.get("encoder") else None,
+    }
+    if values.find(changes.get("engine", manifest.engine.get("engine")), [manifest.engine.get("engine", "")]):
+        stored |= {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
+    return stored | changes
+
+
+def resume(
+    study: str | os.PathLike[str], *, on_trial: OnTrial | None = None, on_step: OnStep | None = None, **changes: Any
+) -> Study:
+    """Go on with a study from its folder alone, as it last ran. `changes` are settings of `search` that may change."""
+    return search(on_trial=on_trial, on_step=on_step, **stored_settings(study, **changes))

@@ -1,0 +1,60 @@
+"""Say what a search would do."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Unpack
+
+from nago import files
+from nago.optimizers.schedules import Hyperband, bracket_plan
+from nago.searching.admission import Known
+from nago.searching.folder import holds_work
+from nago.searching.launch import checked_request
+from nago.searching.tasks import Function
+from nago.settings import SEARCH
+from nago.study.manifest import MANIFEST
+from nago.study.results import planned
+
+if TYPE_CHECKING:
+    from nago.settings.keywords import SearchKeywords
+
+
+@SEARCH.document
+def plan_search(
+    *,
+    estimate: bool = False,
+    dataset: Any = None,
+    task: Function | None = None,
+    known: Known | None = None,
+    **settings: Unpack["SearchKeywords"],
+) -> dict[str, Any]:
+    """Check the settings of `search`, and say what it would do. Nothing is written, decoded or downloaded.
+
+    With `estimate`, a few training steps are timed on this machine, which gives `device_hours`.
+    """
+    request, _ = checked_request(task, known, {**settings, "dataset": dataset}, load=False)
+    manifest = request.manifest
+    if folder := request.common.output:
+        files.refuse_foreign(folder, MANIFEST)
+        if request.stored and holds_work(folder):
+            wanted = manifest.frozen()
+            files.refuse_changes(folder, request.stored.frozen(), request.stored.frozen() | wanted)
+    budgets = manifest.settings["budgets"]
+    plan = planned(manifest)
+    brackets = len(budgets) if request.method.schedule is Hyperband and not request.method.optimizer else 0
+    found: dict[str, Any] = manifest.settings | {
+        "engine": request.engine.name,
+        "parallel": request.engine.parallel,
+        **request.space.plan(),
+        "limits": manifest.limits,
+        "brackets": [list(bracket_plan(budgets, bracket).values()) for bracket in range(brackets)],
+        "trials_by_budget": None if plan is None else {str(budget): plan.count(budget) for budget in budgets},
+        "trials": None if plan is None else len(plan),
+        "total_epochs": None if plan is None else sum(plan),
+        "max_hours": manifest.stop.get("max_hours"),
+    }
+    if estimate and request.trains:
+        from nago.searching.timing import estimate_hours
+
+        elsewhere = request.engine.is_remote and request.execution.device != "cpu"
+        here = replace(request.execution, device="auto") if elsewhere else request.execution
+        found |= estimate_hours(manifest, here, found["total_epochs"])
+    return found

@@ -1,0 +1,200 @@
+"""Check what a user asks of a search, before anything is written."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from nago import files, ranks, values
+from nago.data import BUILT_IN, DataInfo
+from nago.data.dataset import search_sizes
+from nago.engines import EngineSetup
+from nago.errors import ConfigError, show
+from nago.jobs.training import describe_device
+from nago.methods import find_method
+from nago.objectives import MAXIMIZE, MINIMIZE, Objectives
+from nago.optimizers.schedules import geometric_budgets
+from nago.searching.admission import Known
+from nago.searching.spaces import make_space
+from nago.searching.starts import start_configs
+from nago.searching.tasks import TRAINING_METRICS, trial_recipe
+from nago.settings import (
+    SEARCH,
+    SEARCHABLE,
+    BudgetSettings,
+    CommonSettings,
+    EngineSettings,
+    Execution,
+    MethodSettings,
+    SearchSettings,
+    StopSettings,
+)
+from nago.settings.search import MAX_TRIALS
+from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, load_plugins
+from nago.train.run import lasting
+from nago.train.spec import DataSpec
+
+_HIGHER_IS_BETTER = re.compile(
+    r"(?<![a-z])(acc|accuracy|top\d|auc|auroc|f1|precision|recall|score|reward|return|m?iou|dice|m?ap|r2|bleu|psnr|ssim"
+    r"|throughput|fitness)(?![a-z])"
+)
+_LOWER_IS_BETTER = re.compile(r"err|loss|neg|minus|^-|^1.?-")
+log = logging.getLogger(__name__)
+
+
+def stored_manifest(settings: Mapping[str, Any]) -> Manifest | None:
+    """That of the study in `output`, if there is one."""
+    folder = CommonSettings.among(SEARCH.named(settings)).output
+    return Manifest.read(folder) if folder and (folder / MANIFEST).exists() else None
+
+
+class Request:
+    """The checked settings of one call, and the `manifest` of the study that they ask for.
+
+    `trains` is whether trials train networks, and do not call a function. With `load`, the data are loaded and the
+    manifest is complete. Without, nothing is decoded or downloaded.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], trains: bool, known: Known | None, load: bool = False) -> None:
+        self.stored = stored_manifest(settings)
+        self.given = given = SEARCH.read(settings)
+        self.typed_output = SEARCH.named(settings).get("output")
+        self.trains = trains
+        self.known = known
+        self.common = CommonSettings.among(given)
+        self.search = SearchSettings.among(given)
+        self.execution = Execution.among(given)
+        device = self.execution.device if trains else None
+        self.engine = EngineSetup(EngineSettings.among(given), self.common.output, device)
+        self.device = describe_device(self.execution, self.engine) if load else self.execution.device
+        if trains and ranks.count() > 1:
+            raise ConfigError("torchrun spreads one network over several GPUs. Start a search without it.")
+        if not trains and (idle := [key for key in ("train_size", "val_size", *SEARCHABLE) if key in given]):
+            raise ConfigError(f"{idle[0]} has no effect with a task of your own. Remove it.")
+        load_plugins(self.common.plugins, self.stored, self.common.output)
+        if self.search.method is not None:
+            find_method(self.search.method)
+
+        self._defaults = lasting(self.stored.settings) if self.stored else {}
+        self.data = DataSpec.of(
+            {"dataset": "digits" if trains else "cifar10"} | self._defaults | given, self.common.seed, True
+        )
+        if load and self.data.is_downloaded:
+            Request(settings, trains, known)  # Refuses bad settings before a download.
+        info = self._describe(load)
+        self.space = make_space(given, info.shape, self.common.seed, self.stored.search_space if self.stored else None)
+        if trains:
+            self.space.check_trainable()
+        self.method = find_method(self.search.method or self.space.domain.default_method)
+        self.manifest = self._manifest(info)
+        if load:
+            data = self.data.whole
+            loaded = {"dataset": self.data.identity, "split": data.split, "data_version": data.version}
+            self.manifest = replace(self.manifest, settings=self.manifest.settings | loaded, dataset_name=data.name)
+        self.manifest.search_space = self.space
+
+    @property
+    def assumes_shape(self) -> bool:
+        """Whether nothing says what images the networks are for."""
+        return not self.trains and not {"dataset", "image_size"} & self.given.keys()
+
+    def _describe(self, load: bool) -> DataInfo:
+        if load:
+            if self.common.output:
+                files.refuse_foreign(self.common.output, MANIFEST)
+            return self.data.whole.info
+        return BUILT_IN["cifar10"] if self.assumes_shape else self.data.describe()
+
+    def _manifest(self, info: DataInfo) -> Manifest:
+        budgets = self._budgets()
+        goal = self._objectives()
+        self.method.check(self.space.domain, goal.names)
+        self.options = self.method.read_options(MethodSettings.checked(self.given), self.space.domain)
+        earlier = self.stored.settings["start_from"] if self.stored else []
+        settings = {
+            "method": self.method.name,
+            "objectives": list(goal.names),
+            "directions": list(goal.directions),
+            "budgets": budgets,
+            "seed": self.common.seed,
+            "task": TRAINING if self.trains else OWN_TASK,
+            "shape": info.shape,
+            "repeats": self.search.repeats,
+            "start_from": self.space.starts()
+            or start_configs(self.search.start_from, self.space.domain, self.common.seed, earlier),
+            **{key: getattr(value, "fingerprint", value) for key, value in self.options.items()},
+        }
+        chosen = {key: value for key, value in self.given.items() if key in SEARCHABLE}
+        if self.trains:
+            settings |= self._training(info, chosen, budgets[-1])
+        stop = self._stop(budgets[0])
+        return Manifest(
+            settings, self.space.record, stop or DEFAULT_STOP, self._limits(), chosen=chosen, stop_is_default=not stop
+        )
+
+    def _training(self, info: DataInfo, chosen: dict[str, Any], epochs: int) -> dict[str, Any]:
+        """The numbers of images, and the recipe of a trial at the largest budget."""
+        asked = self.data.settings
+        train_size, val_size = search_sizes(info.train_images, asked.train_size, asked.val_size, info.val_images)
+        info = replace(info, train_images=train_size)
+        for key in SEARCHABLE.keys() & self.space.domain.keys.keys():
+            if key in chosen:
+                raise ConfigError(f"{key} is both set and searched. Keep one.")
+            dimension = self.space.domain.keys[key]
+            for value in dimension.choices or map(dimension.decode, (0, 1)):
+                trial_recipe(chosen | {key: value}, epochs, info)
+        recipe = asdict(trial_recipe(self._defaults | chosen, epochs, info))
+        return {"train_size": train_size, "val_size": val_size} | {key: recipe[key] for key in SEARCHABLE}
+
+    def _budgets(self) -> list[int]:
+        asked = BudgetSettings.among(self.given)
+        if asked.budgets and (clash := [key for key in BudgetSettings.checked(self.given) if key != "budgets"]):
+            raise ConfigError(f"budgets and {clash[0]} both set the budgets. Keep one.")
+        low = asked.min_epochs or max(1, asked.max_epochs // 4)
+        budgets = asked.budgets or geometric_budgets(low, asked.max_epochs, asked.eta)
+        return budgets if self.method.schedule else budgets[-1:]
+
+    def _objectives(self) -> Objectives:
+        default = ["val_error" if self.trains else "error"]
+        default += [cost for cost in self.space.costs if cost in self.method.default_costs]
+        names = list(self.search.objectives or default)
+        if self.trains and not self.known:
+            names = [values.choice("objective", name, TRAINING_METRICS + self.space.costs) for name in names]
+        own = {"val_accuracy": MAXIMIZE} if self.trains else {}
+        directions = self.search.directions
+        if isinstance(directions, tuple):
+            if len(directions) != len(names):
+                raise ConfigError(f"directions has {len(directions)} entries for {show(names)}. Give one for each.")
+            directions = dict(zip(names, directions, strict=True))
+        directions = own | values.keywords("objective", directions or {}, names)
+        for name in names:
+            words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
+            if name not in directions and _HIGHER_IS_BETTER.search(words) and not _LOWER_IS_BETTER.search(words):
+                log.warning("%s is minimised. If higher is better, say so by directions=: maximize.", show(name))
+            elif directions.get(name) == MAXIMIZE and name in ("val_error", "val_loss"):
+                log.warning("%s is maximised, which looks for the worst network. Try val_accuracy.", name)
+        return Objectives(tuple(names), tuple(directions.get(name, MINIMIZE) for name in names))
+
+    def _limits(self) -> dict[str, float]:
+        """The stored limits with the given ones on top. Giving `{}` lifts them all."""
+        limits = dict(self.search.limits or {})
+        if limits and not self.known:
+            if not self.space.costs:
+                raise ConfigError("A limit in a space of your own needs known=, a function from config to costs.")
+            limits = values.keywords("counted cost", limits, self.space.costs)
+        earlier = self.stored.limits if self.stored and self.search.limits != {} else {}
+        return _finite(earlier | limits)
+
+    def _stop(self, smallest_budget: int) -> dict[str, float]:
+        """The limits on length that the user has set, in this call or an earlier one."""
+        earlier = self.stored.stop if self.stored and not self.stored.stop_is_default else {}
+        stop = _finite(earlier | StopSettings.checked(self.given))
+        if "total_epochs" in stop:
+            values.integer("total_epochs", stop["total_epochs"], smallest_budget, MAX_TRIALS * smallest_budget)
+        return stop
+
+
+def _finite(limits: Mapping[str, float]) -> dict[str, float]:
+    return {name: limit for name, limit in limits.items() if limit < math.inf}

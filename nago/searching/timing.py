@@ -1,0 +1,71 @@
+"""How long a search will train, from a few timed steps of a few networks. Nothing is kept."""
+
+import statistics
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nago import seeds
+from nago.architecture import Architecture
+from nago.data import Dataset, Split
+from nago.errors import ConfigError
+from nago.models import native
+from nago.settings import Execution
+from nago.study.manifest import Manifest
+from nago.train.device import device_name, pick_device
+from nago.train.fitting import plan_training, run_training
+from nago.train.spec import SampledModel
+
+NETWORKS, STEPS, PATIENCE = 5, 3, 5.0
+"""No further network is timed once PATIENCE seconds have passed."""
+_CPU_PIXELS = 16 * 32 * 32
+
+
+def _image_seconds(arch: Architecture, batch_size: int, execution: Execution) -> float:
+    count, times = batch_size * STEPS, list[float]()
+    images = np.random.default_rng(0).integers(256, size=(count, arch.image_size, arch.image_size, arch.channels))
+    split = Split(images.astype(np.uint8), np.arange(count) % arch.classes)
+    data = Dataset(split, Split(split.array[:1], split.labels[:1]), list(map(str, range(arch.classes))))
+
+    def tick(*_: int) -> None:
+        if execution.device.startswith("cuda"):
+            torch.cuda.synchronize()
+        times.append(time.perf_counter())
+
+    given = vars(execution) | {"dataset": data, "epochs": 1, "batch_size": batch_size, "learning_rate": 1e-4}
+    run_training(plan_training(SampledModel(arch), given), on_step=tick)
+    return float(min(np.diff(times))) / batch_size
+
+
+def estimate_hours(manifest: Manifest, execution: Execution, epochs: int | None) -> dict[str, Any]:
+    """The mean `epoch_seconds` of random points of the space on this machine, and the `device_hours` of `epochs`."""
+    settings = manifest.settings
+    space = manifest.search_space
+    device = pick_device(execution.device)
+    on_cpu, batch_size = device.type == "cpu", settings["batch_size"]
+    if on_cpu:  # Its speed for each image hardly depends on the batch.
+        batch_size = max(2, min(batch_size, _CPU_PIXELS // settings["shape"]["image_size"] ** 2))
+    compile = on_cpu if execution.compile is None else execution.compile
+    execution = replace(execution, device=str(device), compile=compile)
+    if on_cpu and compile and execution.tuned:
+        native.load_without_a_trace()
+    seconds, started, rng = [], time.monotonic(), seeds.stream(settings["seed"], "estimate")
+    for index in range(10 * NETWORKS):
+        try:
+            arch = space.candidate(space.domain.sample(rng), index).architecture
+        except ConfigError:  # The search would turn it away.
+            continue
+        seconds.append(_image_seconds(arch, batch_size, execution) * settings["train_size"])
+        if len(seconds) == NETWORKS or (len(seconds) > 1 and time.monotonic() > started + PATIENCE):
+            break
+    if not seconds:
+        return {}
+    return {
+        "timed_on": device_name(device),
+        "networks_timed": len(seconds),
+        "epoch_seconds": statistics.fmean(seconds),
+        "device_hours": None if epochs is None else epochs * statistics.fmean(seconds) / 3600,
+    }

@@ -1,0 +1,67 @@
+"""Every setting, declared once, and the settings that each function takes. Nothing here loads PyTorch."""
+
+from nago.settings.recipe import SEARCHABLE, Recipe
+from nago.settings.schema import Schema
+from nago.settings.search import (
+    BudgetSettings,
+    GeneratorSettings,
+    MethodSettings,
+    RefineSettings,
+    SearchSettings,
+    SpaceSettings,
+    StopSettings,
+)
+from nago.settings.training import CommonSettings, DataSettings, EngineSettings, Execution, RunSettings
+
+__all__ = [
+    "FIT",
+    "FIT_MANY",
+    "REFINE",
+    "SEARCH",
+    "SEARCHABLE",
+    "SPACE",
+    "BudgetSettings",
+    "CommonSettings",
+    "DataSettings",
+    "EngineSettings",
+    "Execution",
+    "GeneratorSettings",
+    "MethodSettings",
+    "Recipe",
+    "RefineSettings",
+    "SearchSettings",
+    "SpaceSettings",
+    "StopSettings",
+]
+
+FIT = Schema(
+    "training setting",
+    CommonSettings.settings(),
+    DataSettings.settings(),
+    Recipe.settings(),
+    RunSettings.settings(),
+    Execution.settings(),
+    without=["val_size"],
+)
+FIT_MANY = Schema("training setting", FIT.settings.values(), EngineSettings.settings())
+SPACE = Schema("setting", SpaceSettings.settings(), GeneratorSettings.settings(), without=["space"])
+SEARCH = Schema(
+    "search setting",
+    CommonSettings.settings(),
+    DataSettings.settings(),
+    SpaceSettings.settings(),
+    GeneratorSettings.settings(),
+    SearchSettings.settings(),
+    BudgetSettings.settings(),
+    StopSettings.settings(),
+    MethodSettings.settings(),
+    SEARCHABLE.values(),
+    Execution.settings(),
+    EngineSettings.settings(),
+)
+REFINE = Schema(
+    "setting of a refinement",
+    RefineSettings.settings(),
+    SEARCH.settings.values(),
+    without=["space", "start_from", *BudgetSettings.__annotations__, *SPACE.settings.keys() - {"max_params"}],
+)

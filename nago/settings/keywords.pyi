@@ -1,0 +1,147 @@
+"""Written by `make reference` from the declarations in nago/settings."""
+
+import os
+from typing import Any, TypedDict
+
+class SharedKeywords(TypedDict, total=False):
+    output: str | os.PathLike[str] | None
+    seed: float | str | None
+    plugins: Any
+    data_dir: str | os.PathLike[str] | None
+    split: str | None
+    image_size: float | str | None
+    train_size: float | str | None
+    data_version: float | str | None
+    batch_size: float | str | None
+    learning_rate: float | str | None
+    warmup_epochs: float | str | None
+    momentum: float | str | None
+    weight_decay: float | str | None
+    grad_clip: float | str | None
+    augment: str | None
+    cutout: float | str | None
+    label_smoothing: float | str | None
+    drop_path: float | str | None
+    aux_weight: float | str | None
+    device: str | None
+    precision: str | None
+    tuned: bool | str | None
+    compile: bool | str | None
+    low_memory: bool | str | None
+    workers: float | str | None
+
+class FitKeywords(SharedKeywords, total=False):
+    epochs: float | str | None
+    tensorboard: bool | str | None
+
+class FitManyKeywords(FitKeywords, total=False):
+    engine: Any
+    parallel: float | str | None
+    trial_timeout: float | str | None
+    retries: float | str | None
+    per_gpu: float | str | None
+    partition: str | None
+    account: str | None
+    gpus: Any
+    cpus: float | str | None
+    mem: Any
+    time: Any
+    setup: Any
+    sbatch: Any
+    address: str | None
+    client: Any
+    tls_ca: str | os.PathLike[str] | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None
+
+class SearchKeywords(SharedKeywords, total=False):
+    val_size: float | str | None
+    space: Any
+    stages: float | str | None
+    pins: Any
+    ranges: Any
+    top: Any
+    mid: Any
+    bottom: Any
+    max_params: float | str | None
+    stage_ratios: Any
+    channel_ratios: Any
+    ops: Any
+    separable: float | str | None
+    top_merge: Any
+    mid_merge: Any
+    bottom_merge: Any
+    downsample: str | None
+    method: Any
+    objectives: Any
+    directions: Any
+    limits: Any
+    repeats: float | str | None
+    start_from: Any
+    keep_checkpoints: bool | str | None
+    min_epochs: float | str | None
+    max_epochs: float | str | None
+    eta: float | str | None
+    budgets: Any
+    trials: float | str | None
+    total_epochs: float | str | None
+    max_hours: float | str | None
+    encoder: Any
+    proxy: str | None
+    pairs: float | str | None
+    engine: Any
+    parallel: float | str | None
+    trial_timeout: float | str | None
+    retries: float | str | None
+    per_gpu: float | str | None
+    partition: str | None
+    account: str | None
+    gpus: Any
+    cpus: float | str | None
+    mem: Any
+    time: Any
+    setup: Any
+    sbatch: Any
+    address: str | None
+    client: Any
+    tls_ca: str | os.PathLike[str] | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None
+
+class RefineKeywords(SharedKeywords, total=False):
+    epochs: float | str | None
+    trial: float | str | None
+    pool: float | str | None
+    val_size: float | str | None
+    max_params: float | str | None
+    method: Any
+    objectives: Any
+    directions: Any
+    limits: Any
+    repeats: float | str | None
+    keep_checkpoints: bool | str | None
+    trials: float | str | None
+    total_epochs: float | str | None
+    max_hours: float | str | None
+    encoder: Any
+    proxy: str | None
+    pairs: float | str | None
+    engine: Any
+    parallel: float | str | None
+    trial_timeout: float | str | None
+    retries: float | str | None
+    per_gpu: float | str | None
+    partition: str | None
+    account: str | None
+    gpus: Any
+    cpus: float | str | None
+    mem: Any
+    time: Any
+    setup: Any
+    sbatch: Any
+    address: str | None
+    client: Any
+    tls_ca: str | os.PathLike[str] | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None
+    dataset: Any

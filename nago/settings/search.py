@@ -1,0 +1,163 @@
+"""The settings of a search and of a refinement."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from nago import values
+from nago.errors import ConfigError, show
+from nago.objectives import MAXIMIZE, MINIMIZE
+from nago.settings import checks
+from nago.settings.checks import one_of, or_none, whole
+from nago.settings.schema import SWITCH, Group, setting, unchecked
+from nago.settings.training import changeable
+
+MAX_TRIALS = 1_000_000
+MAX_RUNGS = 32
+MAX_OBJECTIVES = 3
+
+
+def _objectives(name: str, value: object) -> tuple[str, ...]:
+    names = checks.names(name, value)
+    if not all(isinstance(one, str) for one in names) or not 1 <= len(set(names)) == len(names) <= MAX_OBJECTIVES:
+        raise ConfigError(f"{name} must be 1 to {MAX_OBJECTIVES} different names, but is {show(list(names))}.")
+    return names
+
+
+def _direction(value: object) -> str:
+    spellings = {"min": MINIMIZE, "minimise": MINIMIZE, "max": MAXIMIZE, "maximise": MAXIMIZE}
+    short = values.find(value, spellings)
+    return spellings[short] if short else values.choice("direction", value, (MINIMIZE, MAXIMIZE))
+
+
+def _directions(name: str, value: object) -> tuple[str, ...] | dict[str, str]:
+    if isinstance(value, Mapping):
+        return {key: _direction(entry) for key, entry in value.items()}
+    return tuple(map(_direction, checks.names(name, value)))
+
+
+def _budgets(name: str, value: object) -> list[int]:
+    budgets = [checks.epochs(f"Each of {name}", budget) for budget in values.items(value)]
+    if not 1 <= len(budgets) <= MAX_RUNGS or budgets != sorted(set(budgets)):
+        raise ConfigError(f"{name} must be 1 to {MAX_RUNGS} rising numbers of epochs, but is {show(budgets)}.")
+    return budgets
+
+
+def _limits(name: str, value: object) -> dict[str, float]:
+    given = checks.mapping("limit", value)
+    return {cost: or_none(values.positive)(f"The limit on {cost}", limit) for cost, limit in given.items()}
+
+
+@dataclass(frozen=True)
+class SearchSettings(Group):
+    title = "Search"
+
+    method: Any = setting(unchecked, "NAME", "See nago list methods. Default: bohb, and to refine delta-nas.")
+    objectives: tuple[str, ...] | None = setting(
+        _objectives,
+        "NAME",
+        "What to optimise: val_error (the default), val_accuracy, val_loss, a cost, latency or train_seconds.",
+        singular="objective",
+        repeats=True,
+    )
+    directions: tuple[str, ...] | Mapping[str, str] | None = setting(
+        _directions,
+        "minimize|maximize",
+        "One for each objective. Default: minimize, but maximize for val_accuracy.",
+        singular="direction",
+        repeats=True,
+    )
+    limits: Mapping[str, float] | None = changeable(
+        _limits, "COST=N", "Turn away networks over a counted cost, such as flops=1e9.", singular="limit", repeats=True
+    )
+    repeats: int = setting(whole(1, 1_000), "N", "Score each config by N trials.", 1)
+    start_from: tuple[Any, ...] = setting(
+        checks.entries, "DIR|KEY=VALUE,...", "Try these first: a study's best configs, or a config.", (), repeats=True
+    )
+    keep_checkpoints: bool = changeable(values.boolean, SWITCH, "Keep the weights of finished trials.", False)
+
+
+@dataclass(frozen=True)
+class BudgetSettings(Group):
+    title = "Budgets"
+
+    min_epochs: int | None = setting(checks.epochs, "N", "The smallest budget. Default: a quarter of the largest.")
+    max_epochs: int = setting(checks.epochs, "N", "The largest budget.", 120)
+    eta: float = setting(partial(values.number, low=1.1, high=1e6), "X", "The factor between budgets.", 2)
+    budgets: list[int] | None = setting(_budgets, "N,N,...", "The budgets in epochs, in place of the three above.")
+
+
+@dataclass(frozen=True)
+class StopSettings(Group):
+    title = "Stopping (the first limit that is reached ends the search; none lifts one)"
+
+    trials: int | None = changeable(
+        or_none(whole(1, MAX_TRIALS)), "N", "Stop after N trainings. Default: 100, if no other limit is given."
+    )
+    total_epochs: int | None = changeable(or_none(whole(1)), "N", "Stop before the budgets add up to more than N.")
+    max_hours: float | None = changeable(
+        or_none(values.positive), "X", "Start no trial once trials have been running for this long."
+    )
+
+
+@dataclass(frozen=True)
+class SpaceSettings(Group):
+    title = "Space"
+
+    space: Any = setting(unchecked, "NAME", "What to search; see nago list spaces.", "hnag")
+    stages: int | None = setting(whole(1), "N", "The number of stages. Default: 3.")
+    pins: Mapping[str, Any] | None = setting(
+        checks.mapping, "KEY=VALUE", "Fix a key of the space, such as mid_n=1.", singular="pin", repeats=True
+    )
+    ranges: Mapping[str, Any] | None = setting(
+        checks.mapping,
+        "KEY=LOW..HIGH",
+        "Change a key's range, such as top_n=3..6, or search a setting of the recipe.",
+        singular="range",
+        repeats=True,
+    )
+
+
+@dataclass(frozen=True)
+class GeneratorSettings(Group):
+    """The arguments of `Generator`, which checks them."""
+
+    title = "Generator"
+
+    top: Any = setting(unchecked, "MODEL", "The graph of cells, such as ws:n=8,k=5,p=0.6; see nago list graphs.")
+    mid: Any = setting(unchecked, "MODEL", "The graph of blocks in a cell, or none.")
+    bottom: Any = setting(unchecked, "MODEL", "The graph of operations in a block, or none.")
+    max_params: float | None = setting(unchecked, "N", "The most parameters, such as 4e6 or 4M.")
+    stage_ratios: Any = setting(unchecked, "X,X,...", "Each stage's share of the cells. Default: 1,1,1.")
+    channel_ratios: Any = setting(unchecked, "X,X,...", "The stages' relative widths. Default: 1,2,4.")
+    ops: Any = setting(unchecked, "NAME=X,...", "Operations with weights, as conv3x3=3,pool3x3=1. Default: conv3x3.")
+    separable: float | None = setting(unchecked, "X", "The share of depthwise-separable convolutions. Default: 0.")
+    top_merge: Any = setting(unchecked, "NAME=X,...", "Between cells: sum (the default), concat or attention.")
+    mid_merge: Any = setting(unchecked, "NAME=X,...", "Between blocks: sum (the default), concat or attention.")
+    bottom_merge: Any = setting(unchecked, "NAME=X,...", "Within a block: sum (the default), concat or attention.")
+    downsample: str | None = setting(unchecked, "NAME", "Between stages: pool (the default) or conv.")
+
+
+def _proxy(name: str, value: object) -> str:
+    return str(one_of(("naswot", "zen", "synflow"))(name, "zen" if values.find(value, ["zen-score"]) else value))
+
+
+@dataclass(frozen=True)
+class MethodSettings(Group):
+    title = "Methods that refine"
+
+    encoder: Any = setting(unchecked, "FILE", "arch2vec: a pre-trained encoder. Default: pre-train one on the pool.")
+    proxy: str | None = setting(_proxy, "NAME", "Delta-NAS: naswot (the default), zen (as published) or synflow.")
+    pairs: int | None = setting(
+        whole(2, 2_000), "N", "Delta-NAS: the pairs of networks that the proxy scores. Default: 64; as published, 256."
+    )
+
+
+@dataclass(frozen=True)
+class RefineSettings(Group):
+    title = "Refinement"
+
+    epochs: int | None = setting(checks.epochs, "N", "Each trial's budget. Default: the study's largest, or else 120.")
+    trial: int | None = setting(whole(0), "ID", "Take this trial of the study, not the best.")
+    pool: int = setting(whole(2, 20_000), "N", "How many samples or variants there are to pick from.", 256)

@@ -1,0 +1,120 @@
+"""The settings of a training run, other than its recipe."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nago import values
+from nago.errors import ConfigError, show
+from nago.settings import checks
+from nago.settings.checks import one_of, whole
+from nago.settings.schema import PYTHON_ONLY, SWITCH, Group, setting, unchecked
+
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+ENGINES = ("inline", "local", "slurm", "dask", "simulated")
+MAX_PARALLEL = 10_000
+MAX_LOCAL = 256
+changeable = partial(setting, may_change=True)
+
+
+@dataclass(frozen=True)
+class CommonSettings(Group):
+    title = "General"
+
+    output: Path | None = setting(values.path, "DIR", "The folder that holds the work, and from which it resumes.")
+    seed: int = setting(whole(0, values.MAX_SEED), "N", "Fixes all randomness.", 0)
+    plugins: tuple[str, ...] = changeable(
+        checks.entries, "FILE|MODULE", "Load a plug-in.", (), singular="plugin", repeats=True
+    )
+
+
+@dataclass(frozen=True)
+class DataSettings(Group):
+    title = "Data"
+
+    dataset: Any = changeable(unchecked, "NAME|FOLDER", "A folder of images, or a name from nago list datasets.")
+    data_dir: Path | None = changeable(values.path, "DIR", "Where a named data set lies. Default: the cache.")
+    split: str | None = setting(unchecked, "NAME", "official (the default, where there is one) or 80/20.")
+    image_size: int | None = setting(whole(1), "N", "The side of the images in pixels. Default: to suit the data.")
+    train_size: int | None = setting(whole(2), "N", "Train on a stratified subset of N images.")
+    val_size: int | None = setting(
+        whole(1), "N", "Images to validate on. Default in a search: val/, or a fifth; at most 5,000."
+    )
+    data_version: int | None = setting(
+        whole(1), "N", "1 reads and splits data as NAGO 0.1 did. Default: that of stored work, or else the latest."
+    )
+
+
+@dataclass(frozen=True)
+class RunSettings(Group):
+    title = "Run"
+
+    tensorboard: bool = changeable(values.boolean, SWITCH, "Write logs for TensorBoard into the run's folder.", False)
+
+
+def _device(name: str, value: object) -> str:
+    device = str(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", device):
+        raise ConfigError(f"{name} must be auto, cpu, cuda or cuda:N, but is {show(value)}.")
+    return device
+
+
+def _boolean_or_auto(name: str, value: object) -> bool | None:
+    return None if str(value) in ("None", "auto") else values.boolean(name, value)
+
+
+@dataclass(frozen=True)
+class Execution(Group):
+    """How a run uses its device. These settings may change when it resumes."""
+
+    title = "Execution"
+
+    device: str = changeable(_device, "NAME", "auto, cpu, cuda or cuda:N.", "auto")
+    precision: str = changeable(one_of(PRECISIONS), "NAME", f"One of {', '.join(PRECISIONS)}.", "auto")
+    tuned: bool = changeable(values.boolean, SWITCH, "Run the optimised path, not the plain float32 reference.", True)
+    compile: bool | None = changeable(
+        _boolean_or_auto, SWITCH, "Compile the fused steps. Default: where the run repays it."
+    )
+    low_memory: bool = changeable(values.boolean, SWITCH, "Compute activations again in place of keeping them.", False)
+    workers: int | None = changeable(whole(1, 1024), "N", "The threads that decode photographs. Default: one a core.")
+
+
+def _engine(name: str, value: Any) -> Any:
+    """A Dask client stands for its engine."""
+    return value if hasattr(value, "submit") else values.choice(name, value, ENGINES)
+
+
+@dataclass(frozen=True)
+class EngineSettings(Group):
+    """Where jobs run. An engine ignores the settings of the others, so one file can serve them all."""
+
+    title = "Engine"
+
+    engine: Any = changeable(_engine, "NAME", "Where training runs: inline (the default), local, slurm or dask.")
+    parallel: int | None = changeable(
+        whole(1, MAX_PARALLEL), "N", "Jobs at once. Default: one a GPU or core, 4 on Slurm, one a Dask worker."
+    )
+    trial_timeout: float | None = changeable(
+        values.seconds, "TIME", "End a job that runs longer, such as 90s or 2h, and retry it."
+    )
+    retries: int = changeable(whole(0, 1000), "N", "How often a lost job starts again.", 3)
+    per_gpu: int | None = changeable(whole(1, MAX_LOCAL), "N", "local: jobs that share a GPU. Default: 1.")
+    partition: str | None = changeable(unchecked, "NAME", "slurm: the partition.")
+    account: str | None = changeable(unchecked, "NAME", "slurm: the account.")
+    gpus: int | str | None = changeable(unchecked, "[TYPE:]N", "slurm: GPUs for each job, usually 1. Default: none.")
+    cpus: int | None = changeable(unchecked, "N", "slurm: cores for each job.")
+    mem: int | str | None = changeable(unchecked, "SIZE", "slurm: memory for each job, such as 32G.")
+    time: int | str | None = changeable(
+        unchecked, "TIME", "slurm: a job's time limit, in minutes, as 4h, or as Slurm writes it."
+    )
+    setup: tuple[str, ...] | None = changeable(
+        checks.entries, "LINE", "slurm: a line of shell to run first, such as 'module load cuda'.", repeats=True
+    )
+    sbatch: Any = changeable(unchecked, "OPTION=VALUE", "slurm: any other option, such as qos=long.", repeats=True)
+    address: str | None = changeable(unchecked, "ADDRESS", "dask: the scheduler, such as tls://10.0.0.5:8786.")
+    client: Any = changeable(unchecked, PYTHON_ONLY, "dask: a distributed.Client, in place of an address.")
+    tls_ca: Path | None = changeable(values.path, "FILE", "dask: the certificate of the cluster's authority.")
+    tls_cert: Path | None = changeable(values.path, "FILE", "dask: this client's certificate.")
+    tls_key: Path | None = changeable(values.path, "FILE", "dask: this client's key, if not in the certificate's file.")

@@ -1,0 +1,72 @@
+"""The processes that train one network together under torchrun. Any other process is a group of one."""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nago import ranks
+from nago.errors import NagoError
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, device: torch.device) -> "ProcessGroup":
+        if ranks.count() == 1:
+            return cls()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            atexit.register(_leave, os.getpid())
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    @property
+    def share(self) -> tuple[int, int]:
+        return self.rank, self.size
+
+    def by_leader(self, work: Callable[[], _Result]) -> _Result:
+        """The first rank alone does `work`, so only it needs the run's folder. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except (NagoError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        result: _Result = outcome[0]
+        return result
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def average_statistics(self, model: torch.nn.Module) -> None:
+        """Average BatchNorm's statistics, since each rank has seen other images."""
+        buffers = [x for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+        if self.size > 1 and buffers:
+            mean = self.total(torch.nn.utils.parameters_to_vector(buffers)) / self.size
+            for buffer, part in zip(buffers, mean.split([len(buffer) for buffer in buffers]), strict=True):
+                buffer.copy_(part)
+
+
+def _leave(owner: int) -> None:
+    if os.getpid() == owner and dist.is_initialized():
+        dist.destroy_process_group()

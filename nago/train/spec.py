@@ -1,0 +1,188 @@
+"""One training as a frozen value: all that a worker needs."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from nago import operations, values
+from nago.architecture import Architecture, count_costs
+from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.errors import ConfigError
+from nago.settings import DataSettings, Execution, Recipe
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+COMPILE_FROM_MIB = 4_000
+"""The activations, summed over a run, from which compiling on a CPU is the default. Two cores save the build's time."""
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """Which images a training uses. `seed` picks the subsets, and a search leaves the test split out.
+
+    It loads them once. A copy that is sent to a worker loads them again, and checks them against `expected`.
+    """
+
+    settings: DataSettings
+    seed: int
+    for_search: bool = False
+    expected: str | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], seed: int, for_search: bool = False) -> Self:
+        dataset = given.get("dataset", "digits")
+        source = dataset if isinstance(dataset, Dataset) else locate(dataset)
+        return cls(replace(DataSettings.among(given), dataset=source), seed, for_search)
+
+    def with_seed(self, seed: int) -> Self:
+        """Other subsets of the same images, which are not loaded again."""
+        other = replace(self, seed=seed)
+        values.settle(other, whole=self.whole)
+        return other
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return DataSpec, (self.settings, self.seed, self.for_search, self.expected or self.identity)
+
+    @property
+    def source(self) -> str | Path | None:
+        """The data set's name or folder. Arrays have none."""
+        return None if isinstance(self.settings.dataset, Dataset) else self.settings.dataset
+
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether loading may start a download, before which all else should be checked."""
+        return self.source in ("cifar10", "cifar100")
+
+    def _where(self) -> dict[str, Any]:
+        return {key: getattr(self.settings, key) for key in ("data_dir", "split", "image_size", "data_version")}
+
+    def describe(self) -> DataInfo:
+        return describe_dataset(self.settings.dataset, **self._where())
+
+    @cached_property
+    def whole(self) -> Dataset:
+        return load_dataset(self.settings.dataset, test=not self.for_search, **self._where())
+
+    @cached_property
+    def identity(self) -> str:
+        return self.whole.identity(validation=self.for_search)
+
+    @cached_property
+    def chosen(self) -> Dataset:
+        """The images in use. In a search they have a `validation` split and no `test` split."""
+        if self.expected and self.expected != self.identity:
+            raise ConfigError(f"{self.whole.name} differs from the data that this work began with. Restore it.")
+        if not self.for_search:
+            unused = ("the validation images, which only a search uses",) if self.whole.validation else ()
+            whole = replace(self.whole, validation=None, left_out=self.whole.left_out + unused)
+            return whole.subset(self.settings.train_size, self.seed)
+        divided = self.whole.for_search(self.settings.train_size, self.settings.val_size, self.seed)
+        return replace(divided, validation=divided.test, test=None)
+
+
+class ModelSpec(Protocol):
+    """What is trained: a sampled network, or a module of the user's."""
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """The network as data, if it is one of ours."""
+
+    @property
+    def record(self) -> str | None:
+        """Text that tells it from other models, where there is no architecture to do so."""
+
+    def check(self, info: DataInfo, name: str) -> None:
+        """Raise ConfigError unless it fits the data set `name`."""
+
+    def create(self, spec: "TrainingSpec") -> "nn.Module":
+        """The module to train. New weights come from torch's generator."""
+
+    def restored(self, state: Mapping[str, "Tensor"], spec: "TrainingSpec") -> "nn.Module":
+        """The module for inference, with the trained `state`."""
+
+
+@dataclass(frozen=True)
+class SampledModel:
+    """An `Architecture` to train. It takes the plugged-in operations that it uses along to a worker."""
+
+    architecture: Architecture
+    record = None
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        return _received, (self.architecture.to_dict(), operations.plugged_in(self.architecture))
+
+    def __str__(self) -> str:
+        return repr(self.architecture)
+
+    def check(self, info: DataInfo, name: str) -> None:
+        arch = self.architecture
+        if (arch.channels, arch.classes) != (info.channels, info.classes):
+            raise ConfigError(
+                f"The network takes {arch.channels} channels and gives {arch.classes} classes, but {name} has "
+                f"{info.channels} and {info.classes}. Choose another --dataset, or sample for this one with "
+                "nago sample --dataset."
+            )
+        if arch.image_size != info.image_size:
+            raise ConfigError(f"The network is for {arch.image_size} px, not {info.image_size}. Leave image_size out.")
+
+    def create(self, spec: "TrainingSpec") -> "nn.Module":
+        from nago.models import create_model
+        from nago.train.device import pick_device
+
+        recipe, execution = spec.recipe, spec.execution
+        compile = execution.compile
+        if compile is None:
+            activations = count_costs(self.architecture).memory * len(spec.data.chosen.train) * recipe.epochs
+            # One build serves every trial of a search, so even short ones repay it.
+            repays = spec.data.for_search or activations >= COMPILE_FROM_MIB
+            compile = repays and pick_device(execution.device).type == "cpu"
+        return create_model(
+            self.architecture,
+            tuned=execution.tuned,
+            aux=recipe.aux_weight > 0,
+            drop_path=recipe.drop_path,
+            compile=compile,
+            low_memory=execution.low_memory,
+        )
+
+    def restored(self, state: Mapping[str, "Tensor"], spec: "TrainingSpec") -> "nn.Module":
+        from nago.train.weights import network_with
+
+        return network_with(state, self.architecture, spec.execution.tuned)
+
+
+def _received(record: dict[str, Any], plugged_in: Mapping[str, type]) -> SampledModel:
+    operations.install(plugged_in)
+    return SampledModel(Architecture.from_dict(record))
+
+
+def model_spec(model: object) -> ModelSpec:
+    """For an Architecture, the path of one, or an nn.Module."""
+    if isinstance(model, Architecture):
+        return SampledModel(model)
+    if isinstance(model, str | os.PathLike):
+        return SampledModel(Architecture.load(model))
+    from nago.train.modules import GivenModel
+
+    return GivenModel.of(model)
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    """One training. With a `folder`, it is stored there as a run, and resumes from it."""
+
+    model: ModelSpec
+    data: DataSpec
+    recipe: Recipe
+    execution: Execution
+    seed: int
+    folder: Path | None = None
+    tensorboard: bool = False
+
+    def describe(self, device: str) -> list[str]:
+        """What was understood, for the user to see before any training."""
+        return [*self.data.chosen.describe(), f"Device: {device}.", f"Recipe: {values.text(asdict(self.recipe))}."]

@@ -1,0 +1,122 @@
+"""What a training writes into its run's folder, and reads from it to go on."""
+
+import contextlib
+import hashlib
+import logging
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from nago import files
+from nago.train import weights
+from nago.train.board import Board
+from nago.train.loop import Checkpoint
+from nago.train.modules import GivenModel
+from nago.train.process_group import ProcessGroup
+from nago.train.run import WEIGHTS, Run, refer
+from nago.train.spec import TrainingSpec
+
+History = list[dict[str, Any]]
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a training has come. It has a `result` once all epochs are done, which may still need its scores."""
+
+    checkpoint: Checkpoint = field(default_factory=dict)
+    result: dict[str, Any] | None = None
+    is_scored: bool = False
+
+
+class Storage:
+    """The run of a TrainingSpec. Without a folder it keeps nothing, and under torchrun only the first rank writes."""
+
+    def __init__(self, spec: TrainingSpec, device: torch.device) -> None:
+        self._spec = spec
+        self._run = Run(spec.folder) if spec.folder else None
+        self._board = Board(self._run) if self._run and spec.tensorboard else None
+        self._group = ProcessGroup.join(device)
+        self._held = contextlib.ExitStack()
+
+    def _scored_on(self) -> str:
+        data = self._spec.data.chosen
+        return " ".join(split.fingerprint() for split in (data.test, data.validation) if split)
+
+    def _manifest(self, run: Run) -> dict[str, Any]:
+        spec, data = self._spec, self._spec.data.chosen
+        settings = asdict(spec.recipe) | {
+            "model": spec.model.record,
+            "seed": spec.seed,
+            "split": data.split,
+            "dataset": data.identity(),
+            "data_version": data.version,
+            "train_size": len(data.train),
+        }
+        return {
+            "settings": settings,
+            "dataset_name": data.name,
+            "dataset": refer(None if spec.data.for_search else spec.data.source, run.folder),
+            "data_dir": refer(spec.data.settings.data_dir, run.folder),
+            "class_names": data.class_names,
+            "mean": data.normalisation[0],
+            "std": data.normalisation[1],
+            "input_shape": data.shape,
+            "centre_crop": data.centre_crop,
+            "initial_weights": _digest(spec.model.module) if isinstance(spec.model, GivenModel) else None,
+        }
+
+    def open(self) -> Progress:
+        """Take the folder, check that it holds this very training, and say how far that has come."""
+        return self._group.by_leader(lambda: self._open(self._run) if self._run else Progress())
+
+    def _open(self, run: Run) -> Progress:
+        self._held.enter_context(files.writing_to(run.folder))
+        manifest = self._manifest(run)
+        run.begin(self._spec.model.architecture, manifest)
+        stored = run.metrics()
+        if stored["history"] and run.manifest().get("initial_weights") != manifest["initial_weights"]:
+            log.warning("%s began with other weights. Its stored ones replace those of the module.", run.folder)
+        if not stored["result"] or not (run.folder / WEIGHTS).exists():
+            return Progress(weights.load_checkpoint(run) or {})
+        if self._board:
+            self._board.write(stored["history"], stored["result"])
+        checkpoint = {"model": weights.load_weights(run), "history": stored["history"]}
+        return Progress(checkpoint, stored["result"], is_scored=stored["scored_on"] == self._scored_on())
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        def write() -> None:
+            if self._run:
+                weights.save_checkpoint(self._run, checkpoint)
+                self._run.write_metrics(checkpoint["history"])
+            if self._board:
+                self._board.write(checkpoint["history"], None)
+
+        self._group.by_leader(write)
+
+    def finish(self, model: nn.Module, result: dict[str, Any], history: History) -> tuple[dict[str, Any], History]:
+        """Store the weights and the result. Returns the first rank's figures, since each rank has its own clock."""
+
+        def write() -> tuple[dict[str, Any], History]:
+            if self._run:
+                weights.save_weights(self._run, model)
+                self._run.write_metrics(history, result, self._scored_on())
+            if self._board:
+                self._board.write(history, result)
+            return result, history
+
+        return self._group.by_leader(write)
+
+    def close(self) -> None:
+        with self._held:
+            if self._board:
+                self._board.close()
+
+
+def _digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for weight in module.parameters():
+        digest.update(weight.detach().cpu().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
