@@ -1,5 +1,6 @@
 # nago search experiments/recipes/cifar100_search.yaml --data-dir DATA --output runs/cifar100
 dataset: cifar100
+recipe: paper
 max_params: 4M
 batch_size: 96
 learning_rate: 0.025

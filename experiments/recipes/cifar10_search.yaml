@@ -1,5 +1,6 @@
 # nago search experiments/recipes/cifar10_search.yaml --data-dir DATA --output runs/cifar10
 dataset: cifar10
+recipe: paper
 max_params: 4M
 batch_size: 96
 learning_rate: 0.025

@@ -1,5 +1,6 @@
 # nago search experiments/recipes/flowers102_search.yaml --data-dir DATA --output runs/flowers102
 dataset: flowers102
+recipe: paper
 split: 80/20
 max_params: 6M
 batch_size: 96

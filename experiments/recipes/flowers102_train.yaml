@@ -1,5 +1,6 @@
 # nago train runs/flowers102 --config experiments/recipes/flowers102_train.yaml --data-dir DATA -n 8 --output runs/flowers102-final
 dataset: flowers102
+recipe: paper
 split: 80/20
 epochs: 250
 batch_size: 96

@@ -1,5 +1,6 @@
 # nago search experiments/recipes/imagenet_search.yaml --data-dir DATA --output runs/imagenet
 dataset: imagenet
+recipe: paper
 train_size: 100k
 max_params: 6M
 batch_size: 128

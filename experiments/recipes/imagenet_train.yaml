@@ -1,5 +1,6 @@
 # nago train runs/imagenet --config experiments/recipes/imagenet_train.yaml --data-dir DATA -n 8 --output runs/imagenet-final
 dataset: imagenet
+recipe: paper
 max_params: 6M
 epochs: 250
 batch_size: 1024

@@ -1,5 +1,6 @@
 # nago search experiments/recipes/mit67_search.yaml --data-dir DATA --output runs/mit67
 dataset: mit67
+recipe: paper
 split: 80/20
 max_params: 6M
 batch_size: 96

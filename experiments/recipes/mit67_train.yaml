@@ -1,5 +1,6 @@
 # nago train runs/mit67 --config experiments/recipes/mit67_train.yaml --data-dir DATA -n 8 --output runs/mit67-final
 dataset: mit67
+recipe: paper
 split: 80/20
 epochs: 250
 batch_size: 96

@@ -1,5 +1,6 @@
 # nago search experiments/recipes/sport8_search.yaml --data-dir DATA --output runs/sport8
 dataset: sport8
+recipe: paper
 split: 80/20
 max_params: 6M
 batch_size: 96

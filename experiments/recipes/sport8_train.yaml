@@ -1,5 +1,6 @@
 # nago train runs/sport8 --config experiments/recipes/sport8_train.yaml --data-dir DATA -n 8 --output runs/sport8-final
 dataset: sport8
+recipe: paper
 split: 80/20
 epochs: 250
 batch_size: 96

@@ -1,5 +1,6 @@
 """nago predict and nago export."""
 
+import itertools
 from typing import Annotated, Any
 
 import typer
@@ -14,14 +15,17 @@ RunFolder = Annotated[str, typer.Argument(help="The --output of nago train.")]
 
 def predict(
     run: RunFolder,
-    images: Annotated[list[str], typer.Argument(help="Image files, or folders of them.")],
+    images: Annotated[list[str], typer.Argument(help="Further runs for an ensemble, and then image files or folders.")],
     top: Annotated[str, typer.Option(metavar="N", help="How many classes to give for each image.")] = "5",
     device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
     **settings: Any,
 ) -> Report:
-    """Classify image files with a trained run."""
+    """Classify image files with a trained run, or with an ensemble of several."""
+    from nago.train.run import Run
+
     plugins = load_plugins(settings)
-    results = nago.predict(run, images, top=values.integer("top", top, 1), device=device)
+    runs = [run, *itertools.takewhile(lambda name: Run(values.path("image", name)).exists, images[:-1])]
+    results = nago.predict(runs, images[len(runs) - 1 :], top=values.integer("top", top, 1), device=device)
     rows = [
         {key: result[key] for key in ("image", "class", "probability")}
         | {"then": dict(list(result["top"].items())[1:])}

@@ -28,8 +28,12 @@ def info(
     **settings: Any,
 ) -> Report:
     """Show a network's costs, in all and by stage."""
+    from nago.train.run import Run
+
     plugins = load_plugins(settings)
-    arch = nago.Architecture.load(_file(architecture))
+    if (path := _file(architecture)).is_dir() and Run(path).exists:
+        return _baseline_info(architecture, latency, device)
+    arch = nago.Architecture.load(path)
     costs, stages = nago.count_costs(arch), nago.stage_costs(arch)
     data: dict[str, Any] = asdict(costs) | {"nodes": len(arch.operations), "stages": stages, "origin": arch.origin}
     data |= {"image_size": arch.image_size, "channels": arch.channels, "classes": arch.classes}
@@ -43,6 +47,13 @@ def info(
         [repr(arch), "", console.table([*stages, total]), "", *notes],
         console.call("draw", architecture, plugin=plugins),
     )
+
+
+def _baseline_info(run: str, latency: bool, device: str) -> Report:
+    """A baseline has no stages, so its costs are measured as a whole."""
+    model = nago.load_model(run)
+    data = asdict(nago.count_costs(model)) | ({"latency": nago.measure_latency(model, device)} if latency else {})
+    return Report(data, [console.table([data])], console.call("export", run))
 
 
 def draw(

@@ -8,6 +8,7 @@ import typer
 
 import nago
 from nago import values
+from nago.baselines import list_baselines
 from nago.cli import console
 from nago.cli.command import Report, load_plugins
 from nago.errors import PluginError
@@ -64,7 +65,7 @@ def _presets() -> Rows:
 
 
 def _recipes() -> Rows:
-    """The defaults that training takes for each kind of data and length of run."""
+    """The defaults that training takes for each kind of data and length of run, with 50,000 images."""
     cases = {
         "digits": ("none", 8, None),
         "32 px": ("crop", 32, None),
@@ -74,7 +75,8 @@ def _recipes() -> Rows:
         "photos": ("photo", 224, None),
     }
     return [
-        {"name": name} | asdict(nago.Recipe.suited({"epochs": epochs}, augment, size, images=50_000))
+        {"name": name} | asdict(nago.Recipe.suited({"recipe": recipe, "epochs": epochs}, augment, size, images=50_000))
+        for recipe in ("paper", "fast")
         for name, (augment, size, epochs) in cases.items()
     ]
 
@@ -87,11 +89,12 @@ _LISTS = {
     "datasets": _datasets,
     "presets": _presets,
     "recipes": _recipes,
+    "baselines": list_baselines,
 }
 
 
 def listing(what: Annotated[str, typer.Argument(help=f"One of: {', '.join(_LISTS)}.")], **settings: Any) -> Report:
-    """List the graph models, operations, spaces, methods, data sets, published generators or default recipes."""
+    """List the graph models, operations, spaces, methods, data sets, published generators, recipes or baselines."""
     load_plugins(settings)
     rows = _LISTS[values.choice("list", what, _LISTS)]()
     return Report(rows, [console.table(rows)], console.call("search", "--dry-run", space="hnag-small"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import RenderableType
 from rich.progress import Progress
 
 import nago
@@ -21,16 +22,19 @@ from nago.settings import FIT_MANY, DataSettings, Execution, GeneratorSettings
 from nago.settings.schema import Group, Schema, setting, unchecked
 
 if TYPE_CHECKING:
-    from nago.architecture import Architecture
+    pass
 
 _CHOICE = [*SampleChoice.settings(), *GeneratorSettings.settings("max_params")]
 TRAIN = Schema("training setting", _CHOICE, FIT_MANY.settings.values())
 EVAL = [*DataSettings.settings("dataset", "data_dir", "split"), *Execution.settings("device", "precision")]
+_CLASSES_SHOWN = 20
 log = logging.getLogger(__name__)
 
 
 def train(
-    sources: Annotated[list[str], typer.Argument(help="Architecture files, a folder of them, a run or a study.")],
+    sources: Annotated[
+        list[str] | None, typer.Argument(help="Architecture files, their folder, a run, a study, or baselines' names.")
+    ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags override it.")
     ] = None,
@@ -38,19 +42,21 @@ def train(
 ) -> Report:
     """Train networks, by default into runs/final, and score them on the test split. The command resumes."""
     from nago.study.manifest import MANIFEST
+    from nago.train.spec import is_name
 
     settings = {"output": "runs/final"} | (read_settings(config, TRAIN) if config else {}) | flags
     plugins = load_plugins(settings)
     choice = {one.name: settings.pop(one.name) for one in _CHOICE if one.name in settings}
-    paths = [values.path("architecture", source) for source in sources]
-    if len(paths) == 1 and (paths[0] / MANIFEST).is_file():
+    if not (sources := sources or ([settings["init_from"]] if "init_from" in settings else [])):
+        raise ConfigError("Name what to train: an architecture's file, a study, or a baseline such as resnet18.")
+    if len(sources) == 1 and (values.path("architecture", sources[0]) / MANIFEST).is_file():
         study = nago.load_study(sources[0])
         plugins += study.manifest.plugin_paths(study.path)
         archs, settings = _samples(study, choice, settings)
-    elif choice:
+    elif choice.keys() - ({"n"} if all(map(is_name, sources)) else set()):
         raise ConfigError(f"{', '.join(choice)} can only choose samples of a study. Leave that out, or give one study.")
     else:
-        archs = _load(paths, values.path("output", settings["output"]))
+        archs = _load(sources, SampleChoice.among(choice).n, settings)
     with console.bars() as bars:
         display = _Display(bars)
         summary = nago.fit_many(archs, on_epoch=display.on_epoch, on_step=display.on_step, **settings)
@@ -86,24 +92,33 @@ def _samples(
     return {f"sample-{seed + index}": arch for index, arch in enumerate(drawn)}, settings
 
 
-def _load(paths: list[Path], output: Path) -> dict[str, "Architecture"]:
-    """The networks, each under a name for its run."""
+def _load(sources: list[str], count: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """The networks as `fit` takes them, each under a name for its run. A baseline is trained `count` times."""
     from nago.train.run import ARCHITECTURE, Run
+    from nago.train.spec import is_name
 
-    found: list[Path] = []
-    for path in paths:
-        inside = sorted(path.glob(ARCHITECTURE)) or sorted(path.glob("[!.]*.json"))
-        if path.is_dir() and not inside:
-            raise ConfigError(f"{path} is neither a study nor a folder of .json architectures. Run nago sample first.")
-        if Run(path).exists and path != output:
-            log.warning("Only the architecture of %s is taken. Training starts afresh, without its weights.", path)
-        found += inside or [path]
-    names = Counter(path.stem for path in found)
+    found: list[tuple[str, Any]] = []
+    for source in sources:
+        path = values.path("architecture", source)
+        if is_name(source):
+            found += [(source.replace("/", "-"), source)] * count
+        elif Run(path).exists:
+            if "init_from" not in settings and path != values.path("output", settings["output"]):
+                log.warning(
+                    "Only the architecture of %s is taken, and training starts afresh. To fine-tune its weights, add "
+                    "--init-from %s.",
+                    source,
+                    source,
+                )
+            found.append((Path(ARCHITECTURE).stem, path))
+        else:
+            inside = sorted(path.glob(ARCHITECTURE)) or sorted(path.glob("[!.]*.json"))
+            if path.is_dir() and not inside:
+                raise ConfigError(f"{path} is neither a study nor a folder of .json architectures. Run nago sample.")
+            found += [(file.stem, file) for file in inside or [path]]
+    names = Counter(name for name, _ in found)
     are_distinct = max(names.values()) == 1 and files.JOBS not in names
-    return {
-        path.stem if are_distinct else f"{index}-{path.stem}": nago.Architecture.load(path)
-        for index, path in enumerate(found)
-    }
+    return {name if are_distinct else f"{index}-{name}": model for index, (name, model) in enumerate(found)}
 
 
 class _Display:
@@ -119,24 +134,44 @@ class _Display:
         self._first = (first, since) if first <= done < total else None  # The next network starts afresh.
 
     def on_epoch(self, epoch: dict[str, Any]) -> None:
+        validation = f"validation error {epoch['val_error']:.2%}, " if "val_error" in epoch else ""
         console.say(
             f"Epoch {epoch['epoch']}: loss {epoch['train_loss']:.4f}, accuracy {epoch['train_accuracy']:.2%}, "
-            f"{epoch['images_per_second']:,.0f} images/s, {self._bars.tasks[0].fields['note']}"
+            f"{validation}{epoch['images_per_second']:,.0f} images/s, {self._bars.tasks[0].fields['note']}"
         )
 
 
 def _score(metrics: dict[str, Any]) -> str:
     return (
         f"Test accuracy {metrics['test_accuracy']:.2%} (top-5 {metrics['test_top5_accuracy']:.2%}) on "
-        f"{metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']})."
+        f"{metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']}). "
+        f"Balanced accuracy {metrics['test_balanced_accuracy']:.2%}."
+        + (f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else "")
     )
 
 
-def evaluate(run: Annotated[str, typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
-    """Score a trained run on a test split."""
+def _by_class(metrics: dict[str, Any]) -> list[RenderableType]:
+    """The worst classes' figures, and the confusion matrix where it fits a screen."""
+    figures = metrics.get("test_per_class", {})
+    rows = sorted(({"class": name} | row for name, row in figures.items()), key=lambda row: row["f1"] or 0)
+    shown: list[RenderableType] = [console.table(rows[:_CLASSES_SHOWN]), ""] if rows else []
+    if 0 < len(figures) <= _CLASSES_SHOWN:
+        matrix = zip(figures, metrics["test_confusion_matrix"], strict=True)
+        cells = [{"true \\ predicted": name} | dict(zip(figures, row, strict=True)) for name, row in matrix]
+        shown += [console.table(cells), ""]
+    return shown
+
+
+def evaluate(runs: Annotated[list[str], typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
+    """Score a trained run on a test split, class by class. Several runs are scored as an ensemble."""
+    from nago.train.run import Run
+
     plugins = load_plugins(settings)
-    metrics = nago.evaluate(run, **settings)
-    return Report(metrics, [_score(metrics)], console.call("info", run, "--latency", plugin=plugins))
+    metrics = nago.evaluate(runs, **settings)
+    first = values.as_typed(Run.all_in(runs)[0].folder, runs[0])
+    return Report(
+        metrics, [*_by_class(metrics), _score(metrics)], console.call("info", first, "--latency", plugin=plugins)
+    )
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,25 @@ def _table(study: "Study", title: str, trials: list[Trial]) -> list[RenderableTy
     return ["", title, console.table(rows), ""] if rows else []
 
 
+def _baselines(study: "Study", winners: list[Trial]) -> list[RenderableType]:
+    if not (found := study.baselines()):
+        return []
+    names = list(dict.fromkeys([*study.objectives, "val_error", "params", "flops"]))
+    rows = [
+        {"network": f"the best, trial {trial.id}", "epochs": trial.budget}
+        | {name: _figure(trial, name) for name in names}
+        for trial in winners
+    ]
+    rows += [
+        {"network": one["name"], "epochs": one["budget"]}
+        | {name: values.text(one.get(name)) if one["state"] == State.DONE else one["state"] for name in names}
+        for one in found
+    ]
+    failed = [f"The baseline {one['name']} failed: {one['error']}" for one in found if one["error"]]
+    title = "Beside the baselines, which trained once each. Being the best of many flatters a trial:"
+    return [title, console.table(rows), *failed, ""]
+
+
 def report(study: "Study", every: bool) -> Report:
     summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
     counts = ", ".join(f"{summary[state]} {state}" for state in ("done", "failed", "running"))
@@ -97,10 +116,12 @@ def report(study: "Study", every: bool) -> Report:
         shown += _table(study, title, ranking[:_BEST_SHOWN])
     if several:
         shown += _table(study, "The Pareto front; nago sample --trial takes any of these:", study.pareto_front())
+    shown += _baselines(study, ranking[:1])
     failed = [trial for trial in study.trials if trial.state is State.FAILED]
     shown += [f"Trial {trial.id} failed: {trial.error}" for trial in (failed if every else failed[-_FAILED_SHOWN:])]
     if ranking:
         shown.append(f"Best: trial {ranking[0].id}, {result_of(study, ranking[0])}.")
+    shown += summary["warnings"]
     if "architecture" in summary:
         shown.append(f"Its network is in {summary['architecture']}.")
     following = {

@@ -12,12 +12,12 @@ def _uniform(x: Tensor, generator: torch.Generator, low: float = 0, high: float 
     return torch.empty(len(x), device=x.device).uniform_(low, high, generator=generator)
 
 
-def shift_and_flip(x: Tensor, pad: int, generator: torch.Generator) -> Tensor:
-    """Pad with black, crop back to size at a random place, and mirror half of the images."""
+def shift_and_flip(x: Tensor, pad: int, generator: torch.Generator, flip: float = 0.5) -> Tensor:
+    """Pad with black, crop back to size at a random place, and mirror each image with the probability `flip`."""
     side = x.shape[1]
     steps = torch.arange(side, device=x.device)
     top, left = torch.randint(2 * pad + 1, (2, len(x), 1), generator=generator, device=x.device)
-    columns = left + torch.where(_uniform(x, generator)[:, None] < 0.5, steps.flip(0), steps)
+    columns = left + torch.where(_uniform(x, generator)[:, None] < flip, steps.flip(0), steps)
     images = torch.arange(len(x), device=x.device)[:, None, None]
     return F.pad(x, (0, 0, pad, pad, pad, pad))[images, (top + steps)[:, :, None], columns[:, None, :]]
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from nago import seeds
 from nago.data import augment
-from nago.data.dataset import Split, stored_size, usable_cores
+from nago.data.dataset import Split, stored_size, usable_cores, usual_augment
 from nago.data.images import centre
 from nago.data.photos import CROP_DRAWS, Photos, random_window
+from nago.data.trivial_augment import trivial_augment
 from nago.errors import ConfigError
 
 RESIDENT_BYTES = 2**30
@@ -104,7 +105,14 @@ class Batches:
                 yield ((self._centre(x) - self._mean) / self._std).permute(0, 3, 1, 2), labels
 
     def shuffled(self, batch_size: int, kind: str, cutout: int, seed: int) -> Iterator[Batch]:
-        """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape."""
+        """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape.
+
+        `kind` is none, flip, shift (a padded crop), crop (both), photo (a resized crop, a flip and colour jitter),
+        or strong: crop or photo, as is usual for the image size, and then TrivialAugment.
+        """
+        is_strong = kind == "strong"
+        if is_strong:
+            kind = usual_augment(self._size)
         order = seeds.stream(seed, "order").permutation(len(self._split))
         picks = list(
             order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)[:, self._rank :: self._ranks]
@@ -117,7 +125,11 @@ class Batches:
                 x = augment.colour_jitter(x if is_photos else augment.resized_crop(x, self._size, generator), generator)
             elif kind == "none":
                 x = self._centre(x)
+            elif kind == "shift":
+                x = augment.shift_and_flip(self._centre(x), self._size // 8, generator, flip=0)
             else:
                 x = augment.shift_and_flip(self._centre(x), self._size // 8 if kind == "crop" else 0, generator)
+            if is_strong:
+                x = trivial_augment(x, generator)
             x = (x - self._mean).div_(self._std)
             yield (augment.cut_out(x, cutout, generator) if cutout else x).permute(0, 3, 1, 2), labels

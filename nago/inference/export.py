@@ -91,7 +91,7 @@ def export(
     if logits_shape[:1] != (len(notes["class_names"]),):
         notes["class_names"] = ()
     if not isinstance(run, nn.Module):
-        notes["centre_crop"] = Run.existing(run).manifest()["centre_crop"]
+        notes["centre_crop"] = Run.all_in(run)[0].manifest()["centre_crop"]
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in notes.items()})
     files.write_bytes(path, proto.SerializeToString())
     return path

@@ -17,7 +17,7 @@ from nago.settings import Execution
 from nago.train.device import pick_device
 from nago.train.evaluation import inference_batch
 from nago.train.run import MANIFEST, Run
-from nago.train.weights import load_model
+from nago.train.weights import Runs, load_model
 
 
 def _files(given: object) -> list[Path]:
@@ -34,7 +34,7 @@ def _files(given: object) -> list[Path]:
 
 
 def predict(
-    run: str | os.PathLike[str],
+    run: Runs,
     paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     top: int = 5,
@@ -42,28 +42,37 @@ def predict(
 ) -> list[dict[str, Any]]:
     """For each image file, or each one below a folder: its likeliest `class`, and the `top` classes' probabilities.
 
-    Images are prepared as those of the test split were.
+    Images are prepared as those of the test split were. Several runs, or their folder, predict as an ensemble.
     """
-    where, top, found = pick_device(Execution(device).device), values.integer("top", top, 1), _files(paths)
-    model, stored = load_model(run).to(where), Run.existing(run)
+    where = pick_device(Execution(device).device)
+    top = values.integer("top", top, 1)
+    found = _files(paths)
+    model = load_model(run).to(where)
+    stored = Run.all_in(run)[0]
     with files.intact(stored.folder / MANIFEST):
         window = images.centre(stored.manifest()["centre_crop"])
-    arch, mean, std = model.arch, torch.tensor(model.mean, device=where), torch.tensor(model.std, device=where)
-    if arch.channels not in (1, 3):
-        raise ConfigError(f"The network takes {arch.channels} channels, and image files have 1 or 3. Use load_model.")
+    channels, side, _ = model.input_shape
+    mean = torch.tensor(model.mean, device=where)
+    std = torch.tensor(model.std, device=where)
+    if channels not in (1, 3):
+        raise ConfigError(f"The network takes {channels} channels, and image files have 1 or 3. Use load_model.")
 
     def read(path: Path) -> np.ndarray:
         try:
-            pixels = images.decode(path, arch.image_size, window)
+            pixels = images.decode(path, side, window)
         except Exception as error:  # Pillow's decoders raise many kinds.
             raise ConfigError(f"Cannot read {path}: {images.why_broken(error)}. Replace it or leave it out.") from error
-        return pixels if arch.channels == 3 else np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+        return pixels if channels == 3 else np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
 
     results, size = [], inference_batch(model, model.input_shape)
     for batch in (found[start : start + size] for start in range(0, len(found), size)):
         x = torch.from_numpy(np.stack(list(map(read, batch)))).to(where) / 255
         with torch.no_grad():
-            best = model(((x - mean) / std).permute(0, 3, 1, 2)).softmax(1).topk(min(top, arch.classes))
+            best = (
+                model(((x - mean) / std).permute(0, 3, 1, 2).contiguous())
+                .softmax(1)
+                .topk(min(top, len(model.class_names)))
+            )
         for path, chances, labels in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
             names = [model.class_names[label] for label in labels]
             first = {"image": str(path), "class": names[0], "label": labels[0], "probability": chances[0]}

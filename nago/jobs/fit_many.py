@@ -14,13 +14,12 @@ from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
 from nago.jobs.training import TrainingJob, describe_device
 from nago.settings import FIT_MANY, CommonSettings, EngineSettings, Execution
-from nago.train.run import MANIFEST, Run
+from nago.train.run import MANIFEST, SUMMARY, Run
 from nago.train.spec import ModelSpec, TrainingSpec, model_spec
 
 if TYPE_CHECKING:
     from nago.settings.keywords import FitManyKeywords
 
-SUMMARY = "summary.json"
 VERSION = 1
 log = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ def fit_many(
         load_plugin(plugin)
     models = {folder / name if several else folder: model_spec(arch) for name, arch in named.items()}
     specs = _plan(models, folder, given, replace(execution, device=engine.device or "auto"))
-    announce([f"Training {', '.join(map(str, models.values()))}.", *specs[0].describe(device)])
+    announce([f"Training {', '.join(dict.fromkeys(str(spec.model) for spec in specs))}.", *specs[0].describe(device)])
 
     writes = several and ranks.rank() == 0
     with files.writing_to(folder) if writes else contextlib.nullcontext():
@@ -119,6 +118,7 @@ def _summary(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "test_accuracy": statistics.fmean(accuracies),
         "test_accuracy_std": statistics.stdev(accuracies) if len(runs) > 1 else None,
         "test_top5_accuracy": statistics.fmean(run["test_top5_accuracy"] for run in runs),
+        "test_balanced_accuracy": statistics.fmean(run["test_balanced_accuracy"] for run in runs),
         "count": len(runs),
         **{key: runs[0][key] for key in ("test_images", "dataset", "split")},
     }

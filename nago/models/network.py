@@ -15,9 +15,9 @@ from nago.architecture import Architecture
 from nago.architecture.layers import plan_head, plan_stem
 from nago.architecture.nodes import STEM
 from nago.errors import ConfigError, show
-from nago.models import kernels, native
 from nago.models.blocks import NodeModule, auxiliary_head, build, drop_path_scales
-from nago.models.fused import Fused, Plain, can_fuse
+from nago.models.execution import can_compile, choose_execution
+from nago.models.fused import Plain, can_fuse
 
 _DETERMINISTIC = {NodeModule, nn.ModuleDict, nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.AvgPool2d}
 """Any other module may draw random numbers, which a repeated forward pass must draw again."""
@@ -83,9 +83,7 @@ class Network(nn.Module):
 
     def is_compiled(self) -> bool:
         """Whether training runs compiled steps: that was asked for, the model allows it, and they could be built."""
-        if not (self.tuned and self.compiled and self._can_fuse()):
-            return False
-        return self.drop_rate.is_cuda or native.load() is not None
+        return self.tuned and self.compiled and self._can_fuse() and can_compile(self.drop_rate.device)
 
     def _can_fuse(self) -> bool:
         return can_fuse([self.stem, self.head], self.nodes.values(), self.drop_rate.dtype)
@@ -132,22 +130,9 @@ class Network(nn.Module):
 
     def execution(self, images: Tensor) -> Any:
         """Fused steps serve training. Evaluation, tracing and models that a user has changed run plainly."""
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        if traced or not (self.tuned and self.training) or type(images) not in kernels.PLAIN_TENSORS:
+        if not (self.tuned and self.training):
             return Plain()
-        device = images.device.type
-        stored = self.drop_rate.dtype
-        # Uncompiled on a GPU, cuDNN's BatchNorm needs fewer launches than our steps.
-        repays = device == "cpu" or (device == "cuda" and self.compiled)
-        if not repays or stored not in (torch.float32, torch.float64) or torch._C._are_functorch_transforms_active():
-            return Plain()
-        if not self._can_fuse():
-            return Plain()
-        mixed = torch.is_autocast_enabled(device) and stored == torch.float32
-        dtype = torch.get_autocast_dtype(device) if mixed else stored
-        if device == "cuda":
-            return Fused(kernels.torch_compiled(), dtype)
-        return Fused((self.compiled and dtype in native.DTYPES and native.load()) or kernels.Kernels(), dtype)
+        return choose_execution(images, self.drop_rate.dtype, self.compiled, self._can_fuse)
 
     def _run(
         self, run: Any, maps: dict[int, Any], positions: range, keeps: Mapping[int, Tensor], last_use: Mapping[int, int]

@@ -67,9 +67,32 @@ def winner(subjects: Sequence[Subject]) -> Section:
             continue
         best, study = subject.ranking[0], subject.study
         section.rows.append(subject.row(best, study.objectives))
+        section.notes += [f"{subject.name}: {warning}" for warning in study.warnings()]
         with contextlib.suppress(ConfigError):  # The space has no networks, or this one needs a plug-in.
             caption = f"{subject.name}: the network of trial {best.id}"
             section.drawings.append(Drawing(study.architecture(best.id), caption))
+    return section
+
+
+def baselines(subjects: Sequence[Subject]) -> Section:
+    about = (
+        "Each baseline is a network made by hand, trained once on the study's data, with its recipe, for its largest "
+        "budget. The winner is the best of many trials, which flatters it: to compare fairly, train both afresh."
+    )
+    section = Section("baselines", "Beside networks made by hand", about)
+    for subject in subjects:
+        if not (found := subject.study.baselines()):
+            continue
+        names = list(dict.fromkeys([*subject.study.objectives, "val_error", "params", "flops", "train_seconds"]))
+        winners = [(f"the winner, trial {best.id}", best.budget, best.metrics) for best in subject.ranking[:1]]
+        done = [(one["name"], one["budget"], one) for one in found if one["state"] == State.DONE]
+        for network, budget, metrics in winners + done:
+            row = {"study": subject.name, "network": network, "budget": budget}
+            section.rows.append(row | {name: metrics.get(name) for name in names})
+        for one in found:
+            if one["state"] != State.DONE:
+                reason = f"failed: {one['error']}" if one["error"] else "has not finished yet."
+                section.notes.append(f"In {subject.name}, the baseline {one['name']} {reason}")
     return section
 
 

@@ -20,9 +20,17 @@ from nago.study.results import Results
 FORMATS = ("html", "pdf", "png", "csv", "hpbandster")
 MAX_STUDIES = 64
 SECTIONS = (
-    *(findings.overview, findings.winner, findings.progress, findings.front),
-    *(evidence.budgets, evidence.spread, evidence.settings, evidence.distribution),
-    *(findings.curves, findings.failures),
+    findings.overview,
+    findings.winner,
+    findings.baselines,
+    findings.progress,
+    findings.front,
+    evidence.budgets,
+    evidence.spread,
+    evidence.settings,
+    evidence.distribution,
+    findings.curves,
+    findings.failures,
 )
 StudyLike = Results | str | os.PathLike[str]
 
@@ -76,6 +84,7 @@ def report(
         raise ConfigError(f"The output {path} must be a file that ends in .html. For figures, add --format pdf.")
 
     sections, folder = [section(subjects) for section in SECTIONS], path.with_suffix("")
+    sections = [one for one in sections if one.rows or one.notes or one.plots]
     trials = pd.concat({one.name: one.study.to_dataframe() for one in subjects}, names=["study"])
     tables = {"trials": trials.reset_index("study").reset_index(drop=True)}
     tables |= {section.key: pd.DataFrame(section.rows) for section in sections if section.rows}

@@ -12,6 +12,7 @@ from nago.optimizers.problem import ENCODER, PROXIES
 from nago.searching.request import Request
 from nago.searching.study import Study
 from nago.study import journal
+from nago.study.baselines import BASELINES
 from nago.study.manifest import MANIFEST, Manifest, keep_plugins
 from nago.study.results import TRIALS
 from nago.train.run import ARCHITECTURE, refer
@@ -64,7 +65,7 @@ def _start_afresh(folder: Path, is_changed: bool) -> None:
     """Move away what would mislead the new start: failed trials, and all that was made under other settings."""
     has_failed = holds_work(folder, retry_failed=False)
     names = [journal.JOURNAL] if has_failed or is_changed else []
-    names += [TRIALS, ENCODER, PROXIES, ARCHITECTURE] if is_changed else []
+    names += [TRIALS, BASELINES, ENCODER, PROXIES, ARCHITECTURE] if is_changed else []
     if aside := files.set_aside(folder, *(folder / name for name in names)):
         reason = "All its trials had failed" if has_failed else "It has no trials, and the settings are new"
         log.warning("%s starts afresh. %s. Its earlier files are in %s.", folder, reason, aside)

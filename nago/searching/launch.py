@@ -15,11 +15,13 @@ from nago.engines.tickets import pack
 from nago.errors import ConfigError, SearchError, announce, show
 from nago.optimizers.problem import ENCODER
 from nago.searching.admission import Known
+from nago.searching.baselines import Baselines
 from nago.searching.folder import open_study
+from nago.searching.functions import Function, FunctionTask, TableTask
 from nago.searching.request import Request, stored_manifest
 from nago.searching.study import Study
-from nago.searching.tasks import Function, FunctionTask, OnStep, TableTask, Task, TrainingTask
-from nago.settings import SEARCH, SEARCHABLE, CommonSettings
+from nago.searching.tasks import OnStep, Task, TrainingTask
+from nago.settings import SEARCH, SEARCHABLE, CommonSettings, OwnCode
 from nago.study.manifest import Manifest, load_plugins
 from nago.train.run import follow
 from nago.trial import State, Trial
@@ -31,6 +33,8 @@ OnTrial = Callable[[Study, Trial], object]
 FIRST_FAILURES = 8
 LATER_FAILURES = 25
 """How many trials may fail in a row before the first success, and after it. No more start after that."""
+_CODE = ("method", "loss", "transform")
+"""The settings that may be Python objects, which a study's folder cannot hold."""
 log = logging.getLogger(__name__)
 
 
@@ -60,28 +64,34 @@ def search(
         clock = max((trial.finished or 0 for trial in study.trials), default=0)
         with Dispatcher.open(study.folder, request.engine, clock) as jobs:
             work: Task
+            baselines = None
             if task:
                 work = FunctionTask(task, study.objectives, simulated=request.engine.name == "simulated")
             else:
                 work = TrainingTask(
-                    study, request.data, request.execution, request.device, request.engine, jobs, on_step
+                    study, request.data, request.execution, request.device, request.engine, jobs, on_step, request.own
                 )
+                baselines = Baselines(work)
             announce(work.describe())
-            _drive(study, work, jobs, on_trial or (lambda study, trial: None))
+            _drive(study, work, baselines, jobs, on_trial or (lambda study, trial: None))
         study.write_winner()
     if limit := study.ended_by:
         log.info("The search has reached its limit %s=%s.", limit, values.text(study.manifest.stop[limit]))
+    for warning in study.warnings():
+        log.warning("%s", warning)
     return study
 
 
-def _drive(study: Study, task: Task, jobs: Dispatcher, on_trial: OnTrial) -> None:
-    """Run trials until the study's limits are reached, or too many have failed in a row."""
+def _drive(study: Study, task: Task, baselines: Baselines | None, jobs: Dispatcher, on_trial: OnTrial) -> None:
+    """Run the baselines, and trials until the study's limits are reached, or too many have failed in a row."""
     resumed = {trial.id for trial in study.trials}
     succeeded = any(trial.state is State.DONE for trial in study.trials)
     failures = 0
     has_more = True  # After a no, only a new result can change the answer.
     while True:
         is_failing = failures >= (LATER_FAILURES if succeeded else FIRST_FAILURES)
+        if baselines:
+            baselines.start(jobs)
         while has_more and not is_failing and jobs.has_room:
             if trial := study.next_trial():
                 jobs.start(trial.id, task.job(trial), study.manifest.key(trial), trial.id in resumed)
@@ -90,6 +100,9 @@ def _drive(study: Study, task: Task, jobs: Dispatcher, on_trial: OnTrial) -> Non
         if not jobs:
             break
         for id, outcome in jobs.outcomes():
+            if baselines and id in baselines.running:
+                baselines.tell(id, outcome)
+                continue
             times = {"cost": outcome.seconds, "finished": outcome.finished}
             ended = study.tell(id, outcome.value, error=outcome.error, lost=bool(outcome.fault), **times)
             task.tidy(ended)
@@ -149,10 +162,12 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
     folder = values.path("study", study)
     changes = SEARCH.named(changes)
     manifest = Manifest.read(folder)
-    if fixed := [key for key in changes if not SEARCH.settings[key].may_change and key != "method"]:
+    if fixed := [key for key in changes if not SEARCH.settings[key].may_change and key not in _CODE]:
         raise ConfigError(f"{fixed[0]} cannot change when {folder} resumes. Leave it out, or start a new study.")
     if not manifest.trains or not (manifest.dataset or "dataset" in changes):
         raise ConfigError(f"{folder} was started from Python on a task or arrays of your own. Run that program again.")
+    if missing := [key for key in vars(OwnCode()) if key in manifest.settings and key not in changes]:
+        raise ConfigError(f"{folder} was started with a {missing[0]} of your own. Pass it to nago.resume.")
     load_plugins(CommonSettings.among(changes).plugins, manifest, folder)
     searched = SEARCHABLE.keys() & manifest.search_space.domain.keys.keys()
     stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", *searched)}

@@ -7,8 +7,8 @@ from nago import files
 from nago.optimizers.schedules import Hyperband, bracket_plan
 from nago.searching.admission import Known
 from nago.searching.folder import holds_work
+from nago.searching.functions import Function
 from nago.searching.launch import checked_request
-from nago.searching.tasks import Function
 from nago.settings import SEARCH
 from nago.study.manifest import MANIFEST
 from nago.study.results import planned
@@ -45,6 +45,7 @@ def plan_search(
         "parallel": request.engine.parallel,
         **request.space.plan(),
         "limits": manifest.limits,
+        "baselines": manifest.baselines,
         "brackets": [list(bracket_plan(budgets, bracket).values()) for bracket in range(brackets)],
         "trials_by_budget": None if plan is None else {str(budget): plan.count(budget) for budget in budgets},
         "trials": None if plan is None else len(plan),

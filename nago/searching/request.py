@@ -4,10 +4,11 @@ import logging
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from nago import files, ranks, values
+from nago.baselines import find_baseline
 from nago.data import BUILT_IN, DataInfo
 from nago.data.dataset import search_sizes
 from nago.engines import EngineSetup
@@ -28,13 +29,15 @@ from nago.settings import (
     EngineSettings,
     Execution,
     MethodSettings,
+    OwnCode,
     SearchSettings,
     StopSettings,
 )
+from nago.settings.recipe import default_recipe
 from nago.settings.search import MAX_TRIALS
 from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, load_plugins
 from nago.train.run import lasting
-from nago.train.spec import DataSpec
+from nago.train.spec import BaselineModel, DataSpec
 
 _HIGHER_IS_BETTER = re.compile(
     r"(?<![a-z])(acc|accuracy|top\d|auc|auroc|f1|precision|recall|score|reward|return|m?iou|dice|m?ap|r2|bleu|psnr|ssim"
@@ -66,18 +69,21 @@ class Request:
         self.common = CommonSettings.among(given)
         self.search = SearchSettings.among(given)
         self.execution = Execution.among(given)
+        self.own = OwnCode.among(given)
         device = self.execution.device if trains else None
         self.engine = EngineSetup(EngineSettings.among(given), self.common.output, device)
         self.device = describe_device(self.execution, self.engine) if load else self.execution.device
         if trains and ranks.count() > 1:
             raise ConfigError("torchrun spreads one network over several GPUs. Start a search without it.")
-        if not trains and (idle := [key for key in ("train_size", "val_size", *SEARCHABLE) if key in given]):
+        of_training = ("train_size", "val_size", "baselines", *SEARCHABLE, *vars(self.own))
+        if not trains and (idle := [key for key in of_training if key in given]):
             raise ConfigError(f"{idle[0]} has no effect with a task of your own. Remove it.")
         load_plugins(self.common.plugins, self.stored, self.common.output)
         if self.search.method is not None:
             find_method(self.search.method)
 
-        self._defaults = lasting(self.stored.settings) if self.stored else {}
+        self._defaults = default_recipe(given) | self.own.defaults()
+        self._defaults |= lasting(self.stored.settings) if self.stored else {}
         self.data = DataSpec.of(
             {"dataset": "digits" if trains else "cifar10"} | self._defaults | given, self.common.seed, True
         )
@@ -131,8 +137,21 @@ class Request:
             settings |= self._training(info, chosen, budgets[-1])
         stop = self._stop(budgets[0])
         return Manifest(
-            settings, self.space.record, stop or DEFAULT_STOP, self._limits(), chosen=chosen, stop_is_default=not stop
+            settings,
+            self.space.record,
+            stop or DEFAULT_STOP,
+            self._limits(),
+            chosen=chosen,
+            stop_is_default=not stop,
+            baselines=self._baselines(info),
         )
+
+    def _baselines(self, info: DataInfo) -> list[str]:
+        """The stored ones, and then those that this call adds."""
+        names = [find_baseline(name) for name in self.search.baselines]
+        for name in names:
+            BaselineModel(name).check(info, str(self.data.source))
+        return list(dict.fromkeys([*(self.stored.baselines if self.stored else []), *names]))
 
     def _training(self, info: DataInfo, chosen: dict[str, Any], epochs: int) -> dict[str, Any]:
         """The numbers of images, and the recipe of a trial at the largest budget."""
@@ -144,9 +163,11 @@ class Request:
                 raise ConfigError(f"{key} is both set and searched. Keep one.")
             dimension = self.space.domain.keys[key]
             for value in dimension.choices or map(dimension.decode, (0, 1)):
-                trial_recipe(chosen | {key: value}, epochs, info)
-        recipe = asdict(trial_recipe(self._defaults | chosen, epochs, info))
-        return {"train_size": train_size, "val_size": val_size} | {key: recipe[key] for key in SEARCHABLE}
+                trial_recipe(self._defaults | chosen | {key: value}, epochs, info)
+        recipe = trial_recipe(self._defaults | chosen, epochs, info)
+        recipe.check_loss(info.classes, is_own=self.own.loss is not None)
+        sizes = {"train_size": train_size, "val_size": val_size}
+        return sizes | {key: getattr(recipe, key) for key in SEARCHABLE} | self.own.record()
 
     def _budgets(self) -> list[int]:
         asked = BudgetSettings.among(self.given)
@@ -173,7 +194,7 @@ class Request:
             words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
             if name not in directions and _HIGHER_IS_BETTER.search(words) and not _LOWER_IS_BETTER.search(words):
                 log.warning("%s is minimised. If higher is better, say so by directions=: maximize.", show(name))
-            elif directions.get(name) == MAXIMIZE and name in ("val_error", "val_loss"):
+            elif directions.get(name) == MAXIMIZE and name in ("val_error", "val_balanced_error", "val_loss"):
                 log.warning("%s is maximised, which looks for the worst network. Try val_accuracy.", name)
         return Objectives(tuple(names), tuple(directions.get(name, MINIMIZE) for name in names))
 

@@ -11,7 +11,7 @@ from nago.settings.search import (
     SpaceSettings,
     StopSettings,
 )
-from nago.settings.training import CommonSettings, DataSettings, EngineSettings, Execution, RunSettings
+from nago.settings.training import CommonSettings, DataSettings, EngineSettings, Execution, OwnCode, RunSettings
 
 __all__ = [
     "FIT",
@@ -27,8 +27,10 @@ __all__ = [
     "Execution",
     "GeneratorSettings",
     "MethodSettings",
+    "OwnCode",
     "Recipe",
     "RefineSettings",
+    "RunSettings",
     "SearchSettings",
     "SpaceSettings",
     "StopSettings",
@@ -40,8 +42,8 @@ FIT = Schema(
     DataSettings.settings(),
     Recipe.settings(),
     RunSettings.settings(),
+    OwnCode.settings(),
     Execution.settings(),
-    without=["val_size"],
 )
 FIT_MANY = Schema("training setting", FIT.settings.values(), EngineSettings.settings())
 SPACE = Schema("setting", SpaceSettings.settings(), GeneratorSettings.settings(), without=["space"])
@@ -56,6 +58,7 @@ SEARCH = Schema(
     StopSettings.settings(),
     MethodSettings.settings(),
     SEARCHABLE.values(),
+    OwnCode.settings(),
     Execution.settings(),
     EngineSettings.settings(),
 )

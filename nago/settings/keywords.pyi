@@ -11,6 +11,7 @@ class SharedKeywords(TypedDict, total=False):
     split: str | None
     image_size: float | str | None
     train_size: float | str | None
+    val_size: float | str | None
     data_version: float | str | None
     batch_size: float | str | None
     learning_rate: float | str | None
@@ -23,6 +24,15 @@ class SharedKeywords(TypedDict, total=False):
     label_smoothing: float | str | None
     drop_path: float | str | None
     aux_weight: float | str | None
+    recipe: str | None
+    optimizer: str | None
+    schedule: str | None
+    average: float | str | None
+    mixup: float | str | None
+    cutmix: float | str | None
+    class_weights: Any
+    loss: Any
+    transform: Any
     device: str | None
     precision: str | None
     tuned: bool | str | None
@@ -33,6 +43,8 @@ class SharedKeywords(TypedDict, total=False):
 class FitKeywords(SharedKeywords, total=False):
     epochs: float | str | None
     tensorboard: bool | str | None
+    keep_best: bool | str | None
+    init_from: str | os.PathLike[str] | None
 
 class FitManyKeywords(FitKeywords, total=False):
     engine: Any
@@ -55,7 +67,6 @@ class FitManyKeywords(FitKeywords, total=False):
     tls_key: str | os.PathLike[str] | None
 
 class SearchKeywords(SharedKeywords, total=False):
-    val_size: float | str | None
     space: Any
     stages: float | str | None
     pins: Any
@@ -78,6 +89,7 @@ class SearchKeywords(SharedKeywords, total=False):
     limits: Any
     repeats: float | str | None
     start_from: Any
+    baselines: Any
     keep_checkpoints: bool | str | None
     min_epochs: float | str | None
     max_epochs: float | str | None
@@ -112,13 +124,13 @@ class RefineKeywords(SharedKeywords, total=False):
     epochs: float | str | None
     trial: float | str | None
     pool: float | str | None
-    val_size: float | str | None
     max_params: float | str | None
     method: Any
     objectives: Any
     directions: Any
     limits: Any
     repeats: float | str | None
+    baselines: Any
     keep_checkpoints: bool | str | None
     trials: float | str | None
     total_epochs: float | str | None

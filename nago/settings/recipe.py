@@ -6,14 +6,24 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
 
 from nago import values
-from nago.errors import ConfigError
+from nago.errors import ConfigError, show
 from nago.settings import checks
 from nago.settings.checks import non_negative, one_of, whole
 from nago.settings.schema import Group, setting
 
-AUGMENTS = ("none", "flip", "crop", "photo")
+AUGMENTS = ("none", "flip", "shift", "crop", "photo", "strong")
 SUITED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
+FAST, PAPER = "fast", "paper"
+OF_THE_OPTIMIZER = ("learning_rate", "momentum", "weight_decay")
+"""The settings whose values mean something else to each optimizer."""
+
+
+def _class_weights(name: str, value: object) -> str | tuple[float, ...]:
+    listed = values.items(value.tolist() if hasattr(value, "tolist") else value)
+    if len(listed) == 1:
+        return str(values.choice(name, listed[0], ("none", "balanced"), "Or give a weight for each class."))
+    return tuple(non_negative(f"Each of {name}", weight) for weight in listed)
 
 
 @dataclass(frozen=True)
@@ -37,26 +47,60 @@ class Recipe(Group):
     label_smoothing: float = setting(values.rate, "X", "The share of a label that is spread over all classes.", SUITED)
     drop_path: float = setting(values.rate, "X", "The rate that DropPath rises to.", SUITED)
     aux_weight: float = setting(non_negative, "X", "The weight of the auxiliary head's loss.", SUITED)
+    recipe: str = setting(
+        one_of((FAST, PAPER)),
+        "NAME",
+        "The set of defaults: fast, or paper. Default: fast; but paper if a rate, momentum or weight decay is given "
+        "without an optimizer.",
+        PAPER,
+        suited=True,
+    )
+    optimizer: str = setting(one_of(("sgd", "adamw", "muon")), "NAME", "sgd, adamw or muon.", "sgd", suited=True)
+    schedule: str = setting(
+        one_of(("cosine", "linear")), "NAME", "How the rate decays: cosine or linear.", "cosine", suited=True
+    )
+    average: float = setting(
+        values.rate, "X", "Average the weights over about this last share of the run; 0 turns it off.", 0.0, suited=True
+    )
+    mixup: float = setting(non_negative, "ALPHA", "Blend pairs of images; 0.2 is usual, and 0 turns it off.", 0.0)
+    cutmix: float = setting(non_negative, "ALPHA", "Paste a box of another image; 1 is usual, and 0 turns it off.", 0.0)
+    class_weights: str | tuple[float, ...] = setting(
+        _class_weights, "balanced|X,X,...", "Weigh each class in the loss: by its rarity, or as given.", "none"
+    )
 
     @classmethod
     def suited(cls, given: Mapping[str, Any], augment: str, image_size: int, images: int) -> Self:
-        """Fill in what is not given, to suit the run's length and data whose strongest augmentation is `augment`."""
+        """Fill in what is not given, to suit the run's length and data whose usual augmentation is `augment`.
+
+        The defaults are those of the recipe that `given` names, or else the paper's.
+        """
         chosen = cls.checked(given)
         epochs = chosen.setdefault("epochs", default_epochs(augment))
         batch_size = chosen["batch_size"] = min(chosen.get("batch_size", 96), images)
-        short = epochs < 30
         augment = chosen.setdefault("augment", "flip" if epochs < 10 and augment != "none" else augment)
+        is_long = epochs >= 30
+        optimizer = optimizer_of(chosen)
         defaults: dict[str, Any] = {
-            "learning_rate": (0.15 if short else 0.025) * batch_size / 96,
-            "warmup_epochs": 0.15 * epochs if short else 0.0,
-            "momentum": 0.9,
-            "weight_decay": 3e-4,
+            "optimizer": optimizer,
+            "warmup_epochs": 0.0 if is_long else 0.15 * epochs,
             "grad_clip": 5.0,
-            "cutout": image_size // 2 if augment == "crop" and not short else 0,
-            "label_smoothing": 0.1 if augment == "photo" and not short else 0.0,
+            "cutout": image_size // 2 if augment == "crop" and is_long else 0,
+            "label_smoothing": 0.1 if augment == "photo" and is_long else 0.0,
             "drop_path": 0.2 if epochs >= 100 else 0.0,
             "aux_weight": 0.4 if epochs >= 100 else 0.0,
         }
+        if chosen.get("recipe") == FAST:
+            defaults |= {"schedule": "linear", "label_smoothing": 0.1, "average": 0.05}
+        if optimizer == "muon":
+            steps = epochs * (images // batch_size)
+            rate = 0.08 * min(1, math.sqrt(500 / steps))
+            defaults |= {"learning_rate": rate, "momentum": 0.6, "weight_decay": 3e-4, "warmup_epochs": 0.0}
+        elif optimizer == "adamw":
+            rate = (0.002 if is_long else 0.01) * math.sqrt(batch_size / 96)
+            defaults |= {"learning_rate": rate, "momentum": 0.9, "weight_decay": 0.05}
+        else:
+            rate = (0.025 if is_long else 0.15) * batch_size / 96
+            defaults |= {"learning_rate": rate, "momentum": 0.9, "weight_decay": 3e-4}
         recipe = cls(**defaults | chosen)
         if recipe.warmup_epochs >= epochs:
             raise ConfigError(
@@ -69,13 +113,40 @@ class Recipe(Group):
         """Stored settings, with the defaults of the fields that their release did not have."""
         return {spec.name: spec.default for spec in fields(cls) if spec.default is not SUITED} | dict(stored)
 
+    def check_loss(self, classes: int, is_own: bool) -> None:
+        """Raise ConfigError unless the settings of the loss suit that many classes, or a loss of the user's own."""
+        if is_own and (self.class_weights != "none" or self.label_smoothing):
+            raise ConfigError(
+                "class_weights and label_smoothing have no effect on a loss of your own. Put them into it."
+            )
+        if isinstance(self.class_weights, tuple) and (
+            len(self.class_weights) != classes or not any(self.class_weights)
+        ):
+            raise ConfigError(
+                f"class_weights is {show(self.class_weights)}, but needs a weight for each of the {classes} classes, "
+                "in the order of their names, and one above 0."
+            )
+
     def rate_at(self, step: int, steps_per_epoch: int) -> float:
-        """The learning rate: a linear warm-up, and then cosine decay."""
+        """The learning rate: a linear warm-up, and then the decay to zero."""
         total = self.epochs * steps_per_epoch
         warmup = int(self.warmup_epochs * steps_per_epoch)
         if step < warmup:
             return self.learning_rate * (step + 1) / (warmup + 1)
+        if self.schedule == "linear":
+            return self.learning_rate * (total - step) / (total - warmup)
         return self.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+
+def default_recipe(given: Mapping[str, Any]) -> dict[str, str]:
+    """The recipe of new work, as a setting. Whoever sets a rate but names no optimizer has SGD in mind."""
+    is_for_sgd = given.get("optimizer") is None and any(given.get(key) is not None for key in OF_THE_OPTIMIZER)
+    return {"recipe": PAPER if is_for_sgd else FAST}
+
+
+def optimizer_of(given: Mapping[str, Any]) -> str:
+    """The optimizer that these checked settings name or imply."""
+    return str(given.get("optimizer") or ("muon" if given.get("recipe") == FAST else "sgd"))
 
 
 def default_epochs(augment: str) -> int:

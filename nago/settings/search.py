@@ -57,7 +57,8 @@ class SearchSettings(Group):
     objectives: tuple[str, ...] | None = setting(
         _objectives,
         "NAME",
-        "What to optimise: val_error (the default), val_accuracy, val_loss, a cost, latency or train_seconds.",
+        "What to optimise: val_error (the default), val_accuracy, val_balanced_error, val_loss, a cost, "
+        "latency or train_seconds.",
         singular="objective",
         repeats=True,
     )
@@ -74,6 +75,14 @@ class SearchSettings(Group):
     repeats: int = setting(whole(1, 1_000), "N", "Score each config by N trials.", 1)
     start_from: tuple[Any, ...] = setting(
         checks.entries, "DIR|KEY=VALUE,...", "Try these first: a study's best configs, or a config.", (), repeats=True
+    )
+    baselines: tuple[str, ...] = changeable(
+        checks.names,
+        "NAME",
+        "Also train this network made by hand, to compare; see nago list baselines.",
+        (),
+        singular="baseline",
+        repeats=True,
     )
     keep_checkpoints: bool = changeable(values.boolean, SWITCH, "Keep the weights of finished trials.", False)
 

@@ -1,5 +1,7 @@
 """The settings of a training run, other than its recipe."""
 
+import hashlib
+import inspect
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +42,9 @@ class DataSettings(Group):
     image_size: int | None = setting(whole(1), "N", "The side of the images in pixels. Default: to suit the data.")
     train_size: int | None = setting(whole(2), "N", "Train on a stratified subset of N images.")
     val_size: int | None = setting(
-        whole(1), "N", "Images to validate on. Default in a search: val/, or a fifth; at most 5,000."
+        whole(1),
+        "N",
+        "Validate on N images of val/, or else of the training split. Default in a search: a fifth, at most 5,000.",
     )
     data_version: int | None = setting(
         whole(1), "N", "1 reads and splits data as NAGO 0.1 did. Default: that of stored work, or else the latest."
@@ -52,6 +56,54 @@ class RunSettings(Group):
     title = "Run"
 
     tensorboard: bool = changeable(values.boolean, SWITCH, "Write logs for TensorBoard into the run's folder.", False)
+    keep_best: bool = setting(values.boolean, SWITCH, "Keep the epoch that validates best, and not the last.", False)
+    init_from: Path | None = setting(
+        values.path, "RUN", "Fine-tune the weights of this run, with a new head if the classes differ."
+    )
+
+
+def _function(name: str, value: Any) -> Any:
+    if not callable(value) or isinstance(value, type):
+        raise ConfigError(f"{name} must be a function or a module's instance, but is {show(value)}.")
+    return value
+
+
+def _identity(function: Any) -> str:
+    """Text that changes with a function's code and the numbers that it holds, but not from process to process."""
+    if isinstance(function, partial):
+        return f"{_identity(function.func)} {function.args} {function.keywords}"
+    if not inspect.isfunction(function):
+        held = {key: x for key, x in getattr(function, "__dict__", {}).items() if isinstance(x, int | float | str)}
+        return f"{function!r} {held} {getattr(function, 'state_dict', dict)()}"
+    closure = inspect.getclosurevars(function).nonlocals
+    held = {key: x for key, x in closure.items() if isinstance(x, int | float | str) or hasattr(x, "tolist")}
+    code = function.__code__
+    return f"{code.co_names} {code.co_consts} {function.__defaults__} {held}"
+
+
+@dataclass(frozen=True)
+class OwnCode(Group):
+    """A user's functions within the training loop."""
+
+    title = "Code of your own"
+
+    loss: Any = setting(_function, PYTHON_ONLY, "loss(logits, targets) gives the mean loss, in place of cross-entropy.")
+    transform: Any = setting(
+        _function, PYTHON_ONLY, "transform(images, labels) changes each training batch, and returns both."
+    )
+
+    def defaults(self) -> dict[str, Any]:
+        """The recipe's defaults that change: a loss of one's own has no label smoothing."""
+        return {"label_smoothing": 0.0} if self.loss else {}
+
+    def record(self) -> dict[str, str]:
+        """Each function's name with a hash, by which stored work tells whether it is still the same."""
+        found = {}
+        for key, function in self.checked(vars(self)).items():
+            text = re.sub(r" at 0x[^>]*", "", _identity(function))
+            name = getattr(function, "__name__", type(function).__name__)
+            found[key] = f"{name} {hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        return found
 
 
 def _device(name: str, value: object) -> str:

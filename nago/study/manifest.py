@@ -47,6 +47,7 @@ class Manifest:
     execution: dict[str, Any] = field(default_factory=dict)
     chosen: dict[str, Any] | None = None
     stop_is_default: bool = False
+    baselines: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -99,13 +100,14 @@ class Manifest:
         return self.settings | self.search_space.settings()
 
     @cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
+        """A hash of all that may not change."""
         return hashlib.sha256(config_key(self.frozen()).encode()).hexdigest()
 
     def key(self, trial: Trial) -> str:
         """A hash of all that the result of `trial` depends on."""
         return hashlib.sha256(
-            f"{self._digest} {config_key(trial.config)} {trial.budget} {trial.seed}".encode()
+            f"{self.digest} {config_key(trial.config)} {trial.budget} {trial.seed}".encode()
         ).hexdigest()
 
 

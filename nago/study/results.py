@@ -24,11 +24,12 @@ from nago.search_spaces.base import breach
 from nago.search_spaces.blueprint import AnyGenerator
 from nago.settings import Recipe
 from nago.settings.recipe import default_epochs
-from nago.study import journal
+from nago.study import baselines, journal
+from nago.study.carrying import carried_recipe
 from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest, load_plugins
 from nago.study.repeats import merged
-from nago.train.run import ARCHITECTURE, Run, follow, lasting
+from nago.train.run import ARCHITECTURE, Run, follow
 from nago.train.spec import DataSpec
 from nago.trial import State, Trial, config_key
 
@@ -175,6 +176,27 @@ class Results:
         losses = np.array([self.goal.losses(score.metrics) for score in scores], float)
         return list(itertools.compress(scores, non_dominated(losses.reshape(-1, len(self.objectives)))))
 
+    def baselines(self) -> list[dict[str, Any]]:
+        """For each baseline: its `name`, `state`, `budget` and `error`, and once it is done the metrics of a trial."""
+        ended = baselines.read(self.folder)
+        rows = []
+        for name in self.manifest.baselines:
+            result = ended.get(name, {"metrics": {}, "error": None})
+            state = State.FAILED if result["error"] else State.DONE if name in ended else State.RUNNING
+            row = {"name": name, "state": str(state), "budget": self.budgets[-1], "error": result["error"]}
+            rows.append(row | result["metrics"])
+        return rows
+
+    def warnings(self) -> list[str]:
+        """What a user must know before trusting the winner."""
+        ranking = self.ranking()
+        if not ranking or not ranking[0].metrics.get("val_predicts_one_class"):
+            return []
+        return [
+            f"The best network, of trial {ranking[0].id}, predicts only one class. Search with longer budgets, or if "
+            "that is the commonest class, with --class-weights balanced --objective val_balanced_error."
+        ]
+
     def picked(self, trial: int | None) -> Trial:
         """The trial of that id, or the best."""
         return self.best() if trial is None else self.trial(trial)
@@ -231,11 +253,13 @@ class Results:
         is_own = self.is_own_data(source)
         if is_own or not self.space.has_settings:  # A single network has one size.
             source["image_size"] = self.space.shape["image_size"]
-        settings = (lasting(self.manifest.settings) if is_own else {}) | given | source
+        version = self.manifest.settings.get("data_version") if is_own else None
+        settings = {"data_version": version} | given | source
         settings["image_size"] = given.get("image_size", source.get("image_size"))
-        carried = dict(self.manifest.chosen or {})
+        carried = {}
         if self.manifest.trains:
-            carried |= self.space.recipe_changes(self.picked(trial).config)
+            searched = self.space.recipe_changes(self.picked(trial).config)
+            carried = carried_recipe(self.manifest, searched, given)
         if carried.keys() & {"warmup_epochs", "cutout"}:
             info = DataSpec.of(settings, seed=0).describe()
             epochs = Recipe.checked(given).get("epochs", default_epochs(info.augment))
@@ -280,7 +304,9 @@ class Results:
     @property
     def is_finished(self) -> bool:
         """Whether nothing runs and the limits allow no more."""
-        return self.ended_by is not None and not any(trial.state is State.RUNNING for trial in self.trials)
+        if self.ended_by is None or any(trial.state is State.RUNNING for trial in self.trials):
+            return False
+        return all(row["state"] != State.RUNNING for row in self.baselines())
 
     @cached_property
     def _planned_epochs(self) -> int | None:
@@ -334,6 +360,8 @@ class Results:
             "ended_by": self.ended_by if self.is_finished else None,
             "best": dict(vars(ranking[0])) if ranking else None,
             **({"architecture": str(self.path / file)} if ranking and (file := self.space.winner_file) else {}),
+            "baselines": self.baselines(),
+            "warnings": self.warnings(),
             "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
             "trials": [vars(trial) | {"epochs_done": self.epochs_done(trial)} for trial in self.trials],
         }

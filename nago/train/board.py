@@ -22,9 +22,13 @@ class Board:
         if self._writer is None:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._writer = SummaryWriter(str(self._folder))
-        scores = {name: value for name, value in (result or {}).items() if name.startswith("test_")}
+        scores = {
+            name: value
+            for name, value in (result or {}).items()
+            if name.startswith("test_") and isinstance(value, float)
+        }
         for metrics in *history[self._logged :], scores | {"epoch": len(history)}:
-            for name in metrics.keys() - {"epoch", "test_images"}:
+            for name in metrics.keys() - {"epoch"}:
                 self._writer.add_scalar(name, metrics[name], metrics["epoch"])
         self._logged = len(history)
         self._writer.flush()

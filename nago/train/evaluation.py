@@ -1,7 +1,7 @@
 """Score a trained network."""
 
 import copy
-import os
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,12 +20,14 @@ from nago.errors import ConfigError, TrainingError, message_of, show
 from nago.models import Network
 from nago.settings import Execution
 from nago.train import device as devices
+from nago.train.metrics import Scores
 from nago.train.modules import Shape, costs_of, noted, outputs_of
 from nago.train.process_group import ProcessGroup
 from nago.train.run import MANIFEST, Run, follow
-from nago.train.weights import load_model
+from nago.train.weights import Runs, load_model
 
 Normalisation = tuple[Sequence[float], Sequence[float]]
+log = logging.getLogger(__name__)
 
 
 def held_out(data: Dataset) -> Split:
@@ -41,34 +43,50 @@ def inference_batch(model: nn.Module, shape: Shape) -> int:
 
 def score(
     model: nn.Module, split: Split, image_size: int, normalisation: Normalisation, execution: Execution
-) -> dict[str, Any]:
-    """Top-1 and top-5 accuracy (0..1) and the mean loss. Under torchrun, each image is scored by one rank."""
+) -> Scores:
+    """A model's predictions for a split. Under torchrun, each image is scored by one rank."""
     device = devices.pick_device(execution.device)
     group = ProcessGroup.join(device)
     batches = Batches(split, image_size, *normalisation, device, execution.workers, group.share)
     batch_size = inference_batch(model, (split.channels, image_size, image_size))
-    totals = torch.zeros(4, dtype=torch.float64, device=device)
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    pairs = [torch.zeros(2, 0, dtype=torch.int64, device=device)]
     model.to(device).eval()
     with torch.no_grad(), devices.autocast(device, devices.pick_dtype(execution, device)):
         for images, labels in batches.in_order(batch_size):
             logits = outputs_of(model(images if isinstance(model, Network) and model.tuned else images.contiguous()))[0]
-            right = logits.argmax(1) == labels
-            near = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1)
-            loss = F.cross_entropy(logits.float(), labels, reduction="sum")
-            totals[:3] += torch.stack([right.sum(), (right | near).sum(), loss])
-            totals[3] += len(labels)
+            predictions = logits.argmax(1)
+            near = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) | (predictions == labels)
+            totals += torch.stack([near.sum(), F.cross_entropy(logits.float(), labels, reduction="sum")])
+            pairs.append(torch.stack([labels, predictions]))
     if not group.total(totals).isfinite().all():
         raise TrainingError("Training diverged: the network's outputs are not finite. Lower --learning-rate.")
-    *sums, count = totals.tolist()
-    if not count:
+    truths, predicted = np.hstack(group.gathered(torch.cat(pairs, 1).cpu().numpy()))
+    if not len(truths):
         raise ConfigError("No image to score on can be read. Run nago data check.")
-    names = "accuracy", "top5_accuracy", "loss"
-    return {name: total / count for name, total in zip(names, sums, strict=True)} | {"images": int(count)}
+    return Scores(truths, predicted, *totals.tolist())
 
 
-def _data_for_run(run: Run, dataset: Any, data_dir: Source | None, split: str | None, **options: Any) -> Dataset:
-    """By default the data set that the run trained on, and split as it was."""
+def test_metrics(scores: Scores, class_names: Sequence[str]) -> dict[str, Any]:
+    """All figures on a test split. It warns of a network that has learned only to name one class."""
+    if (label := scores.only_class()) is not None:
+        log.warning(
+            "The network predicts only the class %s, so its accuracy is just that class's share. Train it for longer, "
+            "or if that is the commonest class, use --class-weights balanced.",
+            show(class_names[label] if label < len(class_names) else label),
+        )
+    return {f"test_{name}": value for name, value in (scores.summary() | scores.details(class_names)).items()}
+
+
+def _data_for_runs(
+    runs: list[Run], dataset: Any, data_dir: Source | None, split: str | None, **options: Any
+) -> Dataset:
+    """By default the data set that the runs trained on, and split as it was."""
+    run = runs[0]
     manifest = run.manifest()
+    splits = {(one["dataset_name"], one["settings"]["split"]) for one in map(Run.manifest, runs)}
+    if len(splits) > 1 and (dataset is None or len({name for name, _ in splits}) < len(splits)):
+        raise ConfigError(f"The runs trained on different data or splits, {show(sorted(splits))}. Score each alone.")
     with files.intact(run.folder / MANIFEST):
         dataset = dataset or follow(manifest["dataset"], run.folder)
         data_dir = data_dir or follow(manifest["data_dir"], run.folder)
@@ -97,7 +115,7 @@ def _labelled_as(data: Dataset, known: Sequence[str]) -> Split:
 
 
 def evaluate(
-    run: str | os.PathLike[str] | nn.Module,
+    run: Runs | nn.Module,
     dataset: Source | Dataset | None = None,
     *,
     data_dir: Source | None = None,
@@ -108,14 +126,14 @@ def evaluate(
     """Score a run, or any nn.Module, on the test split of `dataset`. A run's default is the one it was trained on.
 
     Classes match by name. A module without the `class_names`, `mean`, `std` and `input_shape` that `fit` notes on it
-    gets those of the data set. It is left as it was.
+    gets those of the data set. It is left as it was. Several runs, or their folder, are scored as an ensemble.
     """
     execution = Execution(device, precision)
     where = devices.pick_device(execution.device)
     model = copy.deepcopy(run) if isinstance(run, nn.Module) else load_model(run)
     size = (noted(model, "input_shape") or [None])[-1]
     if not isinstance(run, nn.Module):
-        data = _data_for_run(Run.existing(run), dataset, data_dir, split, image_size=size)
+        data = _data_for_runs(Run.all_in(run), dataset, data_dir, split, image_size=size)
     elif dataset is None:
         raise ConfigError("A module does not know its data. Give the dataset to score it on.")
     else:
@@ -126,7 +144,7 @@ def evaluate(
     mean, std = noted(model, "mean"), noted(model, "std")
     with devices.prepared(where, tuned=True):
         found = score(model, test, data.image_size, (mean, std) if mean and std else data.normalisation, execution)
-    return {f"test_{name}": value for name, value in found.items()} | {"dataset": data.name, "split": data.split}
+    return test_metrics(found, known) | {"dataset": data.name, "split": data.split}
 
 
 def _check_outputs(model: nn.Module, data: Dataset, classes: int) -> None:

@@ -1,9 +1,10 @@
 """`fit`: the training loop with its checks, its stored run and its final score."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -16,21 +17,24 @@ from nago.data import Dataset
 from nago.data.sources import Source
 from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
-from nago.models import Network
 from nago.models.costs import measure_costs
-from nago.settings import FIT, CommonSettings, Execution, Recipe
-from nago.settings.recipe import WITHOUT_REGULARIZERS
+from nago.settings import FIT, CommonSettings, Execution, OwnCode, Recipe, RunSettings
+from nago.settings.recipe import WITHOUT_REGULARIZERS, default_recipe
 from nago.train import device as devices
-from nago.train.evaluation import held_out, score
-from nago.train.loop import Checkpoint, train
+from nago.train.evaluation import held_out, score, test_metrics
+from nago.train.loop import Checkpoint, train, weights_of
+from nago.train.losses import criterion
 from nago.train.modules import describe_inputs
 from nago.train.run import MANIFEST, Run
-from nago.train.spec import DataSpec, ModelSpec, TrainingSpec, model_spec
+from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec, model_spec
 from nago.train.storage import Progress, Storage
+from nago.train.warm_start import WarmStart
 
 if TYPE_CHECKING:
     from nago.settings.keywords import FitKeywords
 
+FINE_TUNING_RATE = 0.25
+"""The share of the default learning rate that fine-tuning takes."""
 OnEpoch = Callable[[dict[str, Any]], object]
 OnStep = Callable[[int, int], object]
 
@@ -64,10 +68,12 @@ def fit(
 ) -> Result:
     """Train a network on the training split, and score its last epoch on the test split.
 
-    `arch` is an Architecture, its file, or any nn.Module from images to logits, which is trained in place. With
-    `output`, every epoch is checkpointed there, and the same call again resumes. `on_epoch` gets each epoch's metrics
-    once they are stored, and `on_step` the steps done and the steps in all. Under torchrun, all ranks train the one
-    network, and `batch_size` is that of all together. Raises TrainingError if the run diverges or cannot fit in memory.
+    `arch` is an Architecture, its file, a baseline's name, or any nn.Module from images to logits, which is trained in
+    place. With `val_size`, every epoch is validated, and `keep_best` scores the best one in place of the last.
+    With `output`, every epoch is checkpointed there, and the same call again resumes. `on_epoch` gets each epoch's
+    metrics once they are stored, and `on_step` the steps done and the steps in all. Under torchrun, all ranks train the
+    one network, and `batch_size` is that of all together. Raises TrainingError if the run diverges or cannot fit in
+    memory.
 
     >>> nago.fit(torchvision.models.resnet18(num_classes=10), "cifar10", epochs=5).test_accuracy
     """
@@ -85,6 +91,8 @@ def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec |
     execution = Execution.among(given)
     devices.pick_device(execution.device)
     defaults: dict[str, Any] = dict(WITHOUT_REGULARIZERS) if model.record else {}
+    own = OwnCode.among(given)
+    defaults |= own.defaults()
     if model.architecture:
         defaults["image_size"] = model.architecture.image_size
     if common.output:
@@ -92,20 +100,38 @@ def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec |
         defaults |= Run(common.output).lasting_settings()
     elif given.get("tensorboard"):
         raise ConfigError("tensorboard writes into the run's folder. Give an output.")
-    given = defaults | dict(given)
+    given = default_recipe(given) | defaults | dict(given)
+    run = RunSettings.among(given)
 
     data = DataSpec.of(given, common.seed)
     if loaded and loaded.settings == data.settings:
         data = loaded.with_seed(common.seed)
-    elif data.is_downloaded:
+    elif data.is_downloaded and not run.init_from:
         model.check(data.describe(), str(data.source))
     info = data.chosen.info
+    if run.init_from and isinstance(model, SampledModel):
+        model = SampledModel(replace(model.architecture, classes=info.classes))
     model.check(info, data.chosen.name)
     held_out(data.chosen)
     recipe = Recipe.suited(given, info.augment, info.image_size, info.train_images)
     if recipe.batch_size < 2 * ranks.count():
         raise ConfigError(f"batch_size is {recipe.batch_size} for {ranks.count()} ranks, and each needs 2. Raise it.")
-    return TrainingSpec(model, data, recipe, execution, common.seed, common.output, given.get("tensorboard", False))
+    criterion(recipe, data.chosen, own.loss, torch.device("cpu"))
+    spec = TrainingSpec(
+        model, data, recipe, execution, common.seed, common.output, run.tensorboard, run.keep_best, own=own
+    )
+    return _fine_tuning(spec, run.init_from, given) if run.init_from else spec
+
+
+def _fine_tuning(spec: TrainingSpec, source: Path, given: Mapping[str, Any]) -> TrainingSpec:
+    """`spec`, started from the weights of a run and at a lower rate, unless one is given."""
+    if spec.folder and spec.folder.resolve() == source.resolve():
+        raise ConfigError(f"{source} cannot hold its own fine-tuning. Choose another --output.")
+    start = WarmStart.of(source, spec.data.chosen.class_names)
+    with torch.random.fork_rng([]):
+        start.load_into(copy.deepcopy(spec.model.create(spec)))
+    rate = given.get("learning_rate", FINE_TUNING_RATE * spec.recipe.learning_rate)
+    return replace(spec, recipe=replace(spec.recipe, learning_rate=rate), warm_start=start)
 
 
 def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: OnStep | None = None) -> Result:
@@ -138,11 +164,22 @@ def _train(
     device = devices.pick_device(spec.execution.device)
     devices.seed_torch(device, seeds.derive(spec.seed, "weights"))
     model = spec.model.create(spec)
+    if spec.warm_start and not start:
+        spec.warm_start.load_into(model)
+    data = spec.data.chosen
+    validator = copy.deepcopy(model) if data.validation and not spec.data.for_search else None
     checkpoint = start
-    for checkpoint in train(model, spec.data.chosen, spec.recipe, spec.execution, spec.seed, start, on_step):
-        storage.save(checkpoint)
+    best = start.get("best")
+    for checkpoint in train(model, data, spec.recipe, spec.execution, spec.seed, start, on_step, spec.own):
+        metrics = checkpoint["history"][-1]
+        if validator is not None:
+            validator.load_state_dict(weights_of(checkpoint), strict=False)
+            metrics |= _validation(validator, spec)
+        if spec.keep_best and (best is None or _rank(metrics, spec) < best["rank"]):
+            best = {"rank": _rank(metrics, spec), "epoch": metrics["epoch"], "model": weights_of(checkpoint)}
+        storage.save(checkpoint | {"best": best})
         if on_epoch:
-            on_epoch(dict(checkpoint["history"][-1]))
+            on_epoch(dict(metrics))
     result = {
         "epochs": spec.recipe.epochs,
         "train_loss": checkpoint["history"][-1]["train_loss"],
@@ -151,20 +188,44 @@ def _train(
         "device": devices.device_name(device),
         "torch": str(torch.__version__),
         "precision": str(devices.pick_dtype(spec.execution, device)).removeprefix("torch."),
-        "compiled": isinstance(model, Network) and model.is_compiled(),
+        "compiled": bool(getattr(model, "is_compiled", bool)()),
         "cuda_graph": checkpoint.get("cuda_graph", False),
         "ranks": ranks.count(),
     }
-    return Progress(checkpoint, result)
+    if best:
+        result["best_epoch"] = best["epoch"]
+    return Progress(
+        {"model": best["model"] if best else weights_of(checkpoint), "history": checkpoint["history"]}, result
+    )
+
+
+def _rank(metrics: Mapping[str, Any], spec: TrainingSpec) -> list[float]:
+    """Lower is better. With class weights, the balanced error counts."""
+    error = "val_error" if spec.recipe.class_weights == "none" else "val_balanced_error"
+    return [metrics[error], metrics["val_loss"]]
+
+
+def _validation(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
+    data = spec.data.chosen
+    if not data.validation:
+        return {}
+    scores = score(model, data.validation, data.image_size, data.normalisation, spec.execution)
+    found = scores.summary()
+    return {
+        "val_error": 1 - found["accuracy"],
+        "val_accuracy": found["accuracy"],
+        "val_balanced_error": 1 - found["balanced_accuracy"],
+        "val_loss": found["loss"],
+        "val_predicts_one_class": scores.only_class() is not None,
+    }
 
 
 def _scores(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
     data = spec.data.chosen
-    metrics: dict[str, Any] = {}
-    for prefix, split in ("test", data.test), ("val", data.validation):
-        if split:
-            found = score(model, split, data.image_size, data.normalisation, spec.execution)
-            metrics |= {f"{prefix}_{name}": value for name, value in found.items()}
+    metrics = _validation(model, spec)
+    if data.test:
+        scores = score(model, data.test, data.image_size, data.normalisation, spec.execution)
+        metrics |= test_metrics(scores, data.class_names)
     arch = spec.model.architecture
     costs = count_costs(arch) if arch else measure_costs(model, data.shape)
     return metrics | {"dataset": data.name, "split": data.split, "params": costs.params, "flops": costs.flops}

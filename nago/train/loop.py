@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import logging
 import math
 import time
@@ -14,10 +15,12 @@ from torch import Tensor, nn
 from nago import files, ranks, seeds
 from nago.data import Dataset
 from nago.data.batches import Batches
-from nago.errors import TrainingError
-from nago.settings import Execution, Recipe
+from nago.data.mixing import mixed
+from nago.errors import ConfigError, TrainingError
+from nago.settings import Execution, OwnCode, Recipe
 from nago.train import replay
 from nago.train.device import free_host_memory, is_out_of_memory, pick_device, pick_dtype, seed_torch
+from nago.train.losses import criterion
 from nago.train.modules import costs_of, memory_format
 from nago.train.process_group import ProcessGroup
 from nago.train.step import Step
@@ -35,6 +38,7 @@ def train(
     seed: int,
     checkpoint: Checkpoint | None = None,
     on_step: Callable[[int, int], object] | None = None,
+    own: OwnCode | None = None,
 ) -> Iterator[Checkpoint]:
     """Train `model` in place, from its present weights or from `checkpoint`. Yields a checkpoint after each epoch.
 
@@ -47,7 +51,9 @@ def train(
     batches = Batches(data.train, data.image_size, *data.normalisation, device, execution.workers, group.share)
     layout = memory_format(model, data.shape, execution.tuned)
     model.to(device).to(memory_format=layout)
-    step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.tuned)
+    own = own or OwnCode()
+    loss_of = criterion(recipe, data, own.loss, device)
+    step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.tuned, loss_of)
     checkpoint = checkpoint or step.state() | {"history": [], "batch_splits": 1}
     with files.intact("The run's checkpoint"):
         step.restore(checkpoint)
@@ -64,7 +70,13 @@ def train(
         step.totals.zero_()
         with _quick_statistics(model, total_steps), _OutOfMemory(tolerated=group.size == 1) as memory:
             shuffled = batches.shuffled(recipe.batch_size, recipe.augment, recipe.cutout, epoch_seed)
+            mixing = seeds.stream(epoch_seed, "mixing", group.rank)
+            seed_torch(device, seeds.derive(epoch_seed, "transform", group.rank))
             for index, (images, labels) in enumerate(shuffled, first):
+                if own.transform:
+                    images, labels = _transformed(own.transform, images, labels)
+                if recipe.mixup or recipe.cutmix:
+                    images, labels = mixed(images, labels, len(data.class_names), recipe.mixup, recipe.cutmix, mixing)
                 if run_step is None:
                     captures = device.type == "cuda" and execution.tuned and group.size == 1
                     run_step = replay.replayed(step, images, labels, replay.capture_cuda) if captures else step
@@ -73,6 +85,7 @@ def train(
                     step.set_drop_path(recipe.drop_path * epoch / recipe.epochs)
                 step.set_rate(recipe.rate_at(index, steps_per_epoch))
                 run_step(images, labels)
+                step.update_average(index)
                 if on_step:
                     on_step(index + 1, total_steps)
         if memory.ran_out:
@@ -85,7 +98,8 @@ def train(
             continue
 
         images_seen = steps_per_epoch * recipe.batch_size
-        group.average_statistics(model)
+        for tensors in dict(model.named_buffers()), step.average:
+            group.average_statistics(tensors)
         loss, accuracy = (group.total(step.totals) / images_seen).tolist()  # The epoch's one wait for the device.
         seconds = time.perf_counter() - started
         state = step.state()
@@ -102,6 +116,25 @@ def train(
         history = [*checkpoint["history"], metrics]
         checkpoint = state | {"history": history, "batch_splits": step.splits, "cuda_graph": run_step is not step}
         yield checkpoint
+
+
+def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The weights that an epoch ends with: the averaged ones, if the recipe averages."""
+    return {**checkpoint["model"], **checkpoint.get("average", {})}
+
+
+def _transformed(transform: Callable[..., Any], images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A transform with one parameter gets the images alone, and any may return the images alone."""
+    try:
+        inspect.signature(getattr(transform, "forward", transform)).bind(images, labels)
+    except TypeError:
+        result = transform(images)
+    else:
+        result = transform(images, labels)
+    images, labels = result if isinstance(result, tuple | list) and len(result) == 2 else (result, labels)
+    if not isinstance(images, Tensor) or not isinstance(labels, Tensor) or len(images) != len(labels):
+        raise ConfigError("transform must return the batch's images and labels, as tensors of one length.")
+    return images, labels
 
 
 @contextlib.contextmanager

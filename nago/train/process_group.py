@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -52,15 +52,22 @@ class ProcessGroup:
         result: _Result = outcome[0]
         return result
 
+    def gathered(self, value: _Result) -> list[_Result]:
+        """The `value` of every rank."""
+        found = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(found, value)
+        return found
+
     def total(self, values: Tensor) -> Tensor:
         """The sum over all ranks, in place."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
-    def average_statistics(self, model: torch.nn.Module) -> None:
+    def average_statistics(self, tensors: Mapping[str, Tensor]) -> None:
         """Average BatchNorm's statistics, since each rank has seen other images."""
-        buffers = [x for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+        buffers = [x for name, x in tensors.items() if name.endswith(("running_mean", "running_var"))]
         if self.size > 1 and buffers:
             mean = self.total(torch.nn.utils.parameters_to_vector(buffers)) / self.size
             for buffer, part in zip(buffers, mean.split([len(buffer) for buffer in buffers]), strict=True):

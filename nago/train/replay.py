@@ -56,7 +56,7 @@ def replayed(
         static_labels.copy_(targets)
         replay()
 
-    other = -images, labels.roll(1)
+    other = -images, labels.roll(1, 0)
     expected = effect(lambda: step(*other))  # An error here is no fault of the capture, so it passes.
     try:
         step.restore(start)

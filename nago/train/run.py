@@ -12,6 +12,9 @@ from nago.errors import ConfigError
 from nago.settings import Recipe
 
 VERSION = 2
+SUMMARY = "summary.json"
+BASELINE = "baseline "
+"""What comes before the name in the setting `model` of a baseline's run."""
 MANIFEST, ARCHITECTURE, METRICS = "run.json", "architecture.json", "metrics.json"
 CHECKPOINT, WEIGHTS = "checkpoint.pt", "weights.safetensors"
 
@@ -32,7 +35,7 @@ def follow(reference: Mapping[str, str] | None, folder: Path) -> str | Path | No
 
 def lasting(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those stored settings of a run or a study that further work on it keeps, unless the user gives others."""
-    return {key: settings[key] for key in ("data_version",) if key in settings}
+    return {key: settings[key] for key in ("data_version", "recipe") if key in settings}
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,34 @@ class Run:
         with files.intact(path):
             return manifest | {"settings": {"data_version": 1} | Recipe.completed(manifest["settings"])}
 
+    @classmethod
+    def all_in(cls, given: object) -> list["Run"]:
+        """The runs that a path or several name. The folder of several runs stands for those that have finished."""
+        runs = []
+        for entry in [given] if isinstance(given, str | os.PathLike) else values.items(given):
+            folder = values.path("run", entry)
+            inner = [cls(path.parent) for path in sorted(folder.glob(f"*/{WEIGHTS}"))]
+            runs += inner if inner and (folder / SUMMARY).is_file() else [cls.existing(folder)]
+        if not runs:
+            raise ConfigError("Give at least one run.")
+        return runs
+
     def lasting_settings(self) -> dict[str, Any]:
         """Those of its settings that stay the defaults in its folder, whatever later releases choose."""
         return lasting(self.manifest()["settings"]) if self.exists else {}
 
     def architecture(self) -> Architecture:
         return Architecture.load(self.folder / ARCHITECTURE)
+
+    def baseline(self) -> str:
+        """The name of the network that a run without an architecture has trained."""
+        model = str(self.manifest()["settings"].get("model"))
+        if not model.startswith(BASELINE):
+            raise ConfigError(
+                f"{self.folder} trained a module of your own, {model.split()[0]}. In Python, build one like it and "
+                "call nago.load_model(run, model=it)."
+            )
+        return model.removeprefix(BASELINE)
 
     def holds_other(self, arch: Architecture, settings: Mapping[str, Any]) -> bool:
         """Whether the folder has a run of another network, or with other values of these `settings`."""

@@ -2,22 +2,28 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from nago import operations, values
 from nago.architecture import Architecture, count_costs
+from nago.baselines import create_baseline, find_baseline
 from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
 from nago.errors import ConfigError
-from nago.settings import DataSettings, Execution, Recipe
+from nago.settings import DataSettings, Execution, OwnCode, Recipe
+from nago.train.run import ARCHITECTURE, BASELINE, Run
+from nago.train.warm_start import WarmStart
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 COMPILE_FROM_MIB = 4_000
 """The activations, summed over a run, from which compiling on a CPU is the default. Two cores save the build's time."""
+COMPILE_FROM_PIXELS = 10_000_000
+"""The same for a baseline, in the pixels that a run sees."""
+_SAMPLE_PIXELS = 2**20
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,15 @@ class DataSpec:
     settings: DataSettings
     seed: int
     for_search: bool = False
+    validates: bool = False
     expected: str | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any], seed: int, for_search: bool = False) -> Self:
         dataset = given.get("dataset", "digits")
         source = dataset if isinstance(dataset, Dataset) else locate(dataset)
-        return cls(replace(DataSettings.among(given), dataset=source), seed, for_search)
+        settings = replace(DataSettings.among(given), dataset=source)
+        return cls(settings, seed, for_search, for_search or bool(settings.val_size or given.get("keep_best")))
 
     def with_seed(self, seed: int) -> Self:
         """Other subsets of the same images, which are not loaded again."""
@@ -45,7 +53,7 @@ class DataSpec:
         return other
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return DataSpec, (self.settings, self.seed, self.for_search, self.expected or self.identity)
+        return DataSpec, (self.settings, self.seed, self.for_search, self.validates, self.expected or self.identity)
 
     @property
     def source(self) -> str | Path | None:
@@ -69,23 +77,24 @@ class DataSpec:
 
     @cached_property
     def identity(self) -> str:
-        return self.whole.identity(validation=self.for_search)
+        return self.whole.identity(validation=self.validates)
 
     @cached_property
     def chosen(self) -> Dataset:
         """The images in use. In a search they have a `validation` split and no `test` split."""
         if self.expected and self.expected != self.identity:
             raise ConfigError(f"{self.whole.name} differs from the data that this work began with. Restore it.")
-        if not self.for_search:
-            unused = ("the validation images, which only a search uses",) if self.whole.validation else ()
+        if not self.validates:
+            unused = ("the validation images, which val_size would use",) if self.whole.validation else ()
             whole = replace(self.whole, validation=None, left_out=self.whole.left_out + unused)
             return whole.subset(self.settings.train_size, self.seed)
         divided = self.whole.for_search(self.settings.train_size, self.settings.val_size, self.seed)
-        return replace(divided, validation=divided.test, test=None)
+        split = divided.split if self.for_search else self.whole.split
+        return replace(divided, validation=divided.test, test=self.whole.test, split=split)
 
 
 class ModelSpec(Protocol):
-    """What is trained: a sampled network, or a module of the user's."""
+    """What is trained: a sampled network, a baseline, or a module of the user's."""
 
     @property
     def architecture(self) -> Architecture | None:
@@ -131,21 +140,16 @@ class SampledModel:
 
     def create(self, spec: "TrainingSpec") -> "nn.Module":
         from nago.models import create_model
-        from nago.train.device import pick_device
 
-        recipe, execution = spec.recipe, spec.execution
-        compile = execution.compile
-        if compile is None:
-            activations = count_costs(self.architecture).memory * len(spec.data.chosen.train) * recipe.epochs
-            # One build serves every trial of a search, so even short ones repay it.
-            repays = spec.data.for_search or activations >= COMPILE_FROM_MIB
-            compile = repays and pick_device(execution.device).type == "cpu"
+        recipe = spec.recipe
+        execution = spec.execution
+        activations = count_costs(self.architecture).memory * len(spec.data.chosen.train) * recipe.epochs
         return create_model(
             self.architecture,
             tuned=execution.tuned,
             aux=recipe.aux_weight > 0,
             drop_path=recipe.drop_path,
-            compile=compile,
+            compile=spec.compiles(is_long=activations >= COMPILE_FROM_MIB),
             low_memory=execution.low_memory,
         )
 
@@ -160,12 +164,67 @@ def _received(record: dict[str, Any], plugged_in: Mapping[str, type]) -> Sampled
     return SampledModel(Architecture.from_dict(record))
 
 
+@dataclass(frozen=True)
+class BaselineModel:
+    """A network made by hand, known by its name."""
+
+    name: str
+    architecture = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def record(self) -> str:
+        return f"{BASELINE}{self.name}"
+
+    def check(self, info: DataInfo, name: str) -> None:
+        import torch
+
+        with torch.random.fork_rng([]):
+            create_baseline(self.name, (info.channels, info.image_size, info.image_size), info.classes)
+
+    def create(self, spec: "TrainingSpec") -> "nn.Module":
+        import torch
+
+        from nago.data.batches import Batches
+
+        data = spec.data.chosen
+        if spec.recipe.drop_path:
+            raise ConfigError(f"The baseline {self.name} has no DropPath. Leave drop_path out.")
+        count = max(2, _SAMPLE_PIXELS // data.image_size**2)
+        sample = replace(data.train, rows=data.train.rows[:: -(-len(data.train) // count)])
+        images, _ = next(Batches(sample, data.image_size, *data.normalisation, torch.device("cpu")).in_order(count))
+        is_long = len(data.train) * spec.recipe.epochs * data.image_size**2 >= COMPILE_FROM_PIXELS
+        compile = spec.execution.tuned and spec.compiles(is_long)
+        return create_baseline(self.name, data.shape, len(data.class_names), images, compile)
+
+    def restored(self, state: Mapping[str, "Tensor"], spec: "TrainingSpec") -> "nn.Module":
+        from nago.train.weights import baseline_with
+
+        return baseline_with(state, self.name, spec.data.chosen.shape, len(spec.data.chosen.class_names))
+
+
+def is_name(model: object) -> bool:
+    """Whether `model` is meant as a baseline's name, and not as a path."""
+    if not isinstance(model, str) or os.path.exists(model) or model.lower().endswith(".json"):
+        return False
+    return "/" not in model.removeprefix("timm/")
+
+
 def model_spec(model: object) -> ModelSpec:
-    """For an Architecture, the path of one, or an nn.Module."""
+    """For an Architecture, its file, a run, a baseline's name, or an nn.Module. A path that exists beats a name."""
     if isinstance(model, Architecture):
         return SampledModel(model)
     if isinstance(model, str | os.PathLike):
-        return SampledModel(Architecture.load(model))
+        path = values.path("architecture", model)
+        if (path / ARCHITECTURE).is_file():
+            return SampledModel(Architecture.load(path / ARCHITECTURE))
+        if Run(path).exists:
+            return BaselineModel(Run(path).baseline())
+        if is_name(model):
+            return BaselineModel(find_baseline(str(model)))
+        return SampledModel(Architecture.load(path))
     from nago.train.modules import GivenModel
 
     return GivenModel.of(model)
@@ -182,7 +241,20 @@ class TrainingSpec:
     seed: int
     folder: Path | None = None
     tensorboard: bool = False
+    keep_best: bool = False
+    warm_start: WarmStart | None = None
+    own: OwnCode = field(default_factory=OwnCode)
+
+    def compiles(self, is_long: bool) -> bool:
+        """Whether to compile the fused steps. One build serves every trial of a search, so even short ones repay it."""
+        from nago.train.device import pick_device
+
+        if self.execution.compile is not None:
+            return self.execution.compile
+        return (is_long or self.data.for_search) and pick_device(self.execution.device).type == "cpu"
 
     def describe(self, device: str) -> list[str]:
         """What was understood, for the user to see before any training."""
-        return [*self.data.chosen.describe(), f"Device: {device}.", f"Recipe: {values.text(asdict(self.recipe))}."]
+        start = [f"Initial weights: {self.warm_start}."] if self.warm_start else []
+        recipe = values.text(asdict(self.recipe) | self.own.record())
+        return [*self.data.chosen.describe(), *start, f"Device: {device}.", f"Recipe: {recipe}."]

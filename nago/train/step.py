@@ -5,14 +5,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from nago.models import Network
 from nago.settings import Recipe
 from nago.train.device import autocast
+from nago.train.losses import Criterion, cross_entropy
 from nago.train.modules import outputs_of
-from nago.train.optimizers import Sgd
+from nago.train.optimizers import OPTIMIZERS
 
 
 class Step:
@@ -30,6 +30,7 @@ class Step:
         ranks: int = 1,
         layout: torch.memory_format = torch.channels_last,
         fused: bool = True,
+        criterion: Criterion | None = None,
     ) -> None:
         self.model = model
         self.splits = 1
@@ -41,11 +42,15 @@ class Step:
         self._ranks = ranks
         self._layout = layout
         self._fused = fused
+        self._criterion = criterion or cross_entropy(recipe.label_smoothing)
+        floats = {name: x for name, x in model.state_dict().items() if isinstance(x, Tensor) and x.is_floating_point()}
+        self._averaged = list(floats.values())
+        self.average = {name: x.clone() for name, x in floats.items()} if recipe.average else {}
         self._shared = None
         if ranks > 1:
             self._shared = DistributedDataParallel(model, find_unused_parameters=not isinstance(model, Network))
             self._shared.broadcast_buffers = False  # The argument of this name is deprecated.
-        self._optimizer: Any = Sgd(model, recipe, device, fused)
+        self._optimizer: Any = OPTIMIZERS[recipe.optimizer](model, recipe, device, fused)
         self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self._scaler.scale(torch.zeros((), device=device))  # Creates its tensors.
 
@@ -71,17 +76,20 @@ class Step:
         self._scaler.update()
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        def summed(logits: Tensor) -> Tensor:
-            smoothing = self._recipe.label_smoothing
-            return F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing)
-
         with autocast(self._device, self._dtype):
             logits, *auxiliary = outputs_of((self._shared or self.model)(images))
-        loss = summed(logits)
-        self.totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
+        loss = self._criterion(logits.float(), labels)
+        right = logits.argmax(1) == (labels if labels.ndim == 1 else labels.argmax(1))
+        self.totals += torch.stack([loss.detach(), right.sum()])
         for other in auxiliary if self._recipe.aux_weight else ():
-            loss = loss + self._recipe.aux_weight * summed(other)
+            loss = loss + self._recipe.aux_weight * self._criterion(other.float(), labels)
         return loss
+
+    @torch.no_grad()
+    def update_average(self, index: int) -> None:
+        """Move the average towards the weights after step `index`. Its memory grows with the run (polynomial decay)."""
+        if self.average:
+            torch._foreach_lerp_(list(self.average.values()), self._averaged, 1 / (1 + self._recipe.average * index))
 
     def release(self) -> None:
         """Let go of what a step that failed part of the way left behind."""
@@ -93,7 +101,8 @@ class Step:
         scaler = self._scaler
         return {
             "model": {name: x for name, x in self.model.state_dict().items() if isinstance(x, Tensor)},
-            "momentum": self._optimizer.momentum,
+            **self._optimizer.state,
+            "average": self.average,
             "scaler": {"scale": scaler._scale, "good_steps": scaler._growth_tracker} if scaler.is_enabled() else {},
         }
 

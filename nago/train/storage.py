@@ -54,6 +54,10 @@ class Storage:
             "dataset": data.identity(),
             "data_version": data.version,
             "train_size": len(data.train),
+            "val_size": len(data.validation) if data.validation and not spec.data.for_search else None,
+            "keep_best": spec.keep_best or None,
+            "init_from": spec.warm_start and spec.warm_start.digest,
+            **spec.own.record(),
         }
         return {
             "settings": settings,

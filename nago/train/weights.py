@@ -1,8 +1,9 @@
 """A run's tensors on disk: the checkpoint to resume from, and the final weights."""
 
+import copy
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -11,10 +12,14 @@ from torch import Tensor, nn
 
 from nago import files
 from nago.architecture import Architecture
+from nago.baselines import create_baseline
 from nago.errors import ConfigError
 from nago.models import Network, create_model
+from nago.train.ensemble import Ensemble
 from nago.train.modules import describe_inputs
 from nago.train.run import ARCHITECTURE, CHECKPOINT, MANIFEST, VERSION, WEIGHTS, Run
+
+Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def save_checkpoint(run: Run, checkpoint: Mapping[str, Any]) -> None:
@@ -64,13 +69,29 @@ def network_with(state: Mapping[str, Tensor], arch: Architecture, tuned: bool) -
     return model
 
 
-def load_model(run: str | os.PathLike[str], tuned: bool = True, *, model: nn.Module | None = None) -> Any:
+def baseline_with(state: Mapping[str, Tensor], name: str, shape: Any, classes: int) -> nn.Module:
+    with torch.random.fork_rng([]):
+        model: nn.Module = create_baseline(name, tuple(shape), classes)
+    model.load_state_dict(state)
+    return model
+
+
+def load_model(run: Runs, tuned: bool = True, *, model: nn.Module | None = None) -> Any:
     """The trained network of a run, on the CPU and in evaluation mode.
 
     It takes `(pixels in 0..1 - model.mean) / model.std` as (images, channels, height, width). A run stores no code: if
-    it trained a module of your own, pass one like it as `model`, which gets the weights.
+    it trained a module of your own, pass one like it as `model`, which gets the weights. Several runs, or their
+    folder, give an ensemble that averages their probabilities.
     """
-    stored = Run.existing(run)
+    runs = Run.all_in(run)
+    if len(runs) == 1:
+        return _load(runs[0], tuned, model)
+    if len({one.manifest()["centre_crop"] for one in runs}) > 1:
+        raise ConfigError("The runs of an ensemble must crop their images alike.")
+    return Ensemble([_load(one, tuned, copy.deepcopy(model)) for one in runs]).eval()
+
+
+def _load(stored: Run, tuned: bool, model: nn.Module | None) -> nn.Module:
     manifest, state = stored.manifest(), load_weights(stored)
     try:
         if model is not None:
@@ -79,10 +100,7 @@ def load_model(run: str | os.PathLike[str], tuned: bool = True, *, model: nn.Mod
         elif (stored.folder / ARCHITECTURE).exists() or not manifest["settings"].get("model"):
             model = network_with(state, stored.architecture(), tuned)
         else:
-            raise ConfigError(
-                f"{stored.folder} trained a module of your own, {manifest['settings']['model'].split()[0]}. In Python, "
-                "build one like it and call nago.load_model(run, model=it)."
-            )
+            model = baseline_with(state, stored.baseline(), manifest["input_shape"], len(manifest["class_names"]))
     except RuntimeError as error:
         reason = " ".join(str(error).split())[:200]
         raise ConfigError(f"{stored.folder / WEIGHTS} does not fit the network ({reason}). Restore it.") from error

@@ -1,0 +1,67 @@
+"""Train networks made by hand beside a search: on its data, with its recipe, for its largest budget."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from nago import values
+from nago.baselines import create_baseline
+from nago.engines import Dispatcher, Outcome
+from nago.searching.tasks import TrainingTask, TrialJob
+from nago.settings.search import MAX_TRIALS
+from nago.study import baselines
+from nago.train.run import Run
+from nago.train.spec import BaselineModel
+
+log = logging.getLogger(__name__)
+
+
+class BaselineJob(TrialJob):
+    def costs(self) -> dict[str, Any]:
+        from nago.inference.latency import measure_latency
+        from nago.models.costs import measure_costs
+
+        manifest = self.run.manifest()
+        shape = tuple(manifest["input_shape"])
+        model = create_baseline(self.run.baseline(), shape, len(manifest["class_names"]))
+        latency = measure_latency(model, self.spec.execution.device, shape=shape)
+        return asdict(measure_costs(model, shape)) | {"latency": latency}
+
+
+class Baselines:
+    """Those of a study's baselines that have no result yet. Their jobs have ids that no trial can have."""
+
+    def __init__(self, task: TrainingTask) -> None:
+        self._task = task
+        self._folder = task.study.folder
+        ended = baselines.read(self._folder)
+        names = [name for name in task.study.manifest.baselines if name not in ended or ended[name]["error"]]
+        ids = {name: 2 * MAX_TRIALS + index for index, name in enumerate(task.study.manifest.baselines)}
+        self._waiting = [(ids[name], name) for name in names]
+        self.running: dict[int, str] = {}
+
+    def start(self, jobs: Dispatcher) -> None:
+        """Start as many as the engine has room for."""
+        while self._waiting and jobs.has_room:
+            id, name = self._waiting.pop(0)
+            self.running[id] = name
+            log.info("Training the baseline %s.", name)
+            jobs.start(id, self._job(name, jobs.check_wanted), f"{name} {self._task.study.manifest.digest}")
+
+    def _job(self, name: str, check_wanted: Callable[[], None]) -> BaselineJob:
+        task = self._task
+        recipe = replace(task.recipe({}), drop_path=0.0, aux_weight=0.0)
+        seed = task.study.manifest.settings["seed"]
+        spec = task.spec(BaselineModel(name), recipe, seed, baselines.run_folder(self._folder, name))
+        return BaselineJob(spec, on_step=(lambda *_: check_wanted()) if task.engine.is_in_process else None)
+
+    def tell(self, id: int, outcome: Outcome) -> None:
+        name = self.running.pop(id)
+        metrics = outcome.value if isinstance(outcome.value, dict) else {}
+        baselines.write(self._folder, name, metrics, outcome.error)
+        self._task.tidy_run(Run(baselines.run_folder(self._folder, name)))
+        if outcome.error:
+            log.warning("The baseline %s failed, and starts again when the study resumes. %s", name, outcome.error)
+        else:
+            log.info("Baseline %s: val_error %s.", name, values.text(metrics["val_error"]))

@@ -1,0 +1,94 @@
+"""A user's function as what a trial does."""
+
+import contextlib
+import copy
+import functools
+import gc
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, runtime_checkable
+
+from nago.engines.base import Job, Outcome, failure
+from nago.study.metrics import UnusableResult, plain_metrics
+from nago.trial import Config, Trial
+
+Function = Callable[[Config, int, int], object]
+log = logging.getLogger(__name__)
+
+
+@runtime_checkable
+class TableTask(Protocol):
+    """A function that brings its own space and known costs, as a `Table` does."""
+
+    space: Any
+    known: Callable[[Config], Mapping[str, Any]] | None
+
+    def check(self, budgets: Sequence[int]) -> None: ...
+
+
+class _Sweeper:
+    """Frees what a function left in reference cycles, such as a model on the GPU, as soon as it has returned.
+
+    A full collection takes about 0.1 s. So it runs only after a call that was busy enough for its objects to reach the
+    oldest generation, or once calls have taken 20 times as long as a collection.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_left = 2.0
+
+    @contextlib.contextmanager
+    def after(self) -> Iterator[None]:
+        promotions = gc.get_stats()[1:]
+        started = time.monotonic()
+        yield
+        ended = time.monotonic()
+        self._seconds_left -= ended - started
+        if gc.get_stats()[1:] == promotions and self._seconds_left > 0:
+            gc.collect(1)
+        else:
+            gc.collect()
+            self._seconds_left = 20 * (time.monotonic() - ended)
+
+
+@dataclass(frozen=True)
+class FunctionTask:
+    """A user's function as the task. On a `simulated` clock a call lasts its `train_seconds`, or else its budget."""
+
+    function: Function
+    objectives: Sequence[str]
+    simulated: bool
+    sweeper: _Sweeper = field(default_factory=_Sweeper)
+
+    def describe(self) -> list[str]:
+        return []
+
+    def job(self, trial: Trial) -> Job:
+        return functools.partial(self._run, copy.deepcopy(trial))
+
+    def _run(self, trial: Trial) -> Outcome:
+        with self.sweeper.after():
+            return self._call(trial)
+
+    def _call(self, trial: Trial) -> Outcome:
+        metrics: dict[str, Any] = {}
+        try:
+            result = self.function(trial.config, trial.budget, trial.seed)
+            metrics = plain_metrics(result, self.objectives, trial.metrics)
+            outcome = Outcome(metrics)
+        except UnusableResult as error:
+            outcome = Outcome(error=str(error))
+        except Exception as error:
+            log.debug("A trial failed.", exc_info=error)
+            outcome = failure(error)
+        if not self.simulated:
+            return outcome
+        seconds = metrics.get("train_seconds")
+        return replace(
+            outcome, seconds=seconds if isinstance(seconds, int | float) and 0 <= seconds < math.inf else trial.budget
+        )
+
+    def tidy(self, trial: Trial) -> None:
+        """A function leaves no files of ours."""

@@ -1,0 +1,32 @@
+"""What a final training takes over from the recipe of a study."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from nago.settings import OwnCode, Recipe
+from nago.settings.recipe import OF_THE_OPTIMIZER, PAPER, default_recipe, optimizer_of
+from nago.study.manifest import Manifest
+
+log = logging.getLogger(__name__)
+
+
+def carried_recipe(manifest: Manifest, searched: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe's name, and the settings that the user chose or the winner has `searched`.
+
+    Rates hold only for the optimizer that they were chosen for, so they stay behind where `given` asks for another.
+    """
+    carried = dict(manifest.chosen or {}) | dict(searched)
+    has_chosen_optimizer = bool(carried.keys() & {"recipe", "optimizer", *OF_THE_OPTIMIZER})
+    carried.setdefault("recipe", manifest.settings["recipe"])
+    used = optimizer_of(carried)
+    if not has_chosen_optimizer and default_recipe(given)["recipe"] == PAPER:
+        carried["recipe"] = PAPER
+    wanted = optimizer_of(carried | Recipe.checked(given))
+    if wanted != used and (dropped := [key for key in OF_THE_OPTIMIZER if key in carried]):
+        log.warning("The study's %s was for %s, and does not carry over to %s.", " and ".join(dropped), used, wanted)
+        carried = {key: value for key, value in carried.items() if key not in dropped}
+    for key in vars(OwnCode()):
+        if key in manifest.settings and key not in given:
+            log.warning("The study trained with a %s of your own. To use it again, pass it to nago.fit.", key)
+    return carried
