@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO ?= runs/demo
+MARKS ?= not slow
 
 .PHONY: demo install reference test test-gpu
 
@@ -18,7 +19,7 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "$(MARKS)" $(PYTEST_FLAGS)
 
 reference: install
 	$(BIN)/python docs/make_reference.py

@@ -57,7 +57,9 @@ def accuracy(dataset: str) -> dict[str, Any]:
     generator, result = replace(nago.BENCHMARK_GENERATORS["paper"], max_params=1e5), {}
     for name, tuned in ("plain", False), ("tuned", True):
         runs = [
-            nago.fit(generator.sample(0), dataset, train_size=5000, epochs=5, seed=seed, tuned=tuned).test_accuracy
+            nago.fit(
+                generator.sample(0), dataset, train_size=5000, epochs=5, recipe="paper", seed=seed, tuned=tuned
+            ).test_accuracy
             for seed in range(3)
         ]
         result[name] = spread(runs) | {"runs": runs}

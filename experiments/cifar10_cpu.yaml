@@ -2,6 +2,7 @@
 #   nago search experiments/cifar10_cpu.yaml --dataset cifar10 --output runs/cifar10-cpu
 space: hnag-small
 method: bohb
+recipe: paper
 train_size: 2500
 val_size: 1000
 batch_size: 64

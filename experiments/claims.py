@@ -152,7 +152,8 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Such as engine=slurm.")
     parser.add_argument("--dry-run", action="store_true", help="Check the settings, and count the trainings.")
     args = parser.parse_args(words)
-    shared = {"dataset": args.dataset} | {key: value for key, _, value in (pair.partition("=") for pair in args.set)}
+    shared = {"dataset": args.dataset, "recipe": "paper"}
+    shared |= {key: value for key, _, value in (pair.partition("=") for pair in args.set)}
     claim, lab = CLAIMS[args.claim], Lab(SCALES[args.scale], args.output / args.scale, shared)
     try:
         if args.dry_run:

@@ -17,7 +17,7 @@ METHODS = ["random", "arch2vec-bo", "delta-nas"]
 SEEDS, TRIALS, RETRAININGS = 3, 16, 3
 GENERATOR = {"top": "ws:n=3,k=2,p=0.5", "mid": "none", "bottom": "ws:n=3,k=2,p=0.5", "max_params": 30_000}
 GENERATOR |= {"ops": "conv3x3=3,conv1x1=1,conv5x5=1,pool3x3=1", "bottom_merge": "sum,concat"}
-TRAINING = {"train_size": 3_000, "batch_size": 64, "epochs": 2, "compile": True}
+TRAINING = {"train_size": 3_000, "batch_size": 64, "epochs": 2, "recipe": "paper", "compile": True}
 
 
 def winner(dataset: str, output: Path, method: str, seed: int) -> dict[str, float]:

@@ -34,7 +34,8 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         if error.filename not in (None, str(partial)):
             raise
-        raise OSError(error.errno, error.strerror, str(path)) from error  # A full disk names no file by itself.
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        raise OSError(error.errno, error.strerror, str(shown)) from error  # A full disk names no file by itself.
     finally:
         partial.unlink(missing_ok=True)
 

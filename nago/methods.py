@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from nago import seeds
 from nago.errors import ConfigError, PluginError, message_of, need, show
 from nago.optimizers import Optimizer
@@ -169,7 +171,22 @@ def find_method(method: object) -> Method:
     return Method(summary, build, Hyperband, (KEYS, NETWORKS), optimizer=entry, name=name)
 
 
-def check_proposal(proposal: object, optimizer: Optimizer, name: str) -> None:
+def checked_ask(optimizer: Optimizer, rng: np.random.Generator, name: str) -> Proposal:
+    """The proposal of a user's method. The faults of a plug-in become a PluginError that names it."""
+    is_plugin = name in REGISTRY.plugged_in()
+    try:
+        proposal = optimizer.ask(rng)
+    except Exception as error:  # A user's code raises what it likes.
+        if not is_plugin:
+            raise
+        raise PluginError(f"The method {name} raised {type(error).__name__}: {message_of(error)}") from error
+    _check_proposal(proposal, optimizer, name)
+    if is_plugin and (strange := [key for key in proposal.config if key not in optimizer.space.keys]):
+        raise PluginError(f"The method {name} proposed the keys {show(strange)}, which the space lacks.")
+    return proposal
+
+
+def _check_proposal(proposal: object, optimizer: Optimizer, name: str) -> None:
     """Raise a PluginError unless a user's method has proposed something that can be trained."""
     if not isinstance(proposal, Proposal) or not isinstance(proposal.config, dict):
         raise PluginError(f"The method {name} returned {show(proposal)}. ask must return Proposal(config, budget).")
@@ -191,8 +208,7 @@ def check_method(name: str) -> None:
     try:
         optimizer = kind(SearchSpace.named("hnag-small"), (1, 2), ("val_error",))
         for id in range(20):
-            proposal = optimizer.ask(seeds.stream(id))
-            check_proposal(proposal, optimizer, name)
+            proposal = checked_ask(optimizer, seeds.stream(id), name)
             if proposal != optimizer.ask(seeds.stream(id)):
                 raise PluginError(f"The method {name} gave two proposals for one rng. Change its state only in tell.")
             trial = Trial(**vars(proposal), id=id, seed=id)

@@ -79,6 +79,7 @@ class Step:
 class Seen:
     steps: list = field(default_factory=list)
     scored: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
 
     @property
     def trained(self):
@@ -100,7 +101,8 @@ def probe():
         if type(module).__name__ != "Network":
             return
         if not module.training:
-            seen.scored += numbers_of(inputs[0])
+            seen.scored += (numbers := numbers_of(inputs[0]))
+            seen.logits += [output] if numbers else []
             return
         weights = [x.detach().flatten() for name, x in module.named_parameters() if not name.startswith("aux.")]
         outputs = tuple(x.detach().clone() for x in (output if isinstance(output, tuple) else [output]))

@@ -152,6 +152,7 @@ def test_help_loads_no_torch():
     assert python(code).endswith("False\n")
 
 
+@pytest.mark.slow
 def test_sampling_training_and_the_benchmark_need_no_search_library(tmp_path):
     for name in "ConfigSpace", "botorch":
         Path(f"{name}.py").write_text("raise ImportError")

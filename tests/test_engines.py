@@ -84,6 +84,7 @@ def test_a_real_search_gives_the_inline_results_wherever_it_runs(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_no_finished_trial_is_lost_or_repeated_whatever_goes_wrong(engine):
     result = faults.run(engine, {"local": 5, "dask": 5, "slurm": 4}[engine])
     assert list(result.pop("trials")) == ["done"]
@@ -242,6 +243,7 @@ def test_final_networks_train_on_an_engine_as_they_do_inline(cli):
     assert_same_weights(nago.load_model("local/b"), nago.load_model("inline/b"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_resume_and_watch_follows_a_search_to_its_end(cli):
     flags = ["search", *SMALL_FLAGS, "--budgets=25", "--trials=1", "--no-compile", "--engine=local", "--output=s"]
     with subprocess.Popen([*NAGO, *flags], stderr=subprocess.PIPE, text=True) as driver:

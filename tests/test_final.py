@@ -58,6 +58,7 @@ def torchrun(*words):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_two_ranks_keep_equal_weights_count_each_test_image_once_and_resume():
     DIGITS_ARCH.save("a.json"), Path("rank.py").write_text(RANK)
     flags = ["--epochs=1", "--train-size=200", "--device=cpu", "--no-compile", "--json"]
@@ -71,6 +72,7 @@ def test_two_ranks_keep_equal_weights_count_each_test_image_once_and_resume():
     assert metrics["test_loss"] == pytest.approx(alone["test_loss"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_training_that_is_killed_at_random_moments_ends_with_the_same_weights(cli):
     DIGITS_ARCH.save("a.json")
     flags, rng = ["train", "a.json", "--epochs=40", "--train-size=96", "--device=cpu", "--no-compile"], random.Random(0)
@@ -105,7 +107,7 @@ def test_a_disk_that_fills_up_at_any_write_loses_nothing(monkeypatch):
     whole = nago.fit(DIGITS_ARCH, output="whole", **settings)
     for limit in range(len(writes)):
         full_from(limit)
-        with pytest.raises(OSError, match=f"No space left on device: '.*/run{limit}/"):
+        with pytest.raises(OSError, match=f"No space left on device: 'run{limit}/"):
             nago.fit(DIGITS_ARCH, output=f"run{limit}", **settings)
         full_from(99)
         assert_same_weights(nago.fit(DIGITS_ARCH, output=f"run{limit}", **settings).model, whole.model)

@@ -60,7 +60,7 @@ def test_every_method_gives_the_declared_values_also_after_a_resume(method, cli)
 
 
 def nested():
-    space = CS.ConfigurationSpace({"a": [0, 1], "b": [0, 1], "c": [0, 1], "x": (0.0, 1.0), "y": (1, 9), "z": [0, 1]})
+    space = CS.ConfigurationSpace({"a": [1, 0], "b": [1, 0], "c": [1, 0], "x": (0.0, 1.0), "y": (1, 9), "z": [0, 1]})
     a, b, c = (CS.EqualsCondition(space["x"], space[key], 1) for key in "abc")
     space.add(CS.OrConjunction(CS.AndConjunction(a, b), c))
     a, b, c = (CS.EqualsCondition(space["y"], space[key], 1) for key in "abc")

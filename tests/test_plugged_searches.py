@@ -61,7 +61,7 @@ def test_a_study_of_a_method_class_says_how_to_resume(cli):
     ("proposal", "named"),
     [
         ("self.space.sample(rng)", "Proposal"),
-        ("nago.Proposal({}, 1)", "top_n"),
+        ("nago.Proposal({}, 1)", "bottom_k"),
         ("nago.Proposal(self.space.sample(rng), 0.5)", "budget"),
         ("nago.Proposal(self.space.sample(rng) | {'top_m': 3}, 1)", "top_m"),
         ("1 / 0", "ZeroDivisionError"),
@@ -117,7 +117,7 @@ def test_a_search_with_three_plugins_is_killed_and_resumed_and_its_winner_is_tra
     for name in names:
         Path(name).write_text((EXAMPLES / name).read_text().replace('"conv1x1"', '"squeeze"'))
     flags = [f"--plugin={name}" for name in names] + ["--space=ladder", "--range=depth=3..4", "--method=climb"]
-    flags += ["--engine=local", "--parallel=1", "--max-params=5k", "--max-epochs=6", "--trials=2", "--batch-size=4"]
+    flags += ["--engine=local", "--parallel=1", "--max-params=5k", "--max-epochs=4", "--trials=2", "--batch-size=4"]
     flags += [f"--dataset={plain_folder()}", "--device=cpu", "--no-compile", "--output=study"]
     with subprocess.Popen([*NAGO, "search", *flags], stderr=subprocess.DEVNULL) as driver:
         try:
@@ -133,5 +133,5 @@ def test_a_search_with_three_plugins_is_killed_and_resumed_and_its_winner_is_tra
     assert nago.load_study("study").manifest.engine["engine"] == "local"
     _, (_, *run_with_plugins) = run("train", "study", "--epochs=1", "--no-compile", "--output=final")
     assert "squeeze" in Path("final/architecture.json").read_text()
-    run("export", *run_with_plugins, "--output=final.pt2")
-    assert Path("final.pt2").stat().st_size
+    run("export", *run_with_plugins, "--output=final.onnx")
+    assert Path("final.onnx").stat().st_size

@@ -233,6 +233,7 @@ def test_a_study_is_refined_from_samples_of_its_winner_with_its_plug_in_data_and
     assert again.best_architecture() == nago.load_study("refined").best_architecture()
 
 
+@pytest.mark.slow
 def test_a_refinement_runs_on_the_local_engine_and_turns_away_networks_over_a_limit():
     limits = {"flops": nago.count_costs(DIGITS_ARCH).flops}
     study = nago.refine(DIGITS_ARCH, method="random", trials=3, limits=limits, engine="local", parallel=2, **TRAINING)
@@ -241,6 +242,7 @@ def test_a_refinement_runs_on_the_local_engine_and_turns_away_networks_over_a_li
 
 
 @pytest.mark.parametrize("method", ["delta-nas", "arch2vec-bo"])
+@pytest.mark.slow
 def test_a_network_of_a_thousand_operations_gets_proposals(method):
     arch = nago.Generator(nago.WS(10, 4, 0.5), nago.ER(10, 0.5), nago.WS(10, 4, 0.5), 400_000).sample(0, 8, 1)
 

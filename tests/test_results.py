@@ -121,4 +121,4 @@ def test_simulated_workers_run_side_by_side_and_the_clock_ends_the_search():
     study = nago.search(parallel=8, max_hours=1, output="s", **settings)
     assert (study.elapsed, len(study.trials)) == (3600, 48)
     assert [trial.finished for trial in study.trials[:16]] == [600] * 8 + [1200] * 8
-    assert nago.search(parallel=2, trials=len(study.trials) + 2, output="s", **settings).elapsed == study.elapsed + 600
+    assert nago.search(parallel=2, trials=50, max_hours="none", output="s", **settings).elapsed == study.elapsed + 600

@@ -159,6 +159,7 @@ def test_a_user_can_bring_an_optimizer():
     assert nago.search(space=plane(), task=bowl, method=Climb, trials=60).best().metrics["error"] < 0.01
 
 
+@pytest.mark.slow
 def test_a_limit_turns_samples_away_untrained_and_the_search_learns_to_avoid_them():
     settings = {"space": "hnag-sc-small", "limits": {"flops": 6e7}, "budgets": [1], "method": "random", "trials": 40}
     nago.search(task=lambda *_: 0.5, output="s", **settings)
@@ -205,6 +206,7 @@ def test_search_never_reads_the_test_split(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_killed_search_goes_on_from_its_checkpoint_and_a_second_driver_is_refused(stop, cli):
     flags = ["search", *SMALL_FLAGS, "--budgets", "12", "--trials", "2", "--no-compile", "--output"]
     metrics = Path("s/trials/0001/metrics.json")

@@ -84,8 +84,8 @@ def test_a_journal_that_was_cut_back_gets_the_stored_trials_again_without_traini
 
 
 def test_a_new_limit_after_a_cut_never_gives_a_new_config_an_old_score(caplog):
-    old = nago.search(plain_folder(), **SEARCH)
-    limits = {"flops": 0.99 * old.trials[1].metrics["flops"]}
+    old = nago.search(plain_folder(), **SEARCH | {"pins": {"top_n": 3, "mid_n": 1}})
+    limits = {"memory": 0.99 * old.trials[1].metrics["memory"]}
     cut_journal(2)
     shutil.copytree("study", "clean", ignore=shutil.ignore_patterns("0001"))
     new = nago.resume("study", limits=limits)

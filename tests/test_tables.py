@@ -159,3 +159,10 @@ def test_an_archive_loads_and_a_damaged_one_is_refused(suffix, pack):
         path.write_bytes(damaged)
         with pytest.raises(nago.ConfigError, match="cannot be read"):
             nago.Table(path, "op", "depth")
+
+
+def test_a_true_minus_sign_and_no_break_spaces_give_the_clean_numbers():
+    Path("t.csv").write_text("op;size;gain\nré;1\u00a0300;\u22120,5\nb;2\u202f000\u202f000;1,5\n", "utf-8")
+    table = nago.Table("t.csv", "op", "size")
+    assert table.configs() == [{"op": "ré", "size": 1300}, {"op": "b", "size": 2_000_000}]
+    assert table(table.configs()[0], 1, 0) == {"gain": -0.5}

@@ -190,11 +190,11 @@ class Trace(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_step_has_fixed_shapes_and_reads_nothing_back(dtype, fused, monkeypatch):
+@pytest.mark.parametrize(("fused", "optimizer"), [(False, "sgd"), (True, "sgd"), (False, "muon"), (False, "adamw")])
+def test_a_step_has_fixed_shapes_and_reads_nothing_back(dtype, fused, optimizer, monkeypatch):
     from nago.models.fused import Plain
 
-    step, traces = make_step(dtype=dtype), []
+    step, traces = make_step(dtype=dtype, optimizer=optimizer), []
     if not fused:  # As on a GPU without --compile.
         monkeypatch.setattr(step.model, "execution", lambda images: Plain())
     for rate in 0.1, 0.5:
@@ -242,6 +242,7 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, named):
 
 
 @pytest.mark.cifar
+@pytest.mark.slow
 def test_a_short_run_on_cifar10_learns():
     arch = nago.Generator("chain:n=3", bottom="chain:n=2", max_params=30_000).sample()
     result = nago.fit(arch, os.environ["NAGO_CIFAR10"], train_size=4000, epochs=3, batch_size=64, compile=True)

@@ -101,7 +101,7 @@ def test_a_run_says_what_it_understood_before_its_first_step(work, caplog):
     held_out = "Test: 8 images" if work.startswith("fit") else "Validation: 6 images"
     for words in "2 classes (ant, bee)", "Training: 12 images", held_out, "Device: ", "epochs=3", "batch_size=6":
         assert words in caplog.text
-    left_out = next(line for line in caplog.messages if line.startswith("Left out"))
+    left_out = next(line for line in caplog.messages if line.startswith("Left out:"))
     assert "8 training images" in left_out and "1 " in left_out
 
 

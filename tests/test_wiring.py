@@ -17,8 +17,7 @@ ARCH = nago.Generator(nago.Complete(4), max_params=2000).sample(0, image_size=8,
 ON_CPU = {"device": "cpu", "precision": "float32", "compile": False}
 BASE = {"epochs": 2, "batch_size": 8, "learning_rate": 0.1, "warmup_epochs": 0, "momentum": 0, "weight_decay": 0}
 BASE |= {"grad_clip": 0, "augment": "none", "cutout": 0, "label_smoothing": 0, "drop_path": 0, "aux_weight": 0}
-COVERED_ELSEWHERE = {}
-"""Fields of Recipe without an entry in EFFECTS, each with the name of its own test."""
+BASE |= {"recipe": "paper"}
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +59,32 @@ def drops_paths(base, seen):
     return rates == [0, 0, 0.25, 0.25] and not close(base.steps[2].outputs[0], seen.steps[2].outputs[0])
 
 
-def smooths_labels(base, seen):
+def changes_the_gradient_alone(base, seen):
     return close(base.steps[0].outputs[0], seen.steps[0].outputs[0]) and not close(base.update(0), seen.update(0))
 
 
+def mixes(base, seen):
+    """Some pixels are no longer those of their own image."""
+    return not all(close(a.images, b.images) for a, b in zip(base.steps, seen.steps, strict=True))
+
+
+def steps_by_the_rate(base, seen):
+    """Adam's first step is the sign of the gradient."""
+    return close(seen.update(0).abs().median(), torch.tensor(0.1))
+
+
+def scores_other_weights(base, seen):
+    return close(base.steps[-1].weights, seen.steps[-1].weights) and not close(base.logits[-1], seen.logits[-1])
+
+
 EFFECTS = {
+    "recipe": ("fast", lambda base, seen: not close(base.update(0), seen.update(0))),
+    "optimizer": ("adamw", steps_by_the_rate),
+    "schedule": ("linear", lambda base, seen: close(base.update(1) * 0.75 / COSINE_1, seen.update(1))),
+    "average": (0.9, scores_other_weights),
+    "mixup": (5, mixes),
+    "cutmix": (5, mixes),
+    "class_weights": ((1, 9), changes_the_gradient_alone),
     "epochs": (3, lambda base, seen: [len(base.steps), len(seen.steps)] == [4, 6]),
     "batch_size": (4, lambda base, seen: [len(step.images) for step in seen.steps] == [4] * 8),
     "learning_rate": (0.3, lambda base, seen: close(3 * base.update(0), seen.update(0))),
@@ -74,7 +94,7 @@ EFFECTS = {
     "grad_clip": (0.01, lambda base, seen: close(seen.update(0).norm(), torch.tensor(0.001))),
     "augment": ("flip", is_partly_mirrored),
     "cutout": (3, lambda base, seen: [cut_out(base.steps[0]), cut_out(seen.steps[0])] == [0, 9]),
-    "label_smoothing": (0.5, smooths_labels),
+    "label_smoothing": (0.5, changes_the_gradient_alone),
     "drop_path": (0.5, drops_paths),
     "aux_weight": (0.4, lambda base, seen: [len(base.steps[0].outputs), len(seen.steps[0].outputs)] == [1, 2]),
 }
@@ -84,7 +104,7 @@ in_both = pytest.mark.parametrize("where", ["fit", "search"])
 
 
 def test_every_setting_of_the_recipe_has_a_test_of_its_effect():
-    assert {field.name for field in dataclasses.fields(nago.Recipe)} == EFFECTS.keys() | COVERED_ELSEWHERE.keys()
+    assert {field.name for field in dataclasses.fields(nago.Recipe)} == EFFECTS.keys()
 
 
 @in_both

@@ -59,7 +59,7 @@ def _training(arch: Architecture, batch_size: int, steps: int, settings: dict[st
     images, labels = rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), np.arange(count) % arch.classes
     data = Dataset(Split(images, labels), Split(images[:2], labels[:2]), list(map(str, range(arch.classes))))
     meter = _Meter(devices.pick_device(settings["device"]))
-    recipe: dict[str, Any] = {"epochs": 1, "learning_rate": 0.01, "augment": "crop", "cutout": 16}
+    recipe: dict[str, Any] = {"recipe": "paper", "epochs": 1, "learning_rate": 0.01, "augment": "crop", "cutout": 16}
     metrics = fit(arch, data, batch_size=batch_size, on_step=meter.tick, **recipe, **settings).metrics
     return meter.result(batch_size) | {
         key: metrics[key] for key in ("precision", "compiled", "cuda_graph", "batch_splits")

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
+from rich.console import RenderableType
 
 import nago
 from nago import values
@@ -14,6 +15,7 @@ from nago.cli.command import Report, load_plugins
 from nago.errors import PluginError
 
 Rows = list[dict[str, Any]]
+_MOST_COLUMNS = 10
 
 
 def _graph(name: str) -> dict[str, Any]:
@@ -93,11 +95,20 @@ _LISTS = {
 }
 
 
+def _table(rows: Rows) -> list[RenderableType]:
+    """What all rows of a wide table share is said once, below it."""
+    shared = {key: value for key, value in rows[0].items() if all(row[key] == value for row in rows)}
+    if len(rows[0]) <= _MOST_COLUMNS or not shared:
+        return [console.table(rows)]
+    differing = [{key: value for key, value in row.items() if key not in shared} for row in rows]
+    return [console.table(differing), f"All have {values.text(shared)}."]
+
+
 def listing(what: Annotated[str, typer.Argument(help=f"One of: {', '.join(_LISTS)}.")], **settings: Any) -> Report:
     """List the graph models, operations, spaces, methods, data sets, published generators, recipes or baselines."""
     load_plugins(settings)
     rows = _LISTS[values.choice("list", what, _LISTS)]()
-    return Report(rows, [console.table(rows)], console.call("search", "--dry-run", space="hnag-small"))
+    return Report(rows, _table(rows), console.call("search", "--dry-run", space="hnag-small"))
 
 
 def check_plugin(plugin: Annotated[str, typer.Argument(help="A Python file or module.")]) -> Report:

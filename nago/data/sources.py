@@ -109,7 +109,7 @@ class Place:
         return BUILT_IN[self.kind].image_size if self.kind else cache.own_size(train, write)
 
     def missing(self, detail: str = "") -> ConfigError:
-        looked = ", ".join(map(self.shown, published.places(self.name, self.root)))
+        looked = ", ".join(str(values.as_typed(path, ".")) for path in published.places(self.name, self.root))
         return ConfigError(
             f"{self.name} was not found{detail}. It was looked for in {looked}. Get it from "
             f"{PUBLISHED[self.name].source}, unpack it, and give that folder as --data-dir."

@@ -102,4 +102,9 @@ def report(
     written = list(contents)
     for subject in subjects if "hpbandster" in wanted else []:
         written += export_hpbandster(subject.study, folder / "hpbandster" / (subject.name if subjects[1:] else ""))
-    return Report(written, tables, [printable(note) for section in sections for note in section.notes])
+    typed = output or (subjects[0].study.path if len(subjects) == 1 else "")
+    return Report(
+        [values.as_typed(file, typed) for file in written],
+        tables,
+        [printable(note) for section in sections for note in section.notes],
+    )

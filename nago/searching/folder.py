@@ -13,22 +13,16 @@ from nago.searching.request import Request
 from nago.searching.study import Study
 from nago.study import journal
 from nago.study.baselines import BASELINES
+from nago.study.journal import holds_work
 from nago.study.manifest import MANIFEST, Manifest, keep_plugins
 from nago.study.results import TRIALS
 from nago.train.run import ARCHITECTURE, refer
-from nago.trial import State
 
 log = logging.getLogger(__name__)
 
 
-def holds_work(folder: Path, retry_failed: bool = True) -> bool:
-    """Whether a study has trials that bind it to its settings. With `retry_failed`, those that failed do not."""
-    states = {event.id: event.state for event in journal.read(folder / journal.JOURNAL)}.values()
-    return any(state in (State.DONE, State.RUNNING) or (state is State.FAILED and not retry_failed) for state in states)
-
-
-def open_study(request: Request, retry_failed: bool) -> Study:
-    """Take the folder's lock and store the settings. With `retry_failed`, a study in which all failed starts afresh."""
+def open_study(request: Request) -> Study:
+    """Take the folder's lock and store the settings. A study that holds no work starts afresh."""
     folder = request.common.output or _dated_folder()
     manifest = replace(
         request.manifest,
@@ -43,11 +37,13 @@ def open_study(request: Request, retry_failed: bool) -> Study:
         stored = Manifest.read(folder) if (folder / MANIFEST).exists() else None
         if stored is None:
             manifest.write(folder)  # First, since it marks the folder as a study.
-        elif holds_work(folder, retry_failed):
+        elif holds_work(folder, request.retry_failed):
             files.refuse_changes(folder, stored.frozen(), manifest.frozen())
             manifest = replace(manifest, chosen=stored.chosen)
         else:
-            _start_afresh(folder, is_changed=bool(files.changes(stored.frozen(), manifest.frozen())))
+            is_changed = bool(files.changes(stored.frozen(), manifest.frozen()))
+            manifest = manifest if is_changed else replace(manifest, chosen=stored.chosen)
+            _start_afresh(folder, is_changed)
         if encoder := request.options.get("encoder"):
             encoder.save(folder / ENCODER)
         replace(manifest, plugins=keep_plugins(folder, request.common.plugins, stored)).write(folder)

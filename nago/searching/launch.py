@@ -22,6 +22,7 @@ from nago.searching.request import Request, stored_manifest
 from nago.searching.study import Study
 from nago.searching.tasks import OnStep, Task, TrainingTask
 from nago.settings import SEARCH, SEARCHABLE, CommonSettings, OwnCode
+from nago.settings.search import merged_limits
 from nago.study.manifest import Manifest, load_plugins
 from nago.train.run import follow
 from nago.trial import State, Trial
@@ -60,7 +61,7 @@ def search(
     request, task = checked_request(task, known, {**settings, "dataset": dataset}, load=task is None)
     if task and not request.engine.is_in_process:
         pack(task)  # Refuses one that cannot be sent.
-    with open_study(request, retry_failed=True) as study:
+    with open_study(request) as study:
         clock = max((trial.finished or 0 for trial in study.trials), default=0)
         with Dispatcher.open(study.folder, request.engine, clock) as jobs:
             work: Task
@@ -117,12 +118,12 @@ def _drive(study: Study, task: Task, baselines: Baselines | None, jobs: Dispatch
 
 
 @SEARCH.document
-def create_study(*, known: Known | None = None, **settings: Unpack["SearchKeywords"]) -> Study:
+def create_study(*, dataset: Any = None, known: Known | None = None, **settings: Unpack["SearchKeywords"]) -> Study:
     """Start or resume a study for a loop of your own around `ask` and `tell`. Close it, or use it in a `with`."""
     _check_callable("known", known, "config")
-    request = Request(settings, trains=False, known=known)
+    request = Request({**settings, "dataset": dataset}, trains=False, known=known, retry_failed=False)
     _warn_of_shape(request)
-    return open_study(request, retry_failed=False)
+    return open_study(request)
 
 
 def checked_request(task: Any, known: Known | None, settings: Mapping[str, Any], load: bool) -> tuple[Request, Any]:
@@ -183,7 +184,12 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
     }
     if values.find(changes.get("engine", manifest.engine.get("engine")), [manifest.engine.get("engine", "")]):
         stored |= {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
-    return stored | changes
+    stored |= {} if manifest.stop_is_default else manifest.stop
+    lasting = {
+        "limits": merged_limits(manifest.limits, changes.get("limits")),
+        "baselines": [*manifest.baselines, *values.items(changes.get("baselines", ()))],
+    }
+    return stored | changes | lasting
 
 
 def resume(

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Unpack
 from nago import files
 from nago.optimizers.schedules import Hyperband, bracket_plan
 from nago.searching.admission import Known
-from nago.searching.folder import holds_work
 from nago.searching.functions import Function
 from nago.searching.launch import checked_request
 from nago.settings import SEARCH
@@ -34,9 +33,9 @@ def plan_search(
     manifest = request.manifest
     if folder := request.common.output:
         files.refuse_foreign(folder, MANIFEST)
-        if request.stored and holds_work(folder):
+        if request.resumed:
             wanted = manifest.frozen()
-            files.refuse_changes(folder, request.stored.frozen(), request.stored.frozen() | wanted)
+            files.refuse_changes(folder, request.resumed.frozen(), request.resumed.frozen() | wanted)
     budgets = manifest.settings["budgets"]
     plan = planned(manifest)
     brackets = len(budgets) if request.method.schedule is Hyperband and not request.method.optimizer else 0

@@ -13,6 +13,7 @@ from nago.searching.launch import OnTrial, search
 from nago.searching.study import Study
 from nago.searching.tasks import OnStep
 from nago.settings import REFINE, SEARCH, CommonSettings, RefineSettings
+from nago.settings.search import merged_limits
 from nago.study.manifest import MANIFEST
 from nago.study.results import Results
 from nago.train.run import ARCHITECTURE
@@ -95,4 +96,5 @@ def _inherited(study: Results, own: RefineSettings, given: dict[str, Any]) -> di
         return settings
     manifest = study.manifest
     kept = ["train_size", "val_size", *(["batch_size"] if manifest.chosen is None else [])]
-    return {"limits": manifest.limits or None} | {key: manifest.settings[key] for key in kept} | settings
+    limits = merged_limits(manifest.limits, settings.get("limits"))
+    return {key: manifest.settings[key] for key in kept} | settings | ({"limits": limits} if limits else {})

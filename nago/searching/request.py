@@ -35,6 +35,7 @@ from nago.settings import (
 )
 from nago.settings.recipe import default_recipe
 from nago.settings.search import MAX_TRIALS
+from nago.study.journal import holds_work
 from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, load_plugins
 from nago.train.run import lasting
 from nago.train.spec import BaselineModel, DataSpec
@@ -57,16 +58,27 @@ class Request:
     """The checked settings of one call, and the `manifest` of the study that they ask for.
 
     `trains` is whether trials train networks, and do not call a function. With `load`, the data are loaded and the
-    manifest is complete. Without, nothing is decoded or downloaded.
+    manifest is complete. Without, nothing is decoded or downloaded. With `retry_failed`, a study in which all trials
+    failed starts afresh. `resumed` is the manifest of a study that goes on, whose limits and recipe last.
     """
 
-    def __init__(self, settings: Mapping[str, Any], trains: bool, known: Known | None, load: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        trains: bool,
+        known: Known | None,
+        load: bool = False,
+        retry_failed: bool = True,
+    ) -> None:
         self.stored = stored_manifest(settings)
+        self.retry_failed = retry_failed
         self.given = given = SEARCH.read(settings)
         self.typed_output = SEARCH.named(settings).get("output")
         self.trains = trains
         self.known = known
         self.common = CommonSettings.among(given)
+        has_work = self.stored and self.common.output and holds_work(self.common.output, retry_failed)
+        self.resumed = self.stored if has_work else None
         self.search = SearchSettings.among(given)
         self.execution = Execution.among(given)
         self.own = OwnCode.among(given)
@@ -83,7 +95,7 @@ class Request:
             find_method(self.search.method)
 
         self._defaults = default_recipe(given) | self.own.defaults()
-        self._defaults |= lasting(self.stored.settings) if self.stored else {}
+        self._defaults |= lasting(self.resumed.settings) if self.resumed else {}
         self.data = DataSpec.of(
             {"dataset": "digits" if trains else "cifar10"} | self._defaults | given, self.common.seed, True
         )
@@ -151,7 +163,7 @@ class Request:
         names = [find_baseline(name) for name in self.search.baselines]
         for name in names:
             BaselineModel(name).check(info, str(self.data.source))
-        return list(dict.fromkeys([*(self.stored.baselines if self.stored else []), *names]))
+        return list(dict.fromkeys([*(self.resumed.baselines if self.resumed else []), *names]))
 
     def _training(self, info: DataInfo, chosen: dict[str, Any], epochs: int) -> dict[str, Any]:
         """The numbers of images, and the recipe of a trial at the largest budget."""
@@ -205,12 +217,12 @@ class Request:
             if not self.space.costs:
                 raise ConfigError("A limit in a space of your own needs known=, a function from config to costs.")
             limits = values.keywords("counted cost", limits, self.space.costs)
-        earlier = self.stored.limits if self.stored and self.search.limits != {} else {}
+        earlier = self.resumed.limits if self.resumed and self.search.limits != {} else {}
         return _finite(earlier | limits)
 
     def _stop(self, smallest_budget: int) -> dict[str, float]:
         """The limits on length that the user has set, in this call or an earlier one."""
-        earlier = self.stored.stop if self.stored and not self.stored.stop_is_default else {}
+        earlier = self.resumed.stop if self.resumed and not self.resumed.stop_is_default else {}
         stop = _finite(earlier | StopSettings.checked(self.given))
         if "total_epochs" in stop:
             values.integer("total_epochs", stop["total_epochs"], smallest_budget, MAX_TRIALS * smallest_budget)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from nago import files, seeds, values
 from nago.errors import ConfigError, message_of
-from nago.methods import check_proposal, find_method
+from nago.methods import checked_ask, find_method
 from nago.optimizers import Optimizer
 from nago.optimizers.cost_model import CostModel
 from nago.optimizers.problem import Problem
@@ -166,11 +166,11 @@ class Study(Results):
 
     def _propose(self, seed: int) -> Proposal:
         """The first proposal that is predicted to keep the limits, or else the one that comes nearest."""
+        name = self.manifest.settings["method"]
         tried = []
         for attempt in range(_SCREENED):
-            proposal = self._optimizer.ask(seeds.stream(seed, attempt))
-            if self._method:
-                check_proposal(proposal, self._optimizer, self.manifest.settings["method"])
+            rng = seeds.stream(seed, attempt)
+            proposal = checked_ask(self._optimizer, rng, name) if self._method else self._optimizer.ask(rng)
             if proposal.parent is None and self._starts:
                 return replace(proposal, config=self._starts[0], source="given")
             vouched = proposal.parent is not None or (proposal.source == "model" and self._optimizer.keeps_limits)

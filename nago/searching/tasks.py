@@ -79,6 +79,10 @@ class TrainingTask:
     on_step: OnStep | None
     own: OwnCode
 
+    @functools.cached_property
+    def _identity(self) -> str:
+        return self.data.chosen.identity()
+
     def recipe(self, changes: Mapping[str, Any]) -> Recipe:
         """That of the largest budget, with a config's `changes`."""
         manifest, epochs = self.study.manifest, self.study.budgets[-1]
@@ -101,7 +105,8 @@ class TrainingTask:
         full = self.recipe(candidate.recipe)
         recipe = replace(full, epochs=trial.budget, warmup_epochs=full.warmup_epochs * trial.budget / full.epochs)
         run = Run(self.study.trial_folder(trial.id))
-        if run.holds_other(candidate.architecture, asdict(recipe) | {"seed": trial.seed}):
+        keyed_by = asdict(recipe) | self.own.record() | {"seed": trial.seed, "dataset": self._identity}
+        if run.holds_other(candidate.architecture, keyed_by):
             aside = files.set_aside(self.study.folder, run.folder)
             log.warning("%s held another training than trial %d. That is now in %s.", run.folder, trial.id, aside)
         spec = self.spec(SampledModel(candidate.architecture), recipe, trial.seed, run.folder)

@@ -24,7 +24,7 @@ NETWORKS, STEPS, PATIENCE = 5, 3, 5.0
 _CPU_PIXELS = 16 * 32 * 32
 
 
-def _image_seconds(arch: Architecture, batch_size: int, execution: Execution) -> float:
+def _image_seconds(arch: Architecture, batch_size: int, optimizer: str, execution: Execution) -> float:
     count, times = batch_size * STEPS, list[float]()
     images = np.random.default_rng(0).integers(256, size=(count, arch.image_size, arch.image_size, arch.channels))
     split = Split(images.astype(np.uint8), np.arange(count) % arch.classes)
@@ -36,6 +36,7 @@ def _image_seconds(arch: Architecture, batch_size: int, execution: Execution) ->
         times.append(time.perf_counter())
 
     given = vars(execution) | {"dataset": data, "epochs": 1, "batch_size": batch_size, "learning_rate": 1e-4}
+    given["optimizer"] = optimizer
     run_training(plan_training(SampledModel(arch), given), on_step=tick)
     return float(min(np.diff(times))) / batch_size
 
@@ -58,7 +59,7 @@ def estimate_hours(manifest: Manifest, execution: Execution, epochs: int | None)
             arch = space.candidate(space.domain.sample(rng), index).architecture
         except ConfigError:  # The search would turn it away.
             continue
-        seconds.append(_image_seconds(arch, batch_size, execution) * settings["train_size"])
+        seconds.append(_image_seconds(arch, batch_size, settings["optimizer"], execution) * settings["train_size"])
         if len(seconds) == NETWORKS or (len(seconds) > 1 and time.monotonic() > started + PATIENCE):
             break
     if not seconds:

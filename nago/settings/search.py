@@ -49,6 +49,11 @@ def _limits(name: str, value: object) -> dict[str, float]:
     return {cost: or_none(values.positive)(f"The limit on {cost}", limit) for cost, limit in given.items()}
 
 
+def merged_limits(earlier: Mapping[str, float], given: object) -> dict[str, float]:
+    """The `earlier` limits on cost with the `given` ones on top. Giving `{}` lifts them all."""
+    return {} if given == {} else dict(earlier) | _limits("limits", given)
+
+
 @dataclass(frozen=True)
 class SearchSettings(Group):
     title = "Search"

@@ -68,3 +68,9 @@ class Writer:
             file.flush()
             os.fsync(file.fileno())
         self._length += len(content)
+
+
+def holds_work(folder: Path, retry_failed: bool = True) -> bool:
+    """Whether a study has trials that bind it to its settings. With `retry_failed`, those that failed do not."""
+    states = {event.id: event.state for event in read(folder / JOURNAL)}.values()
+    return any(state in (State.DONE, State.RUNNING) or (state is State.FAILED and not retry_failed) for state in states)

@@ -12,6 +12,8 @@ _FORMATS = {
     ",": re.compile(r"[-+]?([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d+)?([eE][-+]?\d+)?"),
 }
 _PLAIN = {".": str.maketrans("", "", ","), ",": str.maketrans(",", ".", ".")}
+_TYPESET = re.compile(r"[-\u2212]?(\d{1,3}([\u00a0\u202f]\d{3})+|\d+)([.,]\d+)?")
+_UNSET = str.maketrans("\u2212", "-", "\u00a0\u202f")
 
 
 def _marked(texts: Iterable[str]) -> dict[str, set[str]]:
@@ -42,11 +44,22 @@ def _decimal_mark(sheet: Sheet, column: str, numbers: dict[str, set[str]], prove
     )
 
 
+def _without_typography(sheet: Sheet) -> Sheet:
+    """`sheet` without the true minus sign in its numbers, and without no-break spaces between thousands."""
+    columns = [column for column in sheet.columns if not "".join(sheet.texts(column)).isascii()]
+    cells = sheet.cells.copy() if columns else sheet.cells
+    for column in columns:
+        texts = sheet.texts(column)
+        cells[:, sheet.columns[column]] = [x.translate(_UNSET) if _TYPESET.fullmatch(x) else x for x in texts]
+    return replace(sheet, cells=cells)
+
+
 def with_plain_numbers(sheet: Sheet, choices: Collection[str]) -> Sheet:
     """`sheet` with its numbers as Python writes them.
 
     In the columns `choices`, `64,128` may be a list. They change only among decimal commas, and if they hold a `0,5`.
     """
+    sheet = _without_typography(sheet)
     if sheet.separator == "," and not any("," in "".join(sheet.texts(column)) for column in sheet.columns):
         return sheet
     marked = {column: numbers for column in sheet.columns if (numbers := _marked(sheet.texts(column)))}

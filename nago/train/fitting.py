@@ -90,7 +90,7 @@ def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec |
     common = CommonSettings.among(given)
     execution = Execution.among(given)
     devices.pick_device(execution.device)
-    defaults: dict[str, Any] = dict(WITHOUT_REGULARIZERS) if model.record else {}
+    defaults: dict[str, Any] = {} if isinstance(model, SampledModel) else dict(WITHOUT_REGULARIZERS)
     own = OwnCode.among(given)
     defaults |= own.defaults()
     if model.architecture:
@@ -116,6 +116,7 @@ def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec |
     recipe = Recipe.suited(given, info.augment, info.image_size, info.train_images)
     if recipe.batch_size < 2 * ranks.count():
         raise ConfigError(f"batch_size is {recipe.batch_size} for {ranks.count()} ranks, and each needs 2. Raise it.")
+    model.check_recipe(recipe, data.chosen.shape)
     criterion(recipe, data.chosen, own.loss, torch.device("cpu"))
     spec = TrainingSpec(
         model, data, recipe, execution, common.seed, common.output, run.tensorboard, run.keep_best, own=own

@@ -15,6 +15,7 @@ from nago.data import DataInfo
 from nago.errors import ConfigError, message_of, show
 from nago.models import Network, create_model
 from nago.models.costs import measure_costs
+from nago.settings import Recipe
 from nago.train.spec import TrainingSpec
 
 Shape = tuple[int, int, int]
@@ -31,13 +32,13 @@ def outputs_of(output: Any) -> list[Tensor]:
     return [x for x in output if x is not None] if isinstance(output, tuple | list) else [output]
 
 
-def _try_step(model: nn.Module, shape: Shape, layout: torch.memory_format) -> Tensor:
-    """The logits of a copy of `model` for two images, after a forward and a backward pass on the CPU."""
+def _try_step(model: nn.Module, shape: Shape, layout: torch.memory_format) -> list[Tensor]:
+    """The outputs of a copy of `model` for two images, after a forward and a backward pass on the CPU."""
     trial = copy.deepcopy(model).cpu().to(memory_format=layout).train()
     with torch.random.fork_rng([]), torch.enable_grad():
-        logits = outputs_of(trial(torch.randn(2, *shape).contiguous(memory_format=layout)))[0]
-        torch.autograd.backward(logits.sum())
-    return logits
+        outputs = outputs_of(trial(torch.randn(2, *shape).contiguous(memory_format=layout)))
+        torch.autograd.backward(outputs[0].sum())
+    return outputs
 
 
 def memory_format(model: nn.Module, shape: Shape, tuned: bool) -> torch.memory_format:
@@ -102,7 +103,7 @@ class GivenModel:
             if any(map(nn.parameter.is_lazy, self.module.parameters())):
                 with torch.no_grad():
                     self.module.eval()(torch.zeros(2, *shape))
-            logits = _try_step(self.module, shape, torch.contiguous_format)
+            logits = _try_step(self.module, shape, torch.contiguous_format)[0]
         except Exception as error:  # A user's module raises what it likes.
             raise ConfigError(
                 f"{self} cannot be trained on the float32 images of {name}, whose shape is {shape}: "
@@ -116,9 +117,13 @@ class GivenModel:
         if logits.shape[1] > info.classes:
             log.warning("%s has %d outputs, and %s only %d classes.", self, logits.shape[1], name, info.classes)
 
-    def create(self, spec: TrainingSpec) -> nn.Module:
-        if spec.recipe.drop_path and not hasattr(self.module, "set_drop_path"):
+    def check_recipe(self, recipe: Recipe, shape: Shape) -> None:
+        if recipe.aux_weight and len(_try_step(self.module, shape, torch.contiguous_format)) < 2:
+            raise ConfigError(f"aux_weight needs a second set of logits in training, which {self} does not give.")
+        if recipe.drop_path and not hasattr(self.module, "set_drop_path"):
             raise ConfigError(f"drop_path needs a method set_drop_path(rate), which {self} lacks. Leave it out.")
+
+    def create(self, spec: TrainingSpec) -> nn.Module:
         return self.module
 
     def restored(self, state: Mapping[str, Tensor], spec: TrainingSpec) -> nn.Module:

@@ -107,6 +107,9 @@ class ModelSpec(Protocol):
     def check(self, info: DataInfo, name: str) -> None:
         """Raise ConfigError unless it fits the data set `name`."""
 
+    def check_recipe(self, recipe: Recipe, shape: tuple[int, int, int]) -> None:
+        """Raise ConfigError if it lacks what the recipe asks for: DropPath, or an auxiliary head."""
+
     def create(self, spec: "TrainingSpec") -> "nn.Module":
         """The module to train. New weights come from torch's generator."""
 
@@ -137,6 +140,9 @@ class SampledModel:
             )
         if arch.image_size != info.image_size:
             raise ConfigError(f"The network is for {arch.image_size} px, not {info.image_size}. Leave image_size out.")
+
+    def check_recipe(self, recipe: Recipe, shape: tuple[int, int, int]) -> None:
+        """It is built with whatever the recipe asks for."""
 
     def create(self, spec: "TrainingSpec") -> "nn.Module":
         from nago.models import create_model
@@ -184,14 +190,16 @@ class BaselineModel:
         with torch.random.fork_rng([]):
             create_baseline(self.name, (info.channels, info.image_size, info.image_size), info.classes)
 
+    def check_recipe(self, recipe: Recipe, shape: tuple[int, int, int]) -> None:
+        if recipe.drop_path or recipe.aux_weight:
+            raise ConfigError(f"{self} has no DropPath and no auxiliary head. Set drop_path and aux_weight to 0.")
+
     def create(self, spec: "TrainingSpec") -> "nn.Module":
         import torch
 
         from nago.data.batches import Batches
 
         data = spec.data.chosen
-        if spec.recipe.drop_path:
-            raise ConfigError(f"The baseline {self.name} has no DropPath. Leave drop_path out.")
         count = max(2, _SAMPLE_PIXELS // data.image_size**2)
         sample = replace(data.train, rows=data.train.rows[:: -(-len(data.train) // count)])
         images, _ = next(Batches(sample, data.image_size, *data.normalisation, torch.device("cpu")).in_order(count))
