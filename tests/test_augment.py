@@ -4,7 +4,7 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as vision
 
-from nago.data import Split, trivial_augment
+from nago.data import Split, augment, trivial_augment
 from nago.data.batches import Batches
 from nago.data.mixing import mixed
 
@@ -95,3 +95,12 @@ def test_mixed_probabilities_are_each_images_share_of_the_pixels(mixup, cutmix):
             kinds.add("cutmix" if torch.equal(found, found.round()) else "mixup")
     assert kinds == {name for name, alpha in [("mixup", mixup), ("cutmix", cutmix)] if alpha}
     assert torch.equal(images.mean((2, 3)), pure)
+
+
+def test_light_gives_every_window_of_the_reflected_image_and_their_mirror_images():
+    image = torch.rand(1, 6, 6, 2, generator=torch.Generator().manual_seed(0))
+    padded = torch.nn.functional.pad(image.permute(0, 3, 1, 2), (2, 2, 2, 2), mode="reflect").permute(0, 2, 3, 1)[0]
+    windows = [padded[top : top + 6, left : left + 6] for top in range(5) for left in range(5)]
+    expected = torch.stack([*windows, *(window.flip(1) for window in windows)])
+    found = augment.nudge_and_flip(image.expand(1000, -1, -1, -1), 2, torch.Generator().manual_seed(0))
+    assert found.unique(dim=0).equal(expected.unique(dim=0))

@@ -222,3 +222,19 @@ def test_a_transform_changes_the_training_batches_alone():
     matrix = np.array(shifted.metrics["test_confusion_matrix"])
     assert np.trace(np.roll(matrix, -1, 1)) > 0.7 * matrix.sum()
     assert nago.fit(linear(), epochs=5, transform=v2.MixUp(alpha=0.2, num_classes=10), **QUICK).test_accuracy > 0.7
+
+
+@pytest.mark.parametrize(
+    ("epochs", "batch_size", "augment", "cutout", "rate", "warmup"),
+    [
+        (4, 64, "flip", 0, 0.12, 0.6),
+        (5, 64, "light", 0, 0.12 * (500 / 625) ** 0.5, 0.75),
+        (16, 96, "light", 0, 0.12 * (500 / 1328) ** 0.5, 2.4),
+        (30, 96, "crop", 0, 0.12 * (500 / 2490) ** 0.5, 0),
+        (100, 96, "crop", 16, 0.12 * (500 / 8300) ** 0.5, 0),
+    ],
+)
+def test_the_defaults_of_fast_follow_the_runs_length(epochs, batch_size, augment, cutout, rate, warmup):
+    recipe = nago.Recipe.suited({"recipe": "fast", "epochs": epochs}, "crop", 32, images=8000)
+    assert (recipe.batch_size, recipe.augment, recipe.cutout) == (batch_size, augment, cutout)
+    assert (recipe.learning_rate, recipe.warmup_epochs) == pytest.approx((rate, warmup))

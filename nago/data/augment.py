@@ -22,6 +22,16 @@ def shift_and_flip(x: Tensor, pad: int, generator: torch.Generator, flip: float 
     return F.pad(x, (0, 0, pad, pad, pad, pad))[images, (top + steps)[:, :, None], columns[:, None, :]]
 
 
+def nudge_and_flip(x: Tensor, most: int, generator: torch.Generator) -> Tensor:
+    """Shift each image by up to `most` pixels, with its border reflected into the gap, and mirror half of them."""
+    last = x.shape[1] - 1
+    steps = torch.arange(last + 1, device=x.device)
+    down, across = torch.randint(-most, most + 1, (2, len(x), 1), generator=generator, device=x.device)
+    across = across + torch.where(_uniform(x, generator)[:, None] < 0.5, steps.flip(0), steps)
+    rows, columns = (last - (last - places.abs()).abs() for places in (down + steps, across))
+    return x[torch.arange(len(x), device=x.device)[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
 def cut_out(x: Tensor, length: int, generator: torch.Generator) -> Tensor:
     """Zero a square about a random pixel of each image. It may reach over the edge."""
     starts = torch.randint(x.shape[1], (2, len(x), 1), generator=generator, device=x.device) - length // 2

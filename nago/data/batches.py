@@ -108,7 +108,8 @@ class Batches:
         """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape.
 
         `kind` is none, flip, shift (a padded crop), crop (both), photo (a resized crop, a flip and colour jitter),
-        or strong: crop or photo, as is usual for the image size, and then TrivialAugment.
+        light (a small shift and a flip), or strong: crop or photo, as is usual for the image size, and then
+        TrivialAugment.
         """
         is_strong = kind == "strong"
         if is_strong:
@@ -125,6 +126,8 @@ class Batches:
                 x = augment.colour_jitter(x if is_photos else augment.resized_crop(x, self._size, generator), generator)
             elif kind == "none":
                 x = self._centre(x)
+            elif kind == "light":
+                x = augment.nudge_and_flip(self._centre(x), round(self._size / 16), generator)
             elif kind == "shift":
                 x = augment.shift_and_flip(self._centre(x), self._size // 8, generator, flip=0)
             else:

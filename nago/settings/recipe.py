@@ -11,10 +11,12 @@ from nago.settings import checks
 from nago.settings.checks import non_negative, one_of, whole
 from nago.settings.schema import Group, setting
 
-AUGMENTS = ("none", "flip", "shift", "crop", "photo", "strong")
+AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong")
 SUITED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
 FAST, PAPER = "fast", "paper"
+SHORT_RUN_IMAGES = 128_000
+"""A run that sees fewer images than this gains more from more steps than from larger ones."""
 OF_THE_OPTIMIZER = ("learning_rate", "momentum", "weight_decay")
 """The settings whose values mean something else to each optimizer."""
 
@@ -36,7 +38,7 @@ class Recipe(Group):
     title = "Recipe (defaults suit the data and the run's length; see nago list recipes)"
 
     epochs: int = setting(checks.epochs, "N", "The length of the run. Default: 600, and 20 for digits.", SUITED)
-    batch_size: int = setting(whole(2), "N", "Images a step. Default: 96.", SUITED)
+    batch_size: int = setting(whole(2), "N", "Images a step. Default: 96, and 64 in a short fast run.", SUITED)
     learning_rate: float = setting(values.positive, "X", "The peak learning rate.", SUITED)
     warmup_epochs: float = setting(non_negative, "X", "The length of the linear warm-up.", SUITED)
     momentum: float = setting(values.rate, "X", "The optimizer's momentum.", SUITED)
@@ -76,25 +78,27 @@ class Recipe(Group):
         """
         chosen = cls.checked(given)
         epochs = chosen.setdefault("epochs", default_epochs(augment))
-        batch_size = chosen["batch_size"] = min(chosen.get("batch_size", 96), images)
-        augment = chosen.setdefault("augment", "flip" if epochs < 10 and augment != "none" else augment)
+        is_fast = chosen.get("recipe") == FAST
+        usual_batch = 64 if is_fast and epochs * images < SHORT_RUN_IMAGES else 96
+        batch_size = chosen["batch_size"] = min(chosen.get("batch_size", usual_batch), images)
+        augment = chosen.setdefault("augment", _suited_augment(augment, epochs, is_fast))
         is_long = epochs >= 30
         optimizer = optimizer_of(chosen)
         defaults: dict[str, Any] = {
             "optimizer": optimizer,
             "warmup_epochs": 0.0 if is_long else 0.15 * epochs,
             "grad_clip": 5.0,
-            "cutout": image_size // 2 if augment == "crop" and is_long else 0,
+            "cutout": image_size // 2 if augment == "crop" and epochs >= (100 if is_fast else 30) else 0,
             "label_smoothing": 0.1 if augment == "photo" and is_long else 0.0,
             "drop_path": 0.2 if epochs >= 100 else 0.0,
             "aux_weight": 0.4 if epochs >= 100 else 0.0,
         }
-        if chosen.get("recipe") == FAST:
+        if is_fast:
             defaults |= {"schedule": "linear", "label_smoothing": 0.1, "average": 0.05}
         if optimizer == "muon":
             steps = epochs * (images // batch_size)
-            rate = 0.08 * min(1, math.sqrt(500 / steps))
-            defaults |= {"learning_rate": rate, "momentum": 0.6, "weight_decay": 3e-4, "warmup_epochs": 0.0}
+            rate = 0.12 * min(1, math.sqrt(500 / steps))
+            defaults |= {"learning_rate": rate, "momentum": 0.6, "weight_decay": 3e-4}
         elif optimizer == "adamw":
             rate = (0.002 if is_long else 0.01) * math.sqrt(batch_size / 96)
             defaults |= {"learning_rate": rate, "momentum": 0.9, "weight_decay": 0.05}
@@ -136,6 +140,15 @@ class Recipe(Group):
         if self.schedule == "linear":
             return self.learning_rate * (total - step) / (total - warmup)
         return self.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+
+def _suited_augment(usual: str, epochs: int, is_fast: bool) -> str:
+    """A short run has no time to profit from the data's usual augmentation."""
+    if usual == "none":
+        return usual
+    if is_fast and usual == "crop" and 5 <= epochs < 30:
+        return "light"
+    return "flip" if epochs < 10 else usual
 
 
 def default_recipe(given: Mapping[str, Any]) -> dict[str, str]:
