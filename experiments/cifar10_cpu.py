@@ -50,7 +50,7 @@ def search(dataset: str, output: Path) -> dict[str, Any]:
 def train(dataset: str, output: Path) -> dict[str, Any]:
     """The number of epochs follows from the speed of a short run."""
     started, [arch] = time.monotonic(), nago.load_study(output / "search").sample(seed=0)
-    speed = nago.fit(arch, dataset, train_size=1920, epochs=2, batch_size=64, compile=True).history[-1]
+    speed = nago.fit(arch, dataset, recipe="paper", train_size=1920, epochs=2, batch_size=64, compile=True).history[-1]
     epochs = int(TRAIN_SECONDS * speed["images_per_second"] / nago.describe_dataset(dataset).train_images)
     flags = ["--dataset", dataset, "--epochs", epochs, "--batch-size", 64, "--output", output / "final"]
     result = nago_json("train", output / "search", *flags)

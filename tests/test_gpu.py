@@ -11,7 +11,18 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("precision", ["auto", "float16", "float32"])
-@pytest.mark.parametrize("extra", [{}, {"drop_path": 0.2, "aux_weight": 0.4}, {"compile": True}, {"low_memory": True}])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {"recipe": "paper"},
+        {"optimizer": "adamw"},
+        {"mixup": 0.2, "class_weights": "balanced"},
+        {"drop_path": 0.2, "aux_weight": 0.4},
+        {"compile": True},
+        {"low_memory": True},
+    ],
+)
 def test_the_step_is_replayed_and_learns(precision, extra):
     result = nago.fit(DIGITS_ARCH, epochs=8, device="cuda", precision=precision, **extra)
     assert result.metrics["cuda_graph"]

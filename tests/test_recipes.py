@@ -189,7 +189,8 @@ def test_the_result_has_the_average_of_the_steps_weights():
     ("schedule", "shares"), [("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.8536, 0.5, 0.1464])]
 )
 def test_the_rate_follows_its_schedule(schedule, shares):
-    history = nago.fit(linear(), epochs=4, schedule=schedule, recipe="fast", learning_rate=1e-2, **QUICK).history
+    recipe = {"recipe": "fast", "schedule": schedule, "learning_rate": 1e-2, "warmup_epochs": 0}
+    history = nago.fit(linear(), epochs=4, **recipe, **QUICK).history
     assert [100 * epoch["learning_rate"] for epoch in history] == pytest.approx(shares, abs=1e-3)
 
 
