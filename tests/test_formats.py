@@ -39,6 +39,7 @@ def test_a_stored_study_opens_whole_and_goes_on(expected):
     stored = nago.load_study("study")
     assert [[trial.state, trial.metrics.get("val_loss")] for trial in stored.trials] == expected["trials"]
     assert stored.best_generator().to_dict()["bottom"]["model"] == "fading"
+    assert {row["name"]: row["val_error"] for row in stored.baselines()} == expected.get("baselines", {})
     resumed = nago.resume("study", compile=False).trials
     assert (resumed[:2], [trial.state for trial in resumed]) == (stored.trials[:2], ["done"] * 3)
 
