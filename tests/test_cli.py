@@ -95,6 +95,7 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n
         ("trials: 3\ntrials: 4", "line 2 gives 'trials' a second time"),
         ("max_params: 1,500", "max_params must be a number"),
         ("pins:\n\tmid_n: 1", "line 2"),
+        ("trials:\N{NO-BREAK SPACE}3\nseed: 1", "no-break spaces"),
         ("- trials", "must hold lines"),
         ("trials: !!python/object/apply:os.getpid []", "constructor"),
         ("pins: " + "[" * 5000, "nested more than 20 deep"),
@@ -102,7 +103,7 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n
         (LAUGHS, "more than 20,000 values"),
         ("#" * 300_000, "larger than the limit"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_yaml_gets_a_message_that_names_the_cause(cli, text, named):
     Path("s.yaml").write_text(text)

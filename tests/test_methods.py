@@ -219,3 +219,16 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, named, tm
     with pytest.raises(nago.ConfigError, match=named):
         nago.search(space=plane(), task=bowl, output="s", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_within_a_front_the_ends_rank_first_and_the_most_crowded_point_last():
+    assert best_first(np.array([[1, 9], [0, 10], [2, 8], [6, 4], [10, 0]], float)) == [1, 4, 3, 2, 0]
+
+
+def test_bohb_follows_the_largest_budget_where_the_smallest_misleads():
+    def task(config, budget, seed):
+        return config["x"] if budget == 1 else 1 - config["x"]
+
+    space = CS.ConfigurationSpace({"x": (0.0, 1.0)})
+    trials = nago.search(space=space, task=task, method="bohb", budgets=[1, 2], trials=80).trials
+    assert statistics.median(trial.config["x"] for trial in trials[40:] if trial.source == "model") > 0.7

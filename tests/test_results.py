@@ -122,3 +122,16 @@ def test_simulated_workers_run_side_by_side_and_the_clock_ends_the_search():
     assert (study.elapsed, len(study.trials)) == (3600, 48)
     assert [trial.finished for trial in study.trials[:16]] == [600] * 8 + [1200] * 8
     assert nago.search(parallel=2, trials=50, max_hours="none", output="s", **settings).elapsed == study.elapsed + 600
+
+
+def test_a_trial_beyond_a_limit_that_came_later_is_no_longer_the_best():
+    sizes = {"known": lambda config: {"size": config["x"]}, "task": lambda config, *_: -config["x"]}
+    settings = {"space": plane(), "method": "random", "budgets": [1], "trials": 12, "output": "s"} | sizes
+    values = [trial.config["x"] for trial in nago.search(**settings).trials]
+    limit = statistics.median(values)
+    assert nago.search(limits={"size": limit}, **settings).best().config["x"] == max(x for x in values if x <= limit)
+
+
+def test_the_samples_of_a_study_start_at_the_seed():
+    study = nago.search(space="hnag-small", task=lambda *_: 0.5, budgets=[1], trials=1)
+    assert [arch.origin["seed"] for arch in study.sample(2, seed=5)] == [5, 6]

@@ -264,3 +264,21 @@ def test_a_search_on_real_training_prefers_and_promotes_the_network_that_learns(
     assert (promoted.parent, promoted.budget) == (seeing.id, 6)
     assert study.best().config == {"op": "conv3x3"}
     assert study.ranking()[-1].id == blind.id
+
+
+@in_both
+def test_the_rate_decays_over_the_whole_run_and_not_within_each_epoch(folder, where):
+    """Clipped this far, every gradient has the same norm, so an update's length shows its rate."""
+    seen = seen_in(where, folder, grad_clip=0.01, epochs=3, schedule="linear")
+    rates = [float(seen.update(step).norm()) / 0.01 for step in range(5)]
+    assert rates == pytest.approx([0.1 * (6 - step) / 6 for step in range(5)], rel=1e-2)
+
+
+def test_the_step_sees_pixels_normalised_by_the_training_images_alone():
+    pixels = torch.randint(256, (24, 8, 8, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8).numpy()
+    labels = torch.arange(24).numpy() % 2
+    data = nago.Dataset(nago.Split(pixels[:16] // 4, labels[:16]), nago.Split(pixels[16:], labels[16:]), ["a", "b"])
+    with probe() as seen:
+        nago.fit(ARCH, data, **BASE | {"epochs": 1}, **ON_CPU)
+    std, mean = torch.std_mean(torch.cat([step.images for step in seen.steps]), (0, 2, 3), correction=0)
+    assert [*mean.tolist(), *std.tolist()] == pytest.approx([0, 0, 0, 1, 1, 1], abs=1e-3)

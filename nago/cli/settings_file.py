@@ -13,6 +13,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 20_000
 """With every alias counted as what it stands for."""
 _RESOLVED = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 
 
 class _Loader(yaml.SafeLoader):
@@ -61,7 +62,8 @@ def read_settings(file: str, schema: Schema) -> dict[str, Any]:
         settings = yaml.load(content, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).replace('in "<byte string>", ', "at ")
-        raise ConfigError(f"{path} cannot be read as YAML in UTF-8: {reason}\nRepair the file.") from error
+        remedy = "Replace its no-break spaces by plain ones." if _NO_BREAK_SPACE in content else "Repair the file."
+        raise ConfigError(f"{path} cannot be read as YAML in UTF-8: {reason}\n{remedy}") from error
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold lines such as 'trials: 100', but holds {show(settings)}.")
     try:
