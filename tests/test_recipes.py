@@ -239,3 +239,19 @@ def test_the_defaults_of_fast_follow_the_runs_length(epochs, batch_size, augment
     recipe = nago.Recipe.suited({"recipe": "fast", "epochs": epochs}, "crop", 32, images=8000)
     assert (recipe.batch_size, recipe.augment, recipe.cutout) == (batch_size, augment, cutout)
     assert (recipe.learning_rate, recipe.warmup_epochs) == pytest.approx((rate, warmup))
+
+
+def test_muon_halves_its_steps_in_a_model_with_sixteen_times_as_many_layers():
+    def first_step(layers):
+        model = nn.Sequential(*(nn.Conv2d(4, 4, 1, bias=False) for _ in range(layers)))
+        for layer in model:
+            layer.weight.data = torch.eye(4).view(4, 4, 1, 1)
+            layer.weight.grad = torch.eye(4).roll(1, 0).view(4, 4, 1, 1)
+        recipe = nago.Recipe.suited({"recipe": "fast"}, "none", 8, images=100)
+        optimizer = OPTIMIZERS["muon"](model, recipe, torch.device("cpu"), fused=False)
+        optimizer.set_rate(1e-3)
+        optimizer.step()
+        return model[0].weight[1, 0].item()
+
+    assert first_step(2) == first_step(6) == pytest.approx(2 * first_step(96), rel=1e-3)
+    assert first_step(6) < 0

@@ -124,12 +124,13 @@ class Muon(Optimizer):
 
     A matrix keeps its norm, and steps by a share of it, so the rate suits any width and any initialisation. Matrices
     of one shape step as one batch. A classifier wider than NARROW steps more slowly, since its curvature grows with
-    its inputs.
+    its inputs. So does a model with more than FEW matrices, since their changes to its output add up.
     """
 
     SGD_FACTOR = 5.0
     SGD_MOMENTUM = 0.9
     NARROW = 128
+    FEW = 6
 
     def __init__(self, model: nn.Module, recipe: Recipe, device: torch.device, fused: bool) -> None:
         super().__init__(model, recipe, device, fused)
@@ -145,10 +146,14 @@ class Muon(Optimizer):
                 self._by_shape[x.shape].append(name)
             else:
                 self._by_factor[self.SGD_FACTOR].append(name)
+        self._rate_share = (self.FEW / max(self.FEW, sum(map(len, self._by_shape.values())))) ** 0.25
         self._buffers = {}
         for shape, names in self._by_shape.items():
             self._buffers[shape] = self._named[names[0]].new_zeros(len(names), *shape)
             self.state["momentum"].update(zip(names, self._buffers[shape], strict=True))
+
+    def set_rate(self, rate: float) -> None:
+        super().set_rate(self._rate_share * rate)
 
     @torch.no_grad()
     def step(self) -> None:
