@@ -1,7 +1,8 @@
 """Measure the recipe `fast`, with its defaults, on one thread.
 
-epochs: train with `paper`, and with `fast` for a third as many epochs. optimizer: time the optimizer's share of a
-step. speedrun: train that baseline beside a stand-alone script. full: train on all of CIFAR-10.
+epochs: train with `paper`, and with `fast` for a third as many epochs. long: validate both after long runs, at 16 px.
+optimizer: time the optimizer's share of a step. speedrun: train that baseline beside a stand-alone script. full: train
+on all of CIFAR-10.
 
 DATA has the folders cifar10 and fashion, each with the first 800 training images of every class in train/<class>/ and
 all test images in test/<class>/. For `full` it is the whole of CIFAR-10. Finished runs are not repeated.
@@ -47,6 +48,18 @@ def epochs(args: argparse.Namespace) -> dict[str, Any]:
         for row, (name, nodes, length) in zip(rows, CASES, strict=True):
             row[recipe] = accuracy(name, nodes, recipe, length // share)
     return {"rows": rows}
+
+
+def long(args: argparse.Namespace) -> dict[str, Any]:
+    """Single runs of a smaller network, on 4,000 images. The other 4,000 validate."""
+    arch = replace(GENERATORS[9], max_params=5e4).sample(0, image_size=16)
+    length = args.epochs or 100
+    result: dict[str, Any] = {"epochs": length}
+    for recipe in "fast", "paper":
+        output = args.output / f"long-{recipe}-{length}"
+        found = nago.fit(arch, args.data / "cifar10", recipe=recipe, epochs=length, val_size=4000, output=output)
+        result[recipe] = found.metrics["val_accuracy"]
+    return result
 
 
 def _optimizer_share(arch: nago.Architecture, data: nago.Dataset) -> float:
@@ -99,11 +112,11 @@ def full(args: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    steps = {step.__name__: step for step in (epochs, optimizer, speedrun, full)}
+    steps = {step.__name__: step for step in (epochs, long, optimizer, speedrun, full)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=list(steps))
     parser.add_argument("data", type=Path, nargs="?", metavar="DATA")
-    parser.add_argument("--epochs", type=int, help="for speedrun and full")
+    parser.add_argument("--epochs", type=int, help="for long, speedrun and full")
     parser.add_argument("--rival", help="a file with read(folder) and run(train, test, epochs, seed)")
     parser.add_argument("--output", type=Path, default=Path("runs/fast-recipe"))
     args = parser.parse_args()
