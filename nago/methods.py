@@ -181,7 +181,8 @@ def checked_ask(optimizer: Optimizer, rng: np.random.Generator, name: str) -> Pr
             raise
         raise PluginError(f"The method {name} raised {type(error).__name__}: {message_of(error)}") from error
     _check_proposal(proposal, optimizer, name)
-    if is_plugin and (strange := [key for key in proposal.config if key not in optimizer.space.keys]):
+    known = {*optimizer.space.keys, *optimizer.space.other_keys}
+    if is_plugin and (strange := [key for key in proposal.config if key not in known]):
         raise PluginError(f"The method {name} proposed the keys {show(strange)}, which the space lacks.")
     return proposal
 
@@ -193,9 +194,8 @@ def _check_proposal(proposal: object, optimizer: Optimizer, name: str) -> None:
     if not isinstance(proposal.budget, int) or proposal.budget < 1:
         raise PluginError(f"The method {name} proposed the budget {show(proposal.budget)}. Give whole epochs from 1.")
     space = optimizer.space
-    if lacking := [
-        key for key in space.configuration_space.unconditional_hyperparameters if key not in proposal.config
-    ]:
+    needed = [*space.configuration_space.unconditional_hyperparameters, *space.other_keys]
+    if lacking := [key for key in needed if key not in proposal.config]:
         raise PluginError(f"The method {name} proposed a config without {show(lacking)}. See self.space.complete.")
 
 

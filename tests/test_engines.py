@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -246,7 +247,8 @@ def test_final_networks_train_on_an_engine_as_they_do_inline(cli):
 @pytest.mark.slow
 def test_ctrl_c_says_how_to_resume_and_watch_follows_a_search_to_its_end(cli):
     flags = ["search", *SMALL_FLAGS, "--budgets=25", "--trials=1", "--no-compile", "--engine=local", "--output=s"]
-    with subprocess.Popen([*NAGO, *flags], stderr=subprocess.PIPE, text=True) as driver:
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # Background jobs ignore it.
+    with subprocess.Popen([*NAGO, *flags], stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as driver:
         wait_until(Path("s/trials/0000/metrics.json").exists)
         processes = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(signal.SIGINT)

@@ -45,7 +45,7 @@ def test_a_finished_run_is_not_trained_again_and_keeps_its_test_images(data):
 def test_a_study_goes_on_with_its_split(data, by):
     with probe() as seen:
         if by == "folder":
-            study = nago.resume(f"{data}-study", trials=2)
+            study = nago.resume(f"{data}-study", trials=2, precision="float32")
         else:
             study = nago.search(data, output=f"{data}-study", **EXPECTED[data]["search"] | {"trials": 2})
     assert seen.splits() == EXPECTED[data]["resumed"]

@@ -44,6 +44,8 @@ class OwnNetworks(NetworkSpace):
     `operations` are those that edits may choose. A record without them has the paper's.
     """
 
+    other_keys = ("edits",)
+
     def __init__(self, record: Mapping[str, Any]) -> None:
         self.record = dict(record)
         self.operations = tuple(record.get("operations", PAPER_OPERATIONS))

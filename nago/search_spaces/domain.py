@@ -36,6 +36,8 @@ class SearchSpace:
     structure = "keys"
     """What an optimizer can make use of; see `Method.searches`."""
     default_method = "bohb"
+    other_keys: tuple[str, ...] = ()
+    """The keys of every config that are no dimensions."""
 
     def __init__(self, configuration_space: CS.ConfigurationSpace, blueprint: Blueprint | None = None) -> None:
         if not isinstance(configuration_space, CS.ConfigurationSpace) or not len(configuration_space):
