@@ -107,7 +107,7 @@ def speedrun(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def full(args: argparse.Namespace) -> dict[str, Any]:
-    result = nago.fit("speedrun", args.data, epochs=args.epochs or 21, output=args.output / "full").metrics
+    result = nago.fit("speedrun", args.data, epochs=args.epochs or 26, output=args.output / "full").metrics
     return {key: result[key] for key in ("epochs", "test_accuracy", "test_images", "train_seconds", "flops")}
 
 
