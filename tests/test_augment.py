@@ -102,5 +102,5 @@ def test_light_gives_every_window_of_the_reflected_image_and_their_mirror_images
     padded = torch.nn.functional.pad(image.permute(0, 3, 1, 2), (2, 2, 2, 2), mode="reflect").permute(0, 2, 3, 1)[0]
     windows = [padded[top : top + 6, left : left + 6] for top in range(5) for left in range(5)]
     expected = torch.stack([*windows, *(window.flip(1) for window in windows)])
-    found = augment.nudge_and_flip(image.expand(1000, -1, -1, -1), 2, torch.Generator().manual_seed(0))
+    found = augment.shift_and_flip(image.expand(1000, -1, -1, -1), 2, torch.Generator().manual_seed(0), mode="reflect")
     assert found.unique(dim=0).equal(expected.unique(dim=0))

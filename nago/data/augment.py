@@ -12,24 +12,19 @@ def _uniform(x: Tensor, generator: torch.Generator, low: float = 0, high: float 
     return torch.empty(len(x), device=x.device).uniform_(low, high, generator=generator)
 
 
-def shift_and_flip(x: Tensor, pad: int, generator: torch.Generator, flip: float = 0.5) -> Tensor:
-    """Pad with black, crop back to size at a random place, and mirror each image with the probability `flip`."""
+def shift_and_flip(
+    x: Tensor, pad: int, generator: torch.Generator, flip: float = 0.5, mode: str = "constant"
+) -> Tensor:
+    """Pad, crop back to size at a random place, and mirror each image with the probability `flip`.
+
+    `mode` is that of F.pad, so by default the padding is black.
+    """
     side = x.shape[1]
     steps = torch.arange(side, device=x.device)
     top, left = torch.randint(2 * pad + 1, (2, len(x), 1), generator=generator, device=x.device)
     columns = left + torch.where(_uniform(x, generator)[:, None] < flip, steps.flip(0), steps)
     images = torch.arange(len(x), device=x.device)[:, None, None]
-    return F.pad(x, (0, 0, pad, pad, pad, pad))[images, (top + steps)[:, :, None], columns[:, None, :]]
-
-
-def nudge_and_flip(x: Tensor, most: int, generator: torch.Generator) -> Tensor:
-    """Shift each image by up to `most` pixels, with its border reflected into the gap, and mirror half of them."""
-    last = x.shape[1] - 1
-    steps = torch.arange(last + 1, device=x.device)
-    down, across = torch.randint(-most, most + 1, (2, len(x), 1), generator=generator, device=x.device)
-    across = across + torch.where(_uniform(x, generator)[:, None] < 0.5, steps.flip(0), steps)
-    rows, columns = (last - (last - places.abs()).abs() for places in (down + steps, across))
-    return x[torch.arange(len(x), device=x.device)[:, None, None], rows[:, :, None], columns[:, None, :]]
+    return F.pad(x, (0, 0, pad, pad, pad, pad), mode)[images, (top + steps)[:, :, None], columns[:, None, :]]
 
 
 def cut_out(x: Tensor, length: int, generator: torch.Generator) -> Tensor:

@@ -127,7 +127,7 @@ class Batches:
             elif kind == "none":
                 x = self._centre(x)
             elif kind == "light":
-                x = augment.nudge_and_flip(self._centre(x), round(self._size / 16), generator)
+                x = augment.shift_and_flip(self._centre(x), round(self._size / 16), generator, mode="reflect")
             elif kind == "shift":
                 x = augment.shift_and_flip(self._centre(x), self._size // 8, generator, flip=0)
             else:
