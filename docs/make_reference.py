@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
-from nago.settings import FIT, FIT_MANY, REFINE, SEARCH
+from nago.settings import AUTO, FIT, FIT_MANY, REFINE, SEARCH
 from nago.settings.schema import PYTHON_ONLY, SWITCH, Setting
 
 ROOT = Path(__file__).parent.parent
 NOTE = "Written by `make reference` from the declarations in nago/settings."
 FUNCTIONS = {"search": SEARCH, "refine": REFINE, "fit": FIT, "fit_many": FIT_MANY}
+SCHEMAS = {"auto": AUTO} | FUNCTIONS
 
 
 def _row(setting: Setting) -> str:
     flag = {SWITCH: f"`{setting.flag}`", PYTHON_ONLY: ""}.get(setting.metavar, f"`{setting.flag} {setting.metavar}`")
-    users = [name for name, schema in FUNCTIONS.items() if schema.settings.get(setting.name) == setting]
+    users = [name for name, schema in SCHEMAS.items() if schema.settings.get(setting.name) == setting]
     cells = f"`{setting.name}`", flag, setting.description, ", ".join(users), "yes" if setting.may_change else ""
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
@@ -27,7 +28,7 @@ def page() -> str:
         "`fit_many`, and `create_study` and `plan_search` those of `search`. A switch also has a `--no-` form.",
     ]
     groups: dict[str, dict[str, Setting]] = {}
-    for schema in FUNCTIONS.values():
+    for schema in SCHEMAS.values():
         for setting in schema.settings.values():
             groups.setdefault(setting.group, {})[setting.name] = setting
     for title, settings in groups.items():
@@ -63,6 +64,7 @@ def keywords() -> str:
     ]:
         own = [one for key, one in schema.settings.items() if key not in known]
         classes[f"{name}Keywords({base}Keywords"] = own + ([shared["dataset"]] if name == "Refine" else [])
+    classes["AutoKeywords(TypedDict"] = AUTO.settings.values()
     lines = [f'"""{NOTE}"""', "", "import os", "from typing import Any, TypedDict"]
     for head, settings in classes.items():
         lines += ["", f"class {head}, total=False):"]

@@ -1,5 +1,6 @@
 from .architecture import Architecture, Costs, Node, stage_costs
 from .architecture.drawing import draw
+from .automatic.running import AutoResult, auto
 from .benchmark import bench
 from .data import Dataset, Split, check_dataset, describe_dataset, load_dataset
 from .data.batches import Batches
@@ -16,6 +17,7 @@ from .generators import (
     Generator,
     GraphModel,
     PluggedGenerator,
+    PlusGenerator,
     check_graph_model,
     load_plugin,
     register_generator,
@@ -61,6 +63,7 @@ __all__ = [
     "PRESETS",
     "WS",
     "Architecture",
+    "AutoResult",
     "Batches",
     "Chain",
     "Complete",
@@ -81,6 +84,7 @@ __all__ = [
     "Optimizer",
     "PluggedGenerator",
     "PluginError",
+    "PlusGenerator",
     "Proposal",
     "Recipe",
     "Report",
@@ -95,6 +99,7 @@ __all__ = [
     "TrainingError",
     "Trial",
     "apply_edits",
+    "auto",
     "bench",
     "cancel",
     "check_dataset",

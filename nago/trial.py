@@ -41,11 +41,12 @@ def from_json(value: Any) -> Any:
 
 
 class State(StrEnum):
-    """Where a trial stands. A rejected one broke a limit, was never trained, and does not count."""
+    """Where a trial stands. A pruned one was stopped early, and has no result."""
 
     RUNNING = "running"
     DONE = "done"
     FAILED = "failed"
+    PRUNED = "pruned"
     REJECTED = "rejected"
     """Turned away before any training. It is no trial, and its id goes to the next proposal."""
 
@@ -72,7 +73,8 @@ class Trial(Proposal):
     """`cost` is in seconds, and `finished` a Unix time. Metrics that need no training are there from the start.
 
     `repeat_of` is the id of the first trial of a proposal that is sampled several times. A trial that failed
-    because it was `lost` too often, with its worker or to a hang, says nothing about its config.
+    because it was `lost` too often, with its worker or to a hang, says nothing about its config. In a search that
+    prunes, `curve` has the objective after each epoch, with None where that was not finite.
     """
 
     id: int
@@ -84,6 +86,12 @@ class Trial(Proposal):
     finished: float | None = None
     repeat_of: int | None = None
     lost: bool = False
+    curve: list[float | None] = field(default_factory=list)
+
+    @property
+    def epochs(self) -> int:
+        """Its budget, or as much of that as it had used when it was pruned."""
+        return len(self.curve) if self.state is State.PRUNED else self.budget
 
 
 @dataclass(frozen=True, kw_only=True)

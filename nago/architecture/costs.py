@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from nago.architecture.layers import count_params, plan_head, plan_stem, stage_size
+from nago.architecture.layers import count_params
 from nago.architecture.network import Architecture
 from nago.architecture.nodes import STEM, Node
 from nago.operations.layers import Layers
@@ -53,14 +53,16 @@ class _Tally:
         self._alive_size = 0
 
         image = self._hold(_Map(arch.channels, arch.image_size))
-        maps = {STEM: self._hold(self._run(plan_stem(arch.image_size, arch.channels, arch.widths[0]), image))}
+        maps = {STEM: self._hold(self._run(arch.frame.stem_layers(arch.widths[0]), image))}
         for position, node in enumerate(arch.nodes):
             self._part = node.stage
             maps[node.id] = self._hold(self._node(arch, node, [maps[id] for id in node.inputs]))
             self._release([maps[id] for id in node.inputs if arch.last_use[id] == position])
         self._part = "head"
-        self._run(plan_head(maps[arch.output].width, arch.head_width), maps[arch.output])
-        self._save(_Map(2 * arch.head_width, 1))  # Dropout's mask and the classifier's input.
+        self._run(arch.frame.head_layers(maps[arch.output].width), maps[arch.output])
+        self._save(_Map(arch.head_width, 1))  # The classifier's input.
+        if arch.head != "average":
+            self._save(_Map(arch.head_width, 1))  # Dropout's mask, or the maxima.
         self.params["head"] += (arch.head_width + 1) * arch.classes
         self.flops["head"] += 2 * arch.head_width * arch.classes
 
@@ -108,6 +110,11 @@ class _Tally:
         merged = self._hold(inputs[0] if len(inputs) == 1 else self._merge(node.merge, inputs))
         self._release(inputs)
         result = self._run(plan.body, merged)
+        if plan.shortcut is not None:
+            terms = [self._hold(result), self._hold(self._run(plan.shortcut, merged))]
+            result = _Map(result.width, result.side)
+            self._touch(result)
+            self._release(terms)
         self._release([merged])
         return result
 
@@ -142,7 +149,7 @@ def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
     return [
         {
             "stage": part,
-            "size": stage_size(arch.image_size, stage),
+            "size": arch.frame.stage_size(stage),
             "width": width,
             "cells": len({node.cell for node in arch.operations if node.stage == part}),
             "nodes": sum(node.stage == part for node in arch.operations),

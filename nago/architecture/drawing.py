@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from matplotlib.path import Path
 
 from nago import files, values
-from nago.architecture.layers import stage_size
 from nago.architecture.levels import Graph, nested_graphs
 from nago.architecture.network import Architecture
 from nago.architecture.nodes import Node
@@ -111,12 +110,14 @@ def _lay_out(arch: Architecture) -> _Sheet:
     _legend(sheet, arch, 40)
     one_level = len(cells.members) == len(arch.operations)
     subject = "The operations" if one_level else "Top level: the cells"
-    sheet.text(_MARGIN, 66, f"{subject}. Every edge points to the right.", 9)
+    residual = sum(node.residual for node in arch.operations)
+    note = f" {residual} of {len(arch.operations)} operations are residual." if residual else ""
+    sheet.text(_MARGIN, 66, f"{subject}. Every edge points to the right.{note}", 9)
     step = _STEP if len(cells.members) > 30 else 2 * _STEP
     sheet.graph(left, 116, cells, one_level, step)
     stages = [node.stage for node in cells.members.values()]
     for stage in sorted(set(stages)):
-        label = f"stage {stage}", f"{stage_size(arch.image_size, stage)} px", f"width {arch.widths[stage]}"
+        label = f"stage {stage}", f"{arch.frame.stage_size(stage)} px", f"width {arch.widths[stage]}"
         for line, words in enumerate(label):
             sheet.text(left - 7 + step * stages.index(stage), 132 + 8 * line, words, 6.5)
     if one_level:

@@ -11,16 +11,19 @@ import networkx as nx
 
 from nago import files, values
 from nago.architecture import nodes as terms
-from nago.architecture.layers import NodePlan, outer_params, plan_node, stage_size
+from nago.architecture.frame import Frame
+from nago.architecture.layers import NodePlan, plan_node
 from nago.architecture.nodes import JUNCTION, STEM, Node
 from nago.architecture.wiring import checked_order
 from nago.errors import ConfigError, show, unknown
 from nago.operations import plugged_in
 
-VERSION = 1
+VERSION = 2
+_SINCE_VERSION_2 = ("stem", "stem_halvings", "head")
+"""With a node's `residual`. A network that needs none of them is written as version 1, which every release reads."""
 
 
-def checked_shape(image_size: object, channels: object, classes: object) -> dict[str, int]:
+def checked_shape(image_size: object, channels: object, classes: object) -> dict[str, Any]:
     return {
         "image_size": values.integer("image_size", image_size, 1, terms.MAX_IMAGE_SIZE),
         "channels": values.integer("channels", channels, 1, terms.MAX_CHANNELS),
@@ -34,6 +37,8 @@ class Architecture:
 
     `widths` has one entry a stage. `output` is the id of the node that feeds the head, and `aux_input` that of the
     one that feeds the auxiliary tower. `origin` notes the generator and seed; nothing is derived from it.
+    `stem` is "paper", or one of `PlusGenerator`'s, which halve the resolution `stem_halvings` times. Unless `head` is
+    "wide", it is only a global pool, and `head_width` is that of the output node.
     An Architecture that exists is valid, and its `nodes` are in running order.
     """
 
@@ -47,22 +52,30 @@ class Architecture:
     aux_input: int
     nodes: tuple[Node, ...]
     origin: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    stem: str = "paper"
+    stem_halvings: int = 0
+    head: str = "wide"
 
     def __post_init__(self) -> None:
         listed = values.items(self.widths)
         values.integer("The number of stages in widths", len(listed), 1, terms.MAX_STAGES)
         widths = tuple(values.integer(f"widths[{i}]", width, 1, terms.MAX_WIDTH) for i, width in enumerate(listed))
         output = values.integer("output", self.output, 1)
+        downsample = values.choice("downsample", self.downsample, terms.DOWNSAMPLES)
         values.settle(
             self,
             **checked_shape(self.image_size, self.channels, self.classes),
             widths=widths,
             head_width=values.integer("head_width", self.head_width, 1, terms.MAX_WIDTH),
-            downsample=values.choice("downsample", self.downsample, terms.DOWNSAMPLES),
+            downsample=downsample,
+            stem=values.choice("stem", self.stem, terms.STEMS),
+            stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, terms.MAX_STEM_HALVINGS),
+            head=values.choice("head", self.head, terms.HEADS),
             output=output,
             aux_input=values.integer("aux_input", self.aux_input, 0),
-            nodes=checked_order(self.nodes, widths, output),
+            nodes=checked_order(self.nodes, widths, output, downsample),
         )
+        self._check_frame()
         if self.aux_input not in self.shapes:
             raise ConfigError(f"aux_input: node {self.aux_input} does not exist. Name a node, or {STEM} for the stem.")
         if not isinstance(self.origin, Mapping):
@@ -75,7 +88,22 @@ class Architecture:
         plugged = plugged_in(self)
         for node in self.nodes:
             if node.op in plugged:  # Measuring runs the user's module, which shows a fault before any training.
-                self.plan(node).body[0].costs(node.width, stage_size(self.image_size, node.stage))
+                self.plan(node).body[0].costs(node.width, self.frame.stage_size(node.stage))
+
+    def _check_frame(self) -> None:
+        if self.stem == "paper" and self.stem_halvings:
+            raise ConfigError("stem_halvings has no effect on the paper's stem. Set it to 0, or choose another stem.")
+        if (features := self.frame.features(self.shapes[self.output][0])) != self.head_width:
+            raise ConfigError(f"head_width is {self.head_width}, but the head {self.head} has {features}. Use that.")
+        if self.frame.stage_size(len(self.widths) - 1) < 1:
+            raise ConfigError(
+                f"Images of {self.image_size} px leave no pixel after this stem and {len(self.widths)} stages. "
+                "Use fewer stages or stem_halvings."
+            )
+
+    @cached_property
+    def frame(self) -> Frame:
+        return Frame(**{spec.name: getattr(self, spec.name) for spec in fields(Frame)})
 
     @cached_property
     def shapes(self) -> dict[int, tuple[int, int]]:
@@ -84,7 +112,7 @@ class Architecture:
 
     def plan(self, node: Node) -> NodePlan:
         sources = tuple((self.shapes[id][0], node.stage - self.shapes[id][1]) for id in node.inputs)
-        return plan_node(node, node.width, sources, self.downsample)
+        return plan_node(node, self.widths[node.stage], sources, self.downsample)
 
     @cached_property
     def last_use(self) -> dict[int, int]:
@@ -95,8 +123,7 @@ class Architecture:
     @cached_property
     def params(self) -> int:
         """Every trainable parameter except the auxiliary tower's."""
-        last = self.shapes[self.output][0]
-        outer = outer_params(self.image_size, self.channels, self.classes, self.widths[0], last, self.head_width)
+        outer = self.frame.params(self.widths[0], self.shapes[self.output][0])
         return outer + sum(self.plan(node).params for node in self.nodes)
 
     @property
@@ -118,7 +145,13 @@ class Architecture:
         record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name != "nodes"}
         nodes = [vars(node) | {"inputs": list(node.inputs)} for node in self.nodes]
         plain = {"widths": list(self.widths), "origin": dict(self.origin), "nodes": nodes}
-        return files.stamp("architecture", VERSION) | record | plain
+        is_papers = self.stem == "paper" and self.head == "wide" and self.downsample in terms.PAPER_DOWNSAMPLES
+        if not is_papers or any(node.residual for node in self.nodes):
+            return files.stamp("architecture", VERSION) | record | plain
+        for node in nodes:
+            del node["residual"]
+        record = {key: value for key, value in record.items() if key not in _SINCE_VERSION_2}
+        return files.stamp("architecture", 1) | record | plain
 
     @classmethod
     def from_dict(cls, record: object, place: object = "The record") -> Self:

@@ -8,11 +8,17 @@ STEM = 0
 JUNCTION = "junction"
 MERGES = ("sum", "concat", "attention")
 MEAN = "mean"
-DOWNSAMPLES = ("pool", "conv")
+PAPER_DOWNSAMPLES = ("pool", "conv")
+WIDENING_DOWNSAMPLES = ("max", "stride")
+"""These bring a map to the next stage's width by a 3x3 convolution, where the paper's leave that to the next node."""
+DOWNSAMPLES = PAPER_DOWNSAMPLES + WIDENING_DOWNSAMPLES
+STEMS = ("paper", "conv", "whiten", "whiten1x1")
+HEADS = ("wide", "average", "max", "both")
 
 MAX_NODES = 20_000
 MAX_EDGES = 200_000
 MAX_STAGES = 12
+MAX_STEM_HALVINGS = 6
 MAX_WIDTH = 16_384
 MAX_PARAMS = 2_000_000_000
 MAX_IMAGE_SIZE = 4_096
@@ -26,7 +32,8 @@ class Node:
 
     An operation has its stage's width. A junction, whose `op` is "junction", only merges: it is the entry or exit
     of a block, a cell or the network, and is as wide as its merge. `cell` and `block` are None for a junction that
-    lies outside any. `merge` has no effect on a single input.
+    lies outside any. `merge` has no effect on a single input. A `residual` operation adds its merged inputs to its
+    result.
     """
 
     id: int
@@ -38,3 +45,4 @@ class Node:
     block: int | None = None
     merge: str = "sum"
     separable: bool = False
+    residual: bool = False

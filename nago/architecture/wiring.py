@@ -7,7 +7,7 @@ import networkx as nx
 
 from nago import values
 from nago.architecture import nodes as terms
-from nago.architecture.layers import merged_width
+from nago.architecture.layers import plan_node
 from nago.architecture.nodes import JUNCTION, STEM, Node
 from nago.errors import ConfigError, show, unknown
 from nago.operations.table import OPERATIONS, Convolution
@@ -34,6 +34,8 @@ def _check_fields(node: Node, stages: int) -> None:
     is_convolution = isinstance(OPERATIONS.entries.get(node.op), Convolution)
     if not isinstance(node.separable, bool) or (node.separable and not is_convolution):
         raise ConfigError(f"separable must be false, or true on a convolution, but is {show(node.separable)}.")
+    if not isinstance(node.residual, bool) or (node.residual and node.op == JUNCTION):
+        raise ConfigError(f"residual must be false, or true on an operation, but is {show(node.residual)}.")
     if not isinstance(node.inputs, tuple) or not node.inputs:
         raise ConfigError(f"inputs must list at least one id ({STEM} is the stem), but is {show(node.inputs)}.")
     for source in node.inputs:
@@ -87,7 +89,7 @@ def _running_order(by_id: dict[int, Node]) -> list[Node]:
         ) from None
 
 
-def checked_order(nodes: Sequence[Node], widths: Sequence[int], output: int) -> tuple[Node, ...]:
+def checked_order(nodes: Sequence[Node], widths: Sequence[int], output: int, downsample: str) -> tuple[Node, ...]:
     """`nodes` with every input before its consumers. A ConfigError names the first node that is wrong."""
     by_id = _index(nodes, len(widths))
     order = _running_order(by_id)
@@ -99,8 +101,10 @@ def checked_order(nodes: Sequence[Node], widths: Sequence[int], output: int) -> 
         if late := [source.id for source in sources if source.stage > node.stage]:
             raise ConfigError(f"node {node.id}: its input {late[0]} lies in a later stage. Resolution cannot grow.")
         if node.op == JUNCTION:
-            inputs = [by_id[id].width if id != STEM else widths[0] for id in node.inputs]
-            expected, reason = merged_width(node.merge, inputs), f"the {node.merge} of its inputs"
+            shapes = [(by_id[id].width, by_id[id].stage) if id != STEM else (widths[0], 0) for id in node.inputs]
+            inputs = tuple((width, node.stage - stage) for width, stage in shapes)
+            expected = plan_node(node, widths[node.stage], inputs, downsample).width
+            reason = f"the {node.merge} of its inputs"
         else:
             expected, reason = widths[node.stage], f"an operation in stage {node.stage}"
         if node.width != expected:

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 import nago
-from nago.cli import data, inference, inspecting, listing, reporting, sampling, searching, training, watching
+from nago.cli import automatic, data, inference, inspecting, listing, reporting, sampling, searching, training, watching
 from nago.cli.command import command
-from nago.settings import REFINE, SEARCH, CommonSettings, DataSettings, MethodSettings
+from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, MethodSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -24,12 +24,13 @@ def _about(
 ) -> None:
     """Search a generator of neural networks, then sample and train networks from it.
 
-    Start with: nago search --dataset digits --space hnag-small --max-epochs 4 --trials 12
+    Start with: nago auto --dataset digits --max-hours 0.02
     """
 
 
 _PLUGINS = CommonSettings.settings("plugins")
 _SEARCH = [one for one in SEARCH.settings.values() if one.group != MethodSettings.title]
+app.command("auto")(command(automatic.auto, AUTO.settings.values()))
 app.command("search")(command(searching.search, _SEARCH))
 app.command("refine")(command(searching.refine, REFINE.settings.values()))
 app.command("status")(command(watching.status))

@@ -1,5 +1,6 @@
 """nago sample."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +13,7 @@ from nago.cli import console
 from nago.cli.command import Report, load_plugins
 from nago.errors import ConfigError
 from nago.settings import CommonSettings, DataSettings, GeneratorSettings
-from nago.settings.checks import whole
+from nago.settings.checks import mapping, whole
 from nago.settings.schema import Group, setting, unchecked
 
 if TYPE_CHECKING:
@@ -34,6 +35,13 @@ class SampleSettings(Group):
     preset: str | None = setting(unchecked, "NAME", "A published generator; see nago list presets.")
     channels: int | None = setting(whole(1), "N", "The channels of the images.")
     classes: int | None = setting(whole(1), "N", "The number of classes.")
+    limits: Mapping[str, Any] | None = setting(
+        mapping,
+        "COST=N",
+        "Narrow each sample to keep a counted cost, such as flops=1e9.",
+        singular="limit",
+        repeats=True,
+    )
 
 
 SAMPLE = [
@@ -59,6 +67,7 @@ def sample(
     given = DataSettings.checked(settings) | SampleSettings.checked(settings)
     shape: dict[str, Any] = {key: given[key] for key in ("image_size", "channels", "classes") if key in given}
     generator = GeneratorSettings.checked(settings)
+    limits = given.get("limits")
     source: dict[str, Any] = {key: settings.get(key) for key in ("dataset", "data_dir", "split")}
     if found := nago.load_study(study) if study else None:
         source = found.data_source(**source)
@@ -68,7 +77,7 @@ def sample(
     if found:
         if decided := (generator.keys() | settings.keys() & {"preset"}) - {"max_params"}:
             raise ConfigError(f"The study decides {min(decided)}. Leave that flag out, or leave out the study.")
-        archs = found.sample(choice.n, seed=seed, trial=choice.trial, **generator, **shape)
+        archs = found.sample(choice.n, seed=seed, trial=choice.trial, limits=limits, **generator, **shape)
         plugins = [*found.manifest.plugin_paths(found.path), *plugins]
         if source["dataset"]:
             source = found.training_settings(choice.trial, image_size=archs[0].image_size, **source)
@@ -84,7 +93,7 @@ def sample(
             preset = nago.PRESETS[values.choice("preset", settings["preset"], nago.PRESETS)]
             generator = {"top": preset.top, "mid": preset.mid, "bottom": preset.bottom} | generator
         source["dataset"] = source["dataset"] or "cifar10"
-        archs = [nago.Generator(**generator).sample(seed + index, **shape) for index in range(choice.n)]
+        archs = [nago.Generator(**generator, limits=limits).sample(seed + index, **shape) for index in range(choice.n)]
 
     paths = [values.as_typed(path, output) for path in _save(archs, values.path("output", output), seed)]
     rows = [

@@ -95,6 +95,8 @@ class _Display:
             self._bars.reset(self._trial, description=f"trial {trial.id}", note=label)
         else:
             outcome = result_of(study, trial) if trial.state is State.DONE else f"failed: {trial.error}"
+            if trial.state is State.PRUNED:
+                outcome = f"pruned after epoch {trial.epochs}"
             console.say(f"Trial {trial.id} ({label}, {trial.cost:.0f} s): {outcome}; {note}")
 
     def on_step(self, trial: Trial, done: int, total: int) -> None:

@@ -90,7 +90,8 @@ def _baselines(study: "Study", winners: list[Trial]) -> list[RenderableType]:
 
 def report(study: "Study", every: bool) -> Report:
     summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
-    counts = ", ".join(f"{summary[state]} {state}" for state in ("done", "failed", "running"))
+    states = "done", "failed", *(["pruned"] if summary["pruned"] else []), "running"
+    counts = ", ".join(f"{summary[state]} {state}" for state in states)
     shown: list[RenderableType] = [
         f"{study.path}: {summary['method']} with budgets {values.text(study.budgets)}. Trials: {counts}.",
         f"{study.epochs:,} epochs took {console.duration(study.elapsed)}; "
@@ -121,7 +122,7 @@ def report(study: "Study", every: bool) -> Report:
     shown += [f"Trial {trial.id} failed: {trial.error}" for trial in (failed if every else failed[-_FAILED_SHOWN:])]
     if ranking:
         shown.append(f"Best: trial {ranking[0].id}, {result_of(study, ranking[0])}.")
-    shown += summary["warnings"]
+    shown += summary["warnings"] + summary["edges"]
     if "architecture" in summary:
         shown.append(f"Its network is in {summary['architecture']}.")
     following = {

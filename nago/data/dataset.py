@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -156,7 +156,7 @@ class DataInfo:
     val_images: int = 0
 
     @property
-    def shape(self) -> dict[str, int]:
+    def shape(self) -> dict[str, Any]:
         """The arguments of `Generator.sample` that suit the data."""
         return {"image_size": self.image_size, "channels": self.channels, "classes": self.classes}
 

@@ -10,6 +10,7 @@ from nago.generators.plugged import (
     register_generator,
 )
 from nago.generators.plugins import check_generator, check_graph_model, load_plugin
+from nago.generators.plus import PlusGenerator
 from nago.generators.presets import BENCHMARK_GENERATORS, PRESETS
 from nago.generators.registry import GraphModel, register_graph_model, tunable
 
@@ -24,6 +25,7 @@ __all__ = [
     "Generator",
     "GraphModel",
     "PluggedGenerator",
+    "PlusGenerator",
     "check_generator",
     "check_graph_model",
     "generator_from_dict",

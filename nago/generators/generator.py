@@ -1,15 +1,16 @@
 """The hierarchical network generator of Ru, Esperança and Carlucci (2020)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from nago import seeds, values
 from nago.architecture import Architecture
 from nago.architecture import nodes as terms
-from nago.architecture.layers import LARGE_IMAGE
+from nago.architecture.frame import LARGE_IMAGE, Frame
 from nago.architecture.network import checked_shape
 from nago.errors import ConfigError, show
+from nago.generators.limits import LimitsLike, checked_limits, fit_to_limits
 from nago.generators.registry import GraphModel, build_model, describe_model, split_spec
 from nago.generators.widths import Skeleton, head_width
 from nago.generators.wiring import Level, Weights, Wiring
@@ -33,7 +34,8 @@ class Generator:
     `stage_ratios` splits the cells into stages (default: three equal ones), and `channel_ratios` sets their relative
     widths (default: doubling). `max_params` defaults to 4 M, and to 6 M for images of 40 px and more. `ops` and the
     merges take one name, or weights such as `{"conv3x3": 3, "pool3x3": 1}`. `separable` is the probability
-    that a convolution larger than 1x1 is depthwise-separable. `downsample` is "pool" or "conv".
+    that a convolution larger than 1x1 is depthwise-separable. `downsample` is "pool" or "conv". `limits`, such as
+    `{"flops": 1e9}`, narrow each sample that would pass one.
     """
 
     top: GraphModel | str
@@ -48,6 +50,7 @@ class Generator:
     mid_merge: WeightsLike = "sum"
     bottom_merge: WeightsLike = "sum"
     downsample: str = "pool"
+    limits: LimitsLike = ()
 
     def __post_init__(self) -> None:
         stage_ratios = checked_ratios("stage_ratios", self.stage_ratios)
@@ -61,19 +64,24 @@ class Generator:
         values.settle(
             self,
             top=_model("top", self.top),
-            mid=_models("mid", self.mid, stages),
-            bottom=_models("bottom", self.bottom, stages),
+            mid=checked_models("mid", self.mid, stages),
+            bottom=checked_models("bottom", self.bottom, stages),
             max_params=checked_max_params(self.max_params),
             stage_ratios=stage_ratios or (1.0,) * stages,
             channel_ratios=channel_ratios or tuple(2.0**stage for stage in range(stages)),
-            ops=_operation_weights(self.ops),
+            ops=operation_weights(self.ops),
             separable=values.number("separable", separable, 0, 1),
             **{name: _weights(name, getattr(self, name), terms.MERGES) for name in (f"{x}_merge" for x in LEVELS)},
-            downsample=values.choice("downsample", self.downsample, terms.DOWNSAMPLES),
+            downsample=values.choice("downsample", self.downsample, terms.PAPER_DOWNSAMPLES),
+            limits=checked_limits(self.limits),
         )
 
-    def sample(self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10) -> Architecture:
-        """Draw one network, as wide as `max_params` allows. A seed gives the same network in any process."""
+    def sample(
+        self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
+    ) -> Architecture:
+        """Draw one network, as wide as `max_params` and the limits allow. A seed gives the same one in any process."""
+        if limits:
+            return replace(self, limits=checked_limits(self.limits, limits)).sample(seed, image_size, channels, classes)
         seed = values.seed(seed)
         shape = checked_shape(image_size, channels, classes)
         levels = [
@@ -81,27 +89,33 @@ class Generator:
             for models, merge in ((getattr(self, name), getattr(self, f"{name}_merge")) for name in LEVELS)
             if models is not None
         ]
-        ops = _operation_weights(self.ops)
+        ops = operation_weights(self.ops)
         wiring = Wiring(levels, self.stage_ratios, ops, self.separable, seeds.derive(seed, "wiring"))
         limit = int(self.max_params or default_max_params(shape["image_size"]))
-        head = head_width(limit, shape["classes"])
-        skeleton = Skeleton(shape, head, self.downsample, wiring.output, wiring.aux_input, wiring.nodes)
+        frame = Frame(**shape, head_width=head_width(limit, shape["classes"]), downsample=self.downsample)
+        skeleton = Skeleton(frame, wiring.output, wiring.aux_input, wiring.nodes)
         widths = skeleton.widest(self.channel_ratios[: wiring.stages], limit)
-        return skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
+        arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
+        return fit_to_limits(arch, dict(checked_limits(self.limits)))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which `from_dict` reads."""
-        record = {spec.name: getattr(self, spec.name) for spec in fields(self)}
-        for name, value in record.items():
-            if name in LEVELS and value is not None:
-                record[name] = list(map(describe_model, value)) if isinstance(value, tuple) else describe_model(value)
-            elif isinstance(value, tuple):
-                record[name] = list(value) if name.endswith("ratios") else dict(value)
-        return record
+        return generator_record(self)
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
         return cls(**values.keywords("generator setting", record, [spec.name for spec in fields(cls)]))
+
+
+def generator_record(generator: Any) -> dict[str, Any]:
+    """A built-in generator's fields as JSON. Without limits, it has the keys that the first release knows."""
+    record = {spec.name: getattr(generator, spec.name) for spec in fields(generator)}
+    for name, value in record.items():
+        if name in LEVELS and value is not None:
+            record[name] = list(map(describe_model, value)) if isinstance(value, tuple) else describe_model(value)
+        elif isinstance(value, tuple):
+            record[name] = list(value) if name.endswith("ratios") else dict(value)
+    return {name: value for name, value in record.items() if name != "limits" or value}
 
 
 def is_left_out(spec: object) -> bool:
@@ -114,7 +128,7 @@ def _model(level: str, spec: Any) -> Any:
     return spec if is_instance else build_model(*split_spec(level, spec))
 
 
-def _models(level: str, spec: object, stages: int) -> Any:
+def checked_models(level: str, spec: object, stages: int) -> Any:
     if not isinstance(spec, list | tuple):
         return None if is_left_out(spec) else _model(level, spec)
     if len(spec) != stages:
@@ -148,6 +162,6 @@ def _weights(name: str, given: object, known: Sequence[str]) -> Weights:
     return tuple((key, weight) for key, weight in weights if weight)
 
 
-def _operation_weights(given: object) -> Weights:
+def operation_weights(given: object) -> Weights:
     names = [OPERATIONS.resolve(name, "entry of ops") for name in _named_weights("ops", given)]
     return _weights("ops", given, in_fixed_order(names))

@@ -11,12 +11,21 @@ import numpy as np
 from nago import seeds, values
 from nago.architecture import Architecture, Node
 from nago.architecture import nodes as terms
+from nago.architecture.frame import Frame
 from nago.architecture.network import checked_shape
 from nago.architecture.nodes import JUNCTION, MEAN, STEM
 from nago.errors import ConfigError, PluginError, show
 from nago.generators import registry
 from nago.generators.dags import draw_graph
-from nago.generators.generator import Generator, checked_max_params, checked_ratios, default_max_params
+from nago.generators.generator import (
+    Generator,
+    checked_max_params,
+    checked_ratios,
+    default_max_params,
+    generator_record,
+)
+from nago.generators.limits import LimitsLike, checked_limits, fit_to_limits
+from nago.generators.plus import PlusGenerator
 from nago.generators.registry import Range
 from nago.generators.widths import Skeleton, head_width
 from nago.operations.table import OPERATIONS, has_separable_form
@@ -31,8 +40,8 @@ GENERATORS: Registry[type] = Registry(
 def register_generator(name: str) -> Callable[[_Class], _Class]:
     """Make a frozen dataclass with `tunable` fields known as the generator `name`.
 
-    Its `sample(rng)` returns an nx.DiGraph. Each node has an `op` and a `stage` from 0, and perhaps `merge` and
-    `separable`. NAGO adds the stem and the head, takes the mean of several sinks, and fits the widths.
+    Its `sample(rng)` returns an nx.DiGraph. Each node has an `op` and a `stage` from 0, and perhaps `merge`,
+    `separable` and `residual`. NAGO adds the stem and the head, takes the mean of several sinks, and fits the widths.
     """
     return GENERATORS.register(name)
 
@@ -56,9 +65,10 @@ def _read_node(label: object, attributes: Mapping[str, Any]) -> Node:
         stage = values.integer("Its stage", attributes["stage"], 0, terms.MAX_STAGES - 1)
         merge = str(values.choice("merge", attributes.get("merge", "sum"), (*terms.MERGES, MEAN)))
         separable = values.boolean("separable", str(attributes.get("separable", False))) and has_separable_form(op)
+        residual = values.boolean("residual", str(attributes.get("residual", False)))
     except ConfigError as error:
         raise ConfigError(f"returned an unusable node {show(label)}. {error}") from None
-    return Node(0, op, (), 0, stage, merge=merge, separable=separable)
+    return Node(0, op, (), 0, stage, merge=merge, separable=separable, residual=residual)
 
 
 def _lay_out(graph: nx.Graph) -> list[Node]:
@@ -92,7 +102,7 @@ def _lay_out(graph: nx.Graph) -> list[Node]:
 class PluggedGenerator:
     """The generator that is registered as `name`, with values for its `fields`. It samples as a `Generator` does.
 
-    `max_params`, `channel_ratios` and `downsample` are as there. Ratios beyond a network's last stage are left out.
+    The other arguments are as there. Ratios beyond a network's last stage are left out.
     """
 
     name: str
@@ -100,6 +110,7 @@ class PluggedGenerator:
     max_params: float | None = None
     channel_ratios: Sequence[float] = ()
     downsample: str = "pool"
+    limits: LimitsLike = ()
 
     def __post_init__(self) -> None:
         name = GENERATORS.resolve(self.name)
@@ -113,6 +124,7 @@ class PluggedGenerator:
             max_params=checked_max_params(self.max_params),
             channel_ratios=checked_ratios("channel_ratios", self.channel_ratios),
             downsample=values.choice("downsample", self.downsample, terms.DOWNSAMPLES),
+            limits=checked_limits(self.limits),
         )
         self._instance()
 
@@ -134,8 +146,13 @@ class PluggedGenerator:
             raise PluginError(f"Generator {self.name!r}, as {show(instance)}, {error}") from error.__cause__
         return nodes
 
-    def sample(self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10) -> Architecture:
-        """Draw one network, as wide as `max_params` allows."""
+    def sample(
+        self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
+    ) -> Architecture:
+        """Draw one network, as wide as `max_params` and the limits allow."""
+        if limits:
+            limited = dataclasses.replace(self, limits=checked_limits(self.limits, limits))
+            return limited.sample(seed, image_size, channels, classes)
         seed = values.seed(seed)
         shape = checked_shape(image_size, channels, classes)
         nodes = self.nodes(seed)
@@ -147,19 +164,26 @@ class PluggedGenerator:
             )
         limit = int(self.max_params or default_max_params(shape["image_size"]))
         aux_input = next(node for node in nodes if node.stage == stages - 1).inputs[-1]
-        skeleton = Skeleton(shape, head_width(limit, shape["classes"]), self.downsample, nodes[-1].id, aux_input, nodes)
+        frame = Frame(**shape, head_width=head_width(limit, shape["classes"]), downsample=self.downsample)
+        skeleton = Skeleton(frame, nodes[-1].id, aux_input, nodes)
         widths = skeleton.widest(ratios[:stages], limit)
-        return skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
+        arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
+        return fit_to_limits(arch, dict(checked_limits(self.limits)))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which `from_dict` reads."""
-        return dataclasses.asdict(self) | {"channel_ratios": list(self.channel_ratios)}
+        return generator_record(self) | {"fields": dict(self.fields)}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
         return cls(**values.keywords("generator setting", record, [spec.name for spec in dataclasses.fields(cls)]))
 
 
-def generator_from_dict(record: Mapping[str, Any]) -> Generator | PluggedGenerator:
-    """The generator of either kind whose `to_dict` gave `record`."""
-    return PluggedGenerator.from_dict(record) if "name" in record else Generator.from_dict(record)
+AnyGenerator = Generator | PlusGenerator | PluggedGenerator
+
+
+def generator_from_dict(record: Mapping[str, Any]) -> AnyGenerator:
+    """The generator of any kind whose `to_dict` gave `record`."""
+    if "name" in record:
+        return PluggedGenerator.from_dict(record)
+    return PlusGenerator.from_dict(record) if "stem" in record else Generator.from_dict(record)

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from nago.architecture import Architecture
-from nago.architecture.layers import merged_width, outer_params, plan_node
+from nago.architecture.frame import Frame
+from nago.architecture.layers import plan_node
 from nago.architecture.nodes import JUNCTION, MAX_WIDTH, STEM, Node
 from nago.errors import ConfigError
 
@@ -22,14 +23,16 @@ def head_width(max_params: int, classes: int) -> int:
 
 @dataclass(frozen=True)
 class Skeleton:
-    """An architecture that still lacks its widths. `shape` holds its `image_size`, `channels` and `classes`."""
+    """An architecture that still lacks its widths."""
 
-    shape: Mapping[str, int]
-    head_width: int
-    downsample: str
+    frame: Frame
     output: int
     aux_input: int
     nodes: Sequence[Node]
+
+    @classmethod
+    def of(cls, arch: Architecture) -> Self:
+        return cls(arch.frame, arch.output, arch.aux_input, arch.nodes)
 
     def _measure(self, widths: Sequence[int]) -> tuple[dict[int, int], int]:
         """Each node's width, and the parameters of them all, if the stages had `widths`."""
@@ -38,26 +41,26 @@ class Skeleton:
         params = 0
         for node in self.nodes:
             sources = tuple([(found[id], node.stage - stages[id]) for id in node.inputs])
-            width = merged_width(node.merge, [w for w, _ in sources]) if node.op == JUNCTION else widths[node.stage]
-            found[node.id] = width
+            plan = plan_node(node, widths[node.stage], sources, self.frame.downsample)
+            found[node.id] = plan.width
             stages[node.id] = node.stage
-            params += plan_node(node, width, sources, self.downsample).params
+            params += plan.params
         return found, params
 
     def params(self, widths: Sequence[int]) -> int:
         found, params = self._measure(widths)
-        return params + outer_params(**self.shape, first=widths[0], last=found[self.output], head_width=self.head_width)
+        return params + self.frame.params(widths[0], found[self.output])
 
-    def widest(self, ratios: Sequence[float], limit: int) -> tuple[int, ...]:
-        """Stage widths near `ratios` whose parameters come as near `limit` as they can from below."""
+    def widest(self, ratios: Sequence[float], limit: int, step: int = 1) -> tuple[int, ...]:
+        """Multiples of `step` near `ratios` whose parameters come as near `limit` as they can from below."""
         shares = [ratio / max(ratios) for ratio in ratios]
 
         def scaled(top: int) -> list[int]:
-            return [max(1, round(top * share)) for share in shares]
+            return [step * max(1, round(top * share)) for share in shares]
 
         # Parameters grow about as the square of the width, which gives a far better guess than the middle does.
         low = 1
-        high = MAX_WIDTH + 1
+        high = MAX_WIDTH // step + 1
         guess = 64
         while high - low > 1:
             found = self.params(scaled(guess))
@@ -70,25 +73,24 @@ class Skeleton:
         widths = scaled(low)
         if low == 1 and (smallest := self.params(widths)) > limit:
             raise ConfigError(
-                f"{sum(node.op != JUNCTION for node in self.nodes):,} operations and {self.shape['classes']:,} "
+                f"{sum(node.op != JUNCTION for node in self.nodes):,} operations and {self.frame.classes:,} "
                 f"classes need at least {smallest:,} parameters, but max_params is {limit:,}. "
                 "Raise max_params or use smaller graphs."
             )
         for stage in sorted(range(len(widths)), key=lambda stage: widths[stage] / shares[stage]):
             # Stages with one ratio grow together, since unequal widths would need projections between them.
-            wider = [width + (ratios[other] == ratios[stage]) for other, width in enumerate(widths)]
-            if wider[stage] <= min(MAX_WIDTH, scaled(low)[stage] + 1) and self.params(wider) <= limit:
+            wider = [width + step * (ratios[other] == ratios[stage]) for other, width in enumerate(widths)]
+            if wider[stage] <= min(MAX_WIDTH, scaled(low)[stage] + step) and self.params(wider) <= limit:
                 widths = wider
         return tuple(widths)
 
     def architecture(self, widths: tuple[int, ...], origin: Mapping[str, Any]) -> Architecture:
         found, _ = self._measure(widths)
         nodes = (node if node.width == found[node.id] else replace(node, width=found[node.id]) for node in self.nodes)
+        frame = replace(self.frame, head_width=self.frame.features(found[self.output]))
         return Architecture(
-            **self.shape,
+            **vars(frame),
             widths=widths,
-            head_width=self.head_width,
-            downsample=self.downsample,
             output=self.output,
             aux_input=self.aux_input,
             nodes=tuple(nodes),

@@ -24,7 +24,7 @@ MAX_PARAMS = 500_000_000
 log = logging.getLogger(__name__)
 
 
-def _trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
+def trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
     """The ONNX file's content, and the shape of the logits of one input."""
     content = io.BytesIO()
     with (
@@ -79,7 +79,7 @@ def export(
     params = sum(weight.numel() for weight in model.parameters())
     if params > MAX_PARAMS:
         raise ConfigError(f"The network has {params:,} parameters, and an ONNX file holds {MAX_PARAMS:,}.")
-    content, logits_shape = _trace(model, input_shape(model, shape))
+    content, logits_shape = trace(model, input_shape(model, shape))
     proto = onnx.load_from_string(content)
     proto.producer_name = "nago"
     for dimension, size in zip(proto.graph.output[0].type.tensor_type.shape.dim[1:], logits_shape, strict=False):

@@ -2,19 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
 from nago import values
 from nago.architecture import Architecture
+from nago.inference.export import trace
 from nago.models import create_model
 from nago.models.copies import input_shape, working_copy
 from nago.settings import Execution
 from nago.train.device import pick_device
 
 _WARM_UP = 2
+_ROUNDS = 15
+_ROUND_SECONDS = 0.005
 
 
 def measure_latency(
@@ -47,3 +50,45 @@ def measure_latency(
                     torch.cuda.synchronize(where)
                 times.append(time.perf_counter() - started)
     return 1000 * statistics.median(times[_WARM_UP:])
+
+
+def steady_latency(model: nn.Module, runtime: str) -> float:
+    """The milliseconds for one image in float32 with `runtime`, which is "cpu", "onnx" or "cuda".
+
+    It is the best of several rounds. On a CPU it is the time that one thread works, so waiting for a busy core does
+    not count.
+    """
+    shape = input_shape(model, None)
+    images = torch.zeros(1, *shape)
+    if runtime == "onnx":
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        session = onnxruntime.InferenceSession(trace(model, shape)[0], options, ["CPUExecutionProvider"])
+        inputs = {"images": images.numpy()}
+        return _best_round(lambda: session.run(None, inputs), time.thread_time)
+    threads = torch.get_num_threads()
+    with working_copy(model, shape, "timed") as copy:
+        copy.to(runtime)
+        images = images.to(runtime)
+        torch.set_num_threads(1)
+        try:
+            with torch.inference_mode():
+                return _best_round(
+                    lambda: copy(images).cpu(), time.thread_time if runtime == "cpu" else time.perf_counter
+                )
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _best_round(call: Callable[[], object], clock: Callable[[], float]) -> float:
+    rounds = []
+    for _ in range(_WARM_UP + _ROUNDS):
+        started = clock()
+        calls = 0
+        while (seconds := clock() - started) < _ROUND_SECONDS or not calls:
+            call()
+            calls += 1
+        rounds.append(seconds / calls)
+    return 1000 * min(rounds[_WARM_UP:])

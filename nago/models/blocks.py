@@ -13,6 +13,8 @@ from nago.operations.layers import Layers
 from nago.operations.table import PluggedLayer
 
 MASK_EPSILON = 1e-4
+RESIDUAL_SCALE = 0.5
+"""The first scale of a residual operation's last BatchNorm, so that a deep network starts near a shallow one."""
 
 
 def build(layers: Layers) -> nn.Sequential:
@@ -63,6 +65,10 @@ class NodeModule(nn.Module):
         self.gates = nn.Parameter(torch.ones(plan.gates)) if plan.gates else None
         self.body = build(plan.body)
         self.is_plugged = any(isinstance(layer, PluggedLayer) for layer in plan.body)
+        self.shortcut = None if plan.shortcut is None else build(plan.shortcut)
+        if self.shortcut is not None:
+            for norm in [layer for layer in self.body if isinstance(layer, nn.BatchNorm2d)][-1:]:
+                nn.init.constant_(norm.weight, RESIDUAL_SCALE)
 
     def weights(self, keep: Tensor | None, device: torch.device) -> Tensor:
         """(inputs, 1) or (inputs, images): the factor of each input of a sum or a mean."""
@@ -95,4 +101,4 @@ class NodeModule(nn.Module):
         merged = self.merged(adapted, keep)
         del adapted
         result: Tensor = self.body(merged)
-        return result
+        return result if self.shortcut is None else result + self.shortcut(merged)

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from nago.architecture.nodes import MEAN
 from nago.models.blocks import NodeModule
 from nago.models.kernels import PLAIN_TENSORS, Kernels
+from nago.operations.modules import CosineFilters, SqueezeExcite
 
 
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -96,10 +97,13 @@ def _is_standard(module: Any, dtype: torch.dtype) -> bool:
 def _is_standard_sequence(layers: nn.Module, dtype: torch.dtype) -> bool:
     if type(layers) is not nn.Sequential or _has_hooks(layers):
         return False
-    return all(
-        type(layer).__module__.startswith("torch.nn.modules.") and not layer._modules and _is_standard(layer, dtype)
-        for layer in layers
-    )
+    return all(_is_known(layer) and _is_standard(layer, dtype) for layer in layers)
+
+
+def _is_known(layer: nn.Module) -> bool:
+    if type(layer) in (CosineFilters, SqueezeExcite):
+        return True
+    return type(layer).__module__.startswith("torch.nn.modules.") and not layer._modules
 
 
 def can_fuse(sequences: list[nn.Module], nodes: Iterable[nn.Module], dtype: torch.dtype) -> bool:
@@ -112,6 +116,8 @@ def can_fuse(sequences: list[nn.Module], nodes: Iterable[nn.Module], dtype: torc
         sequences.extend(node.adapters.values())
         if not node.is_plugged:
             sequences.append(node.body)
+        if node.shortcut is not None:
+            sequences.append(node.shortcut)
     return all(_is_standard_sequence(layers, dtype) for layers in sequences)
 
 
@@ -173,13 +179,18 @@ class Fused:
         if len(inputs) == 1:
             merged = inputs[0]
         elif module.merge in ("sum", MEAN) and len({x.terms[0][0].shape for x in inputs}) == 1:
-            terms = [x.terms[0] if x.weights is None else (self.unwrap(x), None) for x in inputs]
-            merged = Pending(terms, module.weights(keep, terms[0][0].device).to(self._exact).contiguous())
+            merged = self._sum(inputs, module.weights(keep, inputs[0].terms[0][0].device))
         else:
             merged = self.wrap(module.merged([self.unwrap(x) for x in inputs], keep))
-        if module.is_plugged:
-            return self.wrap(module.body(self.unwrap(merged)))
-        return self.layers(module.body, merged)
+        result = self.wrap(module.body(self.unwrap(merged))) if module.is_plugged else self.layers(module.body, merged)
+        if module.shortcut is None:
+            return result
+        ones = result.terms[0][0].new_ones(2, 1, dtype=self._exact)
+        return self._sum([result, self.layers(module.shortcut, merged)], ones)
+
+    def _sum(self, inputs: Sequence[Pending], weights: Tensor) -> Pending:
+        terms = [x.terms[0] if x.weights is None else (self.unwrap(x), None) for x in inputs]
+        return Pending(terms, weights.to(self._exact).contiguous())
 
 
 class Plain:

@@ -12,14 +12,26 @@ from torch.utils.checkpoint import checkpoint
 
 from nago import values
 from nago.architecture import Architecture
-from nago.architecture.layers import plan_head, plan_stem
 from nago.architecture.nodes import STEM
 from nago.errors import ConfigError, show
 from nago.models.blocks import NodeModule, auxiliary_head, build, drop_path_scales
 from nago.models.execution import can_compile, choose_execution
 from nago.models.fused import Plain, can_fuse
+from nago.operations.modules import SqueezeExcite
 
-_DETERMINISTIC = {NodeModule, nn.ModuleDict, nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.AvgPool2d}
+_POOLED_SCALE = 0.25
+"""The maxima of a map are several times its mean, and would make the classifier's steps too large."""
+_DETERMINISTIC = {
+    NodeModule,
+    SqueezeExcite,
+    nn.ModuleDict,
+    nn.Sequential,
+    nn.Conv2d,
+    nn.BatchNorm2d,
+    nn.ReLU,
+    nn.AvgPool2d,
+    nn.MaxPool2d,
+}
 """Any other module may draw random numbers, which a repeated forward pass must draw again."""
 
 
@@ -53,10 +65,11 @@ class Network(nn.Module):
         self.compiled = compiled
         self.low_memory = low_memory
         self.input_shape = (arch.channels, arch.image_size, arch.image_size)
-        self.stem = build(plan_stem(arch.image_size, arch.channels, arch.widths[0]))
+        self.stem = build(arch.frame.stem_layers(arch.widths[0]))
         self.nodes = nn.ModuleDict({str(node.id): NodeModule(node, arch.plan(node)) for node in arch.nodes})
-        self.head = build(plan_head(arch.shapes[arch.output][0], arch.head_width))
-        self.classifier = nn.Sequential(nn.Dropout(0.2), nn.Linear(arch.head_width, arch.classes))
+        self.head = build(arch.frame.head_layers(arch.shapes[arch.output][0]))
+        dropout = nn.Dropout(0.2) if arch.head == "wide" else nn.Identity()
+        self.classifier = nn.Sequential(dropout, nn.Linear(arch.head_width, arch.classes))
         _initialise(self)
         # The auxiliary head comes last, so that a seed gives the same main network with and without it.
         self.aux = auxiliary_head(arch.shapes[arch.aux_input][0], arch.classes) if aux else None
@@ -94,13 +107,21 @@ class Network(nn.Module):
         run = self.execution(images)
         maps = self._maps(run, images, [] if aux is None else [self.arch.aux_input])
         features = run.unwrap(run.layers(self.head, maps[self.arch.output]))
-        logits = _at_least_float32(self.classifier(features.mean((2, 3))))
+        logits = _at_least_float32(self.classifier(self.pooled(features)))
         if aux is None:
             return logits
         return logits, _at_least_float32(aux(run.unwrap(maps[self.arch.aux_input])))
 
+    def pooled(self, features: Tensor) -> Tensor:
+        """What `classifier` takes: the last feature map's averages, its scaled maxima, or a blend of both."""
+        if self.arch.head == "max":
+            return features.amax((2, 3)) * _POOLED_SCALE
+        if self.arch.head == "both":
+            return (features.amax((2, 3)) / 2 + features.mean((2, 3))) * _POOLED_SCALE
+        return features.mean((2, 3))
+
     def forward_features(self, images: Tensor) -> Tensor:
-        """The last feature map, (images, `arch.head_width`, height, width). `classifier` takes its global average."""
+        """The last feature map, (images, `arch.head_width`, height, width). `pooled` and `classifier` follow."""
         run = self.execution(images)
         maps = self._maps(run, images, [])
         features: Tensor = run.unwrap(run.layers(self.head, maps[self.arch.output]))

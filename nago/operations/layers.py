@@ -49,6 +49,7 @@ class Conv(Layer):
     kernel: tuple[int, int] = (1, 1)
     stride: int = 1
     groups: int = 1
+    dilation: int = 1
 
     @property
     def params(self) -> int:
@@ -61,8 +62,10 @@ class Conv(Layer):
         return LayerCosts(flops=2 * self.params * side**2)
 
     def module(self, nn: Any) -> Any:
-        padding = self.kernel[0] // 2, self.kernel[1] // 2
-        return nn.Conv2d(self.inputs, self.outputs, self.kernel, self.stride, padding, groups=self.groups, bias=False)
+        padding = self.kernel[0] // 2 * self.dilation, self.kernel[1] // 2 * self.dilation
+        return nn.Conv2d(
+            self.inputs, self.outputs, self.kernel, self.stride, padding, self.dilation, self.groups, bias=False
+        )
 
 
 @dataclass(frozen=True)
@@ -101,10 +104,74 @@ class Pool(Layer):
         return nn.AvgPool2d(self.kernel, self.stride, padding, ceil_mode=self.stride > 1, count_include_pad=False)
 
 
-def conv_norm(inputs: int, outputs: int, kernel: tuple[int, int], stride: int = 1, separable: bool = False) -> Layers:
+@dataclass(frozen=True)
+class MaxPool(Layer):
+    """A max-pool that keeps the resolution if `stride` is 1, and else divides it, rounding down."""
+
+    kernel: int
+    stride: int = 1
+
+    def shape(self, width: int, side: int) -> tuple[int, int]:
+        return width, side // self.stride
+
+    def costs(self, width: int, side: int) -> LayerCosts:
+        indices = 2 * width * side**2  # Each has 64 bits.
+        return LayerCosts(kept=indices, scratch=indices)
+
+    def module(self, nn: Any) -> Any:
+        return nn.MaxPool2d(self.kernel, self.stride, self.kernel // 2 if self.stride == 1 else 0)
+
+
+@dataclass(frozen=True)
+class Cosines(Layer):
+    """Fixed filters on the patches of an image, without padding. See `CosineFilters`."""
+
+    channels: int
+    count: int
+    kernel: int
+    stride: int
+
+    def shape(self, width: int, side: int) -> tuple[int, int]:
+        return 2 * self.count, (side - self.kernel) // self.stride + 1
+
+    def costs(self, width: int, side: int) -> LayerCosts:
+        return LayerCosts(flops=2 * width * self.channels * self.kernel**2 * side**2, keeps_input=False)
+
+    def module(self, nn: Any) -> Any:
+        from nago.operations.modules import CosineFilters
+
+        return CosineFilters(self.channels, self.count, self.kernel, self.stride)
+
+
+@dataclass(frozen=True)
+class Excite(Layer):
+    """Squeeze-and-excite."""
+
+    width: int
+
+    @property
+    def hidden(self) -> int:
+        return max(8, self.width // 32 * 8)
+
+    @property
+    def params(self) -> int:
+        return 2 * self.width * self.hidden + self.width + self.hidden
+
+    def costs(self, width: int, side: int) -> LayerCosts:
+        return LayerCosts(flops=4 * width * self.hidden, kept=2 * width + self.hidden, scratch=width)
+
+    def module(self, nn: Any) -> Any:
+        from nago.operations.modules import SqueezeExcite
+
+        return SqueezeExcite(self.width, self.hidden)
+
+
+def conv_norm(
+    inputs: int, outputs: int, kernel: tuple[int, int], stride: int = 1, separable: bool = False, dilation: int = 1
+) -> Layers:
     if separable:
-        return Conv(inputs, inputs, kernel, stride, groups=inputs), Conv(inputs, outputs), Norm(outputs)
-    return Conv(inputs, outputs, kernel, stride), Norm(outputs)
+        return Conv(inputs, inputs, kernel, stride, inputs, dilation), Conv(inputs, outputs), Norm(outputs)
+    return Conv(inputs, outputs, kernel, stride, dilation=dilation), Norm(outputs)
 
 
 def projection(inputs: int, outputs: int) -> Layers:

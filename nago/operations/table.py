@@ -4,7 +4,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nago.operations.layers import Layer, LayerCosts, Layers, Pool, Relu, conv_norm, projection
+from nago.operations.layers import (
+    Conv,
+    Excite,
+    Layer,
+    LayerCosts,
+    Layers,
+    MaxPool,
+    Norm,
+    Pool,
+    Relu,
+    conv_norm,
+    projection,
+)
 from nago.registry import Registry
 
 if TYPE_CHECKING:
@@ -18,9 +30,36 @@ _Class = TypeVar("_Class", bound=type)
 @dataclass(frozen=True)
 class Convolution:
     kernel: tuple[int, int]
+    dilation: int = 1
 
     def layers(self, inputs: int, outputs: int, separable: bool) -> Layers:
-        return Relu(), *conv_norm(inputs, outputs, self.kernel, separable=separable)
+        return Relu(), *conv_norm(inputs, outputs, self.kernel, separable=separable, dilation=self.dilation)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Several layers that count as one operation. `plan` takes the widths of the input and the output."""
+
+    plan: Callable[[int, int], Layers]
+
+    def layers(self, inputs: int, outputs: int, separable: bool) -> Layers:
+        return self.plan(inputs, outputs)
+
+
+def _double(inputs: int, outputs: int) -> Layers:
+    """The two convolutions of a ResNet's basic block."""
+    return Relu(), *conv_norm(inputs, outputs, (3, 3)), Relu(), *conv_norm(outputs, outputs, (3, 3))
+
+
+def _inverted(inputs: int, outputs: int) -> Layers:
+    """MobileNetV2's inverted bottleneck, three times as wide inside."""
+    wide = 3 * outputs
+    depthwise = Conv(wide, wide, (3, 3), groups=wide), Norm(wide)
+    return *conv_norm(inputs, wide, (1, 1)), Relu(), *depthwise, Relu(), *conv_norm(wide, outputs, (1, 1))
+
+
+def _excited(inputs: int, outputs: int) -> Layers:
+    return Relu(), *conv_norm(inputs, outputs, (3, 3)), Excite(outputs)
 
 
 @dataclass(frozen=True)
@@ -68,7 +107,7 @@ class PluggedLayer(Layer):
         return self.module_class(self.inputs, self.outputs)
 
 
-_BUILT_IN: dict[str, Convolution | Pooling] = {
+_BUILT_IN: dict[str, Convolution | Pooling | Block] = {
     "conv3x3": Convolution((3, 3)),
     "conv5x5": Convolution((5, 5)),
     "conv1x1": Convolution((1, 1)),
@@ -76,6 +115,12 @@ _BUILT_IN: dict[str, Convolution | Pooling] = {
     "conv1x3": Convolution((1, 3)),
     "pool3x3": Pooling(Pool(3)),
     "pool5x5": Pooling(Pool(5)),
+    "conv7x7": Convolution((7, 7)),
+    "dilated3x3": Convolution((3, 3), dilation=2),
+    "max3x3": Pooling(MaxPool(3)),
+    "double3x3": Block(_double),
+    "inverted3x3": Block(_inverted),
+    "excited3x3": Block(_excited),
 }
 
 
@@ -97,7 +142,7 @@ def register_operation(name: str) -> Callable[[_Class], _Class]:
     return OPERATIONS.register(name)
 
 
-def operation(name: str) -> Convolution | Pooling | PluggedOperation:
+def operation(name: str) -> Convolution | Pooling | Block | PluggedOperation:
     entry = OPERATIONS.get(name)
     return PluggedOperation(name, entry) if isinstance(entry, type) else entry
 

@@ -32,6 +32,8 @@ class Counting:
 
 @dataclass(frozen=True)
 class Problem:
+    """With `weighs_time`, the search has only so many hours, and proposers prefer configs that train quickly."""
+
     space: "SearchSpace"
     budgets: tuple[int, ...]
     objectives: tuple[str, ...]
@@ -39,6 +41,7 @@ class Problem:
     counting: Counting
     folder: Path
     settings: Mapping[str, Any]
+    weighs_time: bool = False
 
     def losses(self, trial: Trial) -> list[float]:
         """Lower is better, and infinite for a trial without a result."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from nago.optimizers.density import Density
 from nago.optimizers.problem import Problem
+from nago.optimizers.time_model import TimeModel
 from nago.trial import Config, State, Trial, config_key
 
 RANDOM_SHARE = 1 / 3
@@ -47,8 +48,10 @@ class DensityProposer(RandomProposer):
         self._running: set[int] = set()
         self._rejected: list[np.ndarray] = []
         self._seen: set[bytes] = set()
+        self._times = TimeModel(problem)
 
     def tell(self, trial: Trial) -> None:
+        self._times.tell(trial)
         point = self.space.encode(trial.config)
         self._seen.add(point.tobytes())
         if trial.state is State.REJECTED:
@@ -72,7 +75,7 @@ class DensityProposer(RandomProposer):
         good, bad = Density(self.space.dimensions, points[:count]), Density(self.space.dimensions, points[count:])
 
         candidates = self.space.snap(good.sample(CANDIDATES, rng))
-        scores = good.log_density(candidates) - bad.log_density(candidates)
+        scores = good.log_density(candidates) - bad.log_density(candidates) + self._times.log_discount(candidates)
         best = max(range(len(candidates)), key=lambda i: (candidates[i].tobytes() not in self._seen, scores[i]))
         return self.space.config_at(candidates[best]), "model"
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from nago import values
 from nago.architecture import Architecture, Node
+from nago.architecture.frame import WIDTH_STEP
 from nago.architecture.nodes import JUNCTION, MAX_PARAMS, MEAN, MERGES, STEM
 from nago.errors import ConfigError, show
 from nago.generators.widths import Skeleton
@@ -145,10 +146,9 @@ class Draft:
     def finish(self, limit: int, origin: Mapping[str, Any]) -> Architecture:
         """The stages keep their widths if those fit under `limit`, and else are narrowed in proportion."""
         arch = self._arch
-        shape = {"image_size": arch.image_size, "channels": arch.channels, "classes": arch.classes}
-        nodes = list(self.nodes.values())
-        skeleton = Skeleton(shape, arch.head_width, arch.downsample, arch.output, arch.aux_input, nodes)
-        widths = arch.widths if skeleton.params(arch.widths) <= limit else skeleton.widest(arch.widths, limit)
+        skeleton = replace(Skeleton.of(arch), nodes=list(self.nodes.values()))
+        step = 1 if arch.stem == "paper" else WIDTH_STEP
+        widths = arch.widths if skeleton.params(arch.widths) <= limit else skeleton.widest(arch.widths, limit, step)
         return skeleton.architecture(widths, origin)
 
 

@@ -79,7 +79,7 @@ class OwnNetworks(NetworkSpace):
         return Architecture.from_dict(self.record["architecture"]) if "architecture" in self.record else None
 
     @property
-    def shape(self) -> dict[str, int]:
+    def shape(self) -> dict[str, Any]:
         source = self.record.get("architecture") or self.record["shape"]
         return {key: source[key] for key in ("image_size", "channels", "classes")}
 

@@ -1,13 +1,13 @@
 """A space whose configs are single networks of our own, as a refinement searches them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nago.architecture import COSTS, Architecture, count_costs
 from nago.errors import ConfigError
-from nago.search_spaces.base import Candidate, Limits, Space
+from nago.search_spaces.base import Candidate, Limits, Space, Wanted
 from nago.trial import Config
 
 if TYPE_CHECKING:
@@ -57,9 +57,7 @@ class SingleNetworks(Space):
     def origin(self, config: Config) -> Architecture:
         return self.domain.architecture(config)
 
-    def sample(
-        self, config: Config, seeds: Sequence[int], shape: Mapping[str, int], limits: Limits, max_params: float | None
-    ) -> list[Architecture]:
-        if shape != self.shape or max_params is not None:
+    def sample(self, config: Config, seeds: Sequence[int], wanted: Wanted, limits: Limits) -> list[Architecture]:
+        if wanted.shape != self.shape or wanted.max_params is not None or wanted.limits:
             raise ConfigError(f"The study refined one network, for {self.shape}. It cannot take another shape or size.")
         return [self.origin(config)] * len(seeds)

@@ -42,6 +42,7 @@ def overview(subjects: Sequence[Subject]) -> Section:
                 "directions": values.text(study.directions),
                 "budgets": values.text(study.budgets),
                 **{str(state): states[state] for state in (State.DONE, State.FAILED, State.RUNNING)},
+                "pruned": states[State.PRUNED] or None,
                 "epochs": study.epochs,
                 "time of all trials": str(datetime.timedelta(seconds=round(min(study.seconds, 1e12)))),
                 "data set": study.manifest.dataset_name,
@@ -67,7 +68,7 @@ def winner(subjects: Sequence[Subject]) -> Section:
             continue
         best, study = subject.ranking[0], subject.study
         section.rows.append(subject.row(best, study.objectives))
-        section.notes += [f"{subject.name}: {warning}" for warning in study.warnings()]
+        section.notes += [f"{subject.name}: {warning}" for warning in study.warnings() + study.edges()]
         with contextlib.suppress(ConfigError):  # The space has no networks, or this one needs a plug-in.
             caption = f"{subject.name}: the network of trial {best.id}"
             section.drawings.append(Drawing(study.architecture(best.id), caption))
@@ -110,7 +111,7 @@ def progress(subjects: Sequence[Subject]) -> Section:
             shown = [subject.study.counts(trial) and trial.budget == max(subject.scores) for trial in ended]
             found = subject.values(trials := list(itertools.compress(ended, shown)))
             best = list(itertools.accumulate(found, max if maximized else min))
-            costs = {"epochs": [float(t.budget) for t in ended], "hours of trials": [t.cost / 3600 for t in ended]}
+            costs = {"epochs": [float(t.epochs) for t in ended], "hours of trials": [t.cost / 3600 for t in ended]}
             for unit, cost in costs.items():
                 spent = list(itertools.accumulate(cost))
                 x = list(itertools.compress(spent, shown))

@@ -14,7 +14,8 @@ from nago.reporting import evidence, findings
 from nago.reporting.figures import figure
 from nago.reporting.hpbandster_logs import export_hpbandster
 from nago.reporting.page import page
-from nago.reporting.subjects import subjects_of
+from nago.reporting.parts import Section
+from nago.reporting.subjects import Subject, subjects_of
 from nago.study.results import Results
 
 FORMATS = ("html", "pdf", "png", "csv", "hpbandster")
@@ -61,6 +62,12 @@ def _csv(table: pd.DataFrame) -> bytes:
     return text.encode("utf-8-sig")
 
 
+def sections_of(subjects: Sequence[Subject]) -> list[Section]:
+    """Those that have something to say."""
+    sections = (section(subjects) for section in SECTIONS)
+    return [one for one in sections if one.rows or one.notes or one.plots]
+
+
 def report(
     studies: StudyLike | Iterable[StudyLike],
     output: str | os.PathLike[str] | None = None,
@@ -83,8 +90,8 @@ def report(
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ConfigError(f"The output {path} must be a file that ends in .html. For figures, add --format pdf.")
 
-    sections, folder = [section(subjects) for section in SECTIONS], path.with_suffix("")
-    sections = [one for one in sections if one.rows or one.notes or one.plots]
+    sections = sections_of(subjects)
+    folder = path.with_suffix("")
     trials = pd.concat({one.name: one.study.to_dataframe() for one in subjects}, names=["study"])
     tables = {"trials": trials.reset_index("study").reset_index(drop=True)}
     tables |= {section.key: pd.DataFrame(section.rows) for section in sections if section.rows}

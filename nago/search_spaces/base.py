@@ -1,14 +1,16 @@
 """The interface of a space, and the simplest one: a user's ConfigurationSpace, whose configs are no networks."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from nago import values
 from nago.architecture import Architecture
 from nago.errors import ConfigError
+from nago.generators.registry import Range
 from nago.settings import SEARCHABLE
 from nago.trial import Config
 
@@ -24,6 +26,23 @@ class Candidate:
 
     architecture: Architecture
     recipe: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a user asks of final samples: the data's `shape`, and perhaps another size or other limits."""
+
+    shape: Mapping[str, int]
+    max_params: float | None
+    limits: Limits
+
+
+class OpenRange(NamedTuple):
+    """The range of a number, with the least and the most that it could be widened to."""
+
+    span: Range
+    least: float = -math.inf
+    most: float = math.inf
 
 
 def breach(costs: Mapping[str, Any], limits: Limits) -> str | None:
@@ -51,7 +70,7 @@ class Space(ABC):
 
     def __init__(self, record: Mapping[str, Any], shape: Mapping[str, int], seed: int) -> None:
         self.record = dict(record)
-        self.shape = dict(shape)
+        self.shape: dict[str, Any] = dict(shape)
         self.seed = seed
 
     @cached_property
@@ -69,8 +88,20 @@ class Space(ABC):
         """What a dry run shows of it."""
         return {"space": None, "max_params": None, "ranges": {}}
 
+    def open_ranges(self) -> dict[str, OpenRange]:
+        """The keys whose values are numbers in a range. This loads no ConfigSpace."""
+        return {
+            key["name"]: OpenRange(Range(key["lower"], key["upper"], key["type"].endswith("int"), bool(key.get("log"))))
+            for key in self.record.get("configspace", {}).get("hyperparameters", ())
+            if key.get("lower") is not None
+        }
+
     def starts(self) -> list[Config]:
         """The configs that every search of it tries first."""
+        return []
+
+    def suggestions(self) -> list[Config]:
+        """Known good configs, which follow a user's own starts. Their values count as far as they fit the ranges."""
         return []
 
     def count(self, config: Config, rough: bool = False) -> dict[str, float]:
@@ -98,10 +129,8 @@ class Space(ABC):
         """What a refinement of that config starts from: a generator or an architecture."""
         return self.generator(config)
 
-    def sample(
-        self, config: Config, seeds: Sequence[int], shape: Mapping[str, int], limits: Limits, max_params: float | None
-    ) -> list[Architecture]:
-        """A network for each seed, to train in the end."""
+    def sample(self, config: Config, seeds: Sequence[int], wanted: Wanted, limits: Limits) -> list[Architecture]:
+        """A network for each seed, to train in the end. `limits` are the study's."""
         return [self.candidate(config, seed).architecture for seed in seeds]
 
     def describe(self, config: Config) -> dict[str, str]:

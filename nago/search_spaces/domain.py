@@ -10,7 +10,8 @@ import numpy as np
 from ConfigSpace.conditions import Conjunction
 
 from nago.errors import ConfigError, show
-from nago.search_spaces.blueprint import AnyGenerator, Blueprint
+from nago.generators.plugged import AnyGenerator
+from nago.search_spaces.blueprint import Blueprint
 from nago.search_spaces.dimension import Dimension, plain_value
 from nago.search_spaces.named import make_blueprint
 from nago.settings import SPACE

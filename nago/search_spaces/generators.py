@@ -1,6 +1,8 @@
 """A space whose configs are generators. Each trial trains one sample."""
 
 import itertools
+import math
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -11,8 +13,10 @@ from nago import seeds as streams
 from nago import values
 from nago.architecture import COSTS, Architecture, count_costs
 from nago.errors import ConfigError, PluginError
-from nago.search_spaces.base import Candidate, Limits, Space, breach
-from nago.search_spaces.blueprint import AnyGenerator, Blueprint
+from nago.generators.limits import checked_limits
+from nago.generators.plugged import AnyGenerator
+from nago.search_spaces.base import Candidate, Limits, OpenRange, Space, Wanted, breach
+from nago.search_spaces.blueprint import SIZE, Blueprint
 from nago.settings import SEARCHABLE
 from nago.trial import Config
 
@@ -22,18 +26,28 @@ if TYPE_CHECKING:
 COST_SAMPLES = 5
 DRAWS = 20
 """How many samples of one generator may be turned away in a row."""
+_CHECKED = 50
+_WEIGHT = re.compile("op_|.*_merge_|.*_ratio_")
+"""The keys that count only against each other, so that their ranges have no edge."""
 
 
 def generator_costs(
-    generator: AnyGenerator, samples: int = COST_SAMPLES, seed: int = 0, **shape: int
+    generator: AnyGenerator, samples: int = COST_SAMPLES, seed: int = 0, **shape: Any
 ) -> dict[str, float]:
     """Each counted cost as the mean over seeded samples. `shape` is `image_size`, `channels` and `classes`."""
     counted = [count_costs(generator.sample(streams.derive(seed, "cost", i), **shape)) for i in range(samples)]
     return {name: statistics.fmean(getattr(costs, name) for costs in counted) for name in COSTS}
 
 
+def _bounds(key: str, is_whole: bool) -> tuple[float, float]:
+    """The least and the most that a key of a named space can be."""
+    if is_whole:
+        return 0 if key in ("stem_halvings", "cutout") else 1, math.inf
+    return 0, 1 if key in (SIZE, "separable") or key.endswith("_p") else math.inf
+
+
 def _first_within(
-    generator: AnyGenerator, seeds: Iterable[int], shape: Mapping[str, int], limits: Limits
+    generator: AnyGenerator, seeds: Iterable[int], shape: Mapping[str, Any], limits: Limits
 ) -> Architecture:
     for seed in itertools.islice(seeds, DRAWS):
         arch = generator.sample(seed, **shape)
@@ -73,17 +87,29 @@ class GeneratorSpace(Space):
         return {"space": self.blueprint.name, "max_params": self.blueprint.fixed["max_params"], "ranges": ranges}
 
     def check(self) -> None:
-        """Refuse a space in which neither end has room under the parameter limit."""
+        """Refuse a space in which neither end, and no random point, has room under the limits."""
+        rng = streams.stream(0, "check")
+        drawn = (self.domain.sample(rng) for _ in range(_CHECKED if self.blueprint.limits else 0))
         errors = []
-        for config in self.blueprint.end_configs():
+        for config in itertools.chain(self.blueprint.end_configs(), drawn):
             try:
-                self.generator(config | {"size": 1}).sample(0, **self.shape)
+                self.generator(config | ({SIZE: 1} if self.blueprint.size(config) < 1 else {})).sample(0, **self.shape)
                 return
             except PluginError:
                 raise
             except ConfigError as error:
                 errors.append(error)
         raise errors[0]
+
+    def open_ranges(self) -> dict[str, OpenRange]:
+        spans = {key: span for key, span in self.blueprint.ranges.items() if not span.choices}
+        spans |= {key: found.span for key, found in super().open_ranges().items()}
+        return {
+            key: OpenRange(span, *_bounds(key, span.integer)) for key, span in spans.items() if not _WEIGHT.match(key)
+        }
+
+    def suggestions(self) -> list[Config]:
+        return list(self.blueprint.starts)
 
     def check_trainable(self) -> None:
         if unused := [key for key in self.domain.keys if key not in self.blueprint.ranges and key not in SEARCHABLE]:
@@ -105,16 +131,18 @@ class GeneratorSpace(Space):
     def generator(self, config: Config) -> AnyGenerator:
         return self.blueprint.generator(config)
 
-    def sample(
-        self, config: Config, seeds: Sequence[int], shape: Mapping[str, int], limits: Limits, max_params: float | None
-    ) -> list[Architecture]:
+    def sample(self, config: Config, seeds: Sequence[int], wanted: Wanted, limits: Limits) -> list[Architecture]:
         """A seed gives `generator.sample(seed)`, within the limits. Those hold at the study's own shape and size."""
         generator = self.generator(config)
-        if max_params is not None:
-            generator = replace(generator, max_params=max_params)
-        limits = limits if shape == self.shape and max_params is None else {}
+        if wanted.max_params is not None or wanted.shape != self.shape:
+            max_params = generator.max_params if wanted.max_params is None else wanted.max_params
+            generator = replace(generator, max_params=max_params, limits=())
+            limits = {}
+        if wanted.limits:
+            generator = replace(generator, limits=checked_limits(generator.limits, wanted.limits))
+            limits = {cost: limit for cost, limit in limits.items() if cost not in wanted.limits}
         tries = ([seed, *(streams.derive(seed, "again", attempt) for attempt in range(DRAWS))] for seed in seeds)
-        return [_first_within(generator, own, shape, limits) for own in tries]
+        return [_first_within(generator, own, wanted.shape, limits) for own in tries]
 
     def describe(self, config: Config) -> dict[str, str]:
         """Graphs as the flags of `nago sample` spell them, and then the other keys."""

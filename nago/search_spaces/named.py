@@ -1,20 +1,22 @@
 """The named spaces of generators, and a user's changes to them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nago import values
-from nago.architecture.nodes import DOWNSAMPLES, MAX_STAGES, MERGES
-from nago.errors import ConfigError, PluginError, show
+from nago.architecture import COSTS
+from nago.architecture.nodes import MAX_STAGES, MERGES, PAPER_DOWNSAMPLES
+from nago.errors import ConfigError, PluginError
 from nago.generators import Chain, Generator, check_generator, generator_names, generator_ranges
 from nago.generators import registry as models
 from nago.generators.generator import LEVELS, default_max_params, is_left_out
 from nago.generators.plugins import check_ranges
 from nago.generators.registry import Range
 from nago.operations import PAPER_OPERATIONS
-from nago.search_spaces.blueprint import Blueprint
+from nago.search_spaces.blueprint import PLUS, SIZE, Blueprint
+from nago.search_spaces.changes import Changes, pin
+from nago.search_spaces.plus import SMALL_PLUS_PARAMS, plus_blueprint
 from nago.settings import SEARCHABLE, GeneratorSettings
 
 _FAMILIES = {
@@ -24,11 +26,14 @@ _FAMILIES = {
     "rnag": "the flat baseline: one Watts-Strogatz graph a stage",
 }
 SPACES = _FAMILIES | {f"{name}-small": f"{name} with few nodes and 0.2 M parameters, for CPUs" for name in _FAMILIES}
+SPACES[PLUS] = "one random graph a stage, with the stems, heads and blocks of networks made by hand"
+SPACES[f"{PLUS}-small"] = f"{PLUS} with few nodes and 0.25 M parameters, for CPUs"
 _PLUGGED_SETTINGS = ("max_params", "channel_ratios", "downsample")
 
 _DEFAULT_MODELS = {"top": "ws", "mid": "er", "bottom": "ws"}
 _SMALL_NODES = {"top": 5, "mid": 3, "bottom": 4}
 _SMALL_PARAMS = 200_000
+_SIZES = Range(0.1, 1, log=True)
 _RNAG_NODES = {False: (10, 40), True: (3, 12)}  # By whether the space is small.
 
 
@@ -42,10 +47,6 @@ def _choices(slot: str, earlier: Blueprint | None) -> list[str]:
         if (models.is_built_in(model) or name in before) and set(models.required(model)) <= models.ranges(model).keys()
     ]
     return sorted(names)
-
-
-def _pin(value: object) -> Range:
-    return Range(choices=(value,))
 
 
 def _model_ranges(model: type, level: str, stages: int, small: bool, flat: bool) -> dict[str, Range]:
@@ -77,71 +78,9 @@ def _setting_ranges(family: str, levels: Sequence[str], stages: int) -> dict[str
             merges = {f"{level}_merge_{merge}": Range(0 if i else 0.01, 1) for i, merge in enumerate(MERGES)}
             found[f"{level}_merge"] = merges
         found["separable"] = {"separable": Range(0, 1)}
-        found["downsample"] = {"downsample": Range(choices=DOWNSAMPLES)}
+        found["downsample"] = {"downsample": Range(choices=PAPER_DOWNSAMPLES)}
         found["size"] = {"size": Range(0.25, 1, log=True)}
     return found
-
-
-def _changed(key: str, span: Range, value: object, is_pin: bool) -> Range:
-    if key.endswith("_model"):
-        names = [models.name_of(models.graph_model(name)) for name in values.items(value)]
-        if not names or (is_pin and len(names) > 1):
-            raise ConfigError(f"{key} is {show(value)}. Pin one graph model, or give several as a range.")
-        return Range(choices=tuple(dict.fromkeys(names)))
-    if is_pin:
-        return _pin(span.read(key, value))
-    ends = re.split(r"\.\.|[,:]|(?<=\d)\s*-(?=\s*[\d.])", value) if isinstance(value, str) else values.items(value)
-    if isinstance(value, Mapping) and value.keys() == {"low", "high"}:
-        ends = [value["low"], value["high"]]
-    read = [span.read(key, end) for end in ends]
-    if span.choices and read:
-        return Range(choices=tuple(dict.fromkeys(read)))
-    if len(read) != 2 or read[0] > read[1] or (span.log and read[0] <= 0):
-        rule = "LOW..HIGH, both above 0" if span.log else "LOW..HIGH"
-        raise ConfigError(f"The range of {key} must be {rule}, such as {span}, but is {show(value)}.")
-    return _pin(read[0]) if read[0] == read[1] else replace(span, low=read[0], high=read[1])
-
-
-def _recipe_range(name: str, value: object, is_pin: bool) -> Range:
-    """A range of numbers that spans a factor of ten or more is searched on a logarithmic scale."""
-    setting = SEARCHABLE[name]
-    if is_pin or setting.type not in (int, float):
-        return Range(choices=tuple(dict.fromkeys(setting.check(name, entry) for entry in values.items(value))))
-    span = _changed(name, Range(0, 1, integer=setting.type is int), value, is_pin)
-    return replace(span, log=0 < 10 * span.low <= span.high)
-
-
-class _Changes:
-    """A user's pins and ranges. Each must find a key to apply to."""
-
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        pins, spans = (values.pairs(key, given.get(key) or {}) for key in ("pins", "ranges"))
-        if both := pins.keys() & spans.keys():
-            raise ConfigError(f"{min(both)} has both a pin and a range. Keep one.")
-        self._changes = {key: (value, key in pins) for key, value in (pins | spans).items()}
-        self._used: set[str] = set()
-        self._keys: list[str] = []
-
-    def apply(self, span: Range, *names: str) -> Range:
-        """`span` as changed under the first of `names` that the user gave."""
-        self._keys += names
-        found = [key for name in names for key in self._changes if values.find(key, [name])]
-        self._used.update(found)
-        return _changed(names[0], span, *self._changes[found[0]]) if found else span
-
-    def recipe_ranges(self) -> dict[str, Range]:
-        """The settings of the recipe that the user has given a range or a pin."""
-        spans = {}
-        for key, (value, is_pin) in self._changes.items():
-            if name := values.find(key, SEARCHABLE):
-                self._used.add(key)
-                spans[name] = _recipe_range(name, value, is_pin)
-        self._keys += SEARCHABLE
-        return spans
-
-    def check_all_used(self, space: str) -> None:
-        for key in self._changes.keys() - self._used:
-            values.choice(f"key of {space}", key, dict.fromkeys(self._keys), "--dry-run lists the keys of a space.")
 
 
 def make_blueprint(
@@ -149,24 +88,35 @@ def make_blueprint(
 ) -> Blueprint:
     """The space of that name, changed by the settings in `given`.
 
-    `stored` is the blueprint of a study which resumes. Plug-ins that were installed since it began do not join it.
+    `stored` is the blueprint of a study which resumes. Plug-ins that were installed since it began do not join it, and
+    it has the key `size` only if it had it then.
     """
     name = values.choice("space", space, [*SPACES, *generator_names()], "One of your own needs --plugin FILE.")
-    changes = _Changes(given)
+    changes = Changes(given)
     settings = GeneratorSettings.checked(given)
-    settings.setdefault("max_params", _SMALL_PARAMS if name.endswith("-small") else default_max_params(image_size))
-    if name in SPACES:
-        blueprint = _hierarchical(name, given, settings, changes, Blueprint.from_dict(stored) if stored else None)
+    earlier = Blueprint.from_dict(stored) if stored else None
+    is_plus = name.startswith(PLUS)
+    small_params = SMALL_PLUS_PARAMS if is_plus else _SMALL_PARAMS
+    settings.setdefault("max_params", small_params if name.endswith("-small") else default_max_params(image_size))
+    if is_plus:
+        blueprint = plus_blueprint(name, settings, given.get("stages"), changes)
+    elif name in SPACES:
+        blueprint = _hierarchical(name, given, settings, changes, earlier)
     else:
         blueprint = _plugged(name, settings | {key: given[key] for key in ["stages"] if key in given}, changes)
+    weighs_cost = any(values.find(objective, (*COSTS, "latency")) for objective in given.get("objectives", ()))
+    weighs_cost |= any(values.find(cost, ["latency"]) for cost in given.get("limits", ()))
+    if SIZE not in blueprint.ranges and (changes.has(SIZE) or (weighs_cost and (not earlier or earlier.scales))):
+        blueprint = replace(blueprint, ranges={**blueprint.ranges, SIZE: changes.apply(_SIZES, SIZE)}, scales=True)
     blueprint = replace(blueprint, ranges={**blueprint.ranges, **changes.recipe_ranges()})
     changes.check_all_used(name)
     for config in blueprint.end_configs():
+        values.positive("size, a share of max_params,", blueprint.size(config), 1)
         blueprint.generator(config)
     return blueprint
 
 
-def _plugged(name: str, settings: dict[str, Any], changes: _Changes) -> Blueprint:
+def _plugged(name: str, settings: dict[str, Any], changes: Changes) -> Blueprint:
     if idle := [key for key in settings if key not in _PLUGGED_SETTINGS]:
         raise ConfigError(f"{idle[0]} has no effect on {name}, which draws its own graph. Remove it.")
     spans = {key: changes.apply(span, key) for key, span in generator_ranges(name).items()}
@@ -180,7 +130,7 @@ def _plugged(name: str, settings: dict[str, Any], changes: _Changes) -> Blueprin
 
 
 def _hierarchical(
-    name: str, given: Mapping[str, Any], settings: dict[str, Any], changes: _Changes, earlier: Blueprint | None
+    name: str, given: Mapping[str, Any], settings: dict[str, Any], changes: Changes, earlier: Blueprint | None
 ) -> Blueprint:
     family = name.removesuffix("-small")
     small = name != family
@@ -213,17 +163,14 @@ def _hierarchical(
                 field: changes.apply(span, f"{prefix}_{field}", f"{slot}_{field}", f"{level}_{field}")
                 for field, span in declared.items()
                 if field not in pinned
-            } | {field: _pin(value) for field, value in pinned.items()}
+            } | {field: pin(value) for field, value in pinned.items()}
             check_ranges(model, own, {}, points=0 if models.is_built_in(model) else 10)
             slots[slot][option] = {field: f"{prefix}_{field}" for field in own}
             spans |= {f"{prefix}_{field}": span for field, span in own.items()}
     for setting, group in _setting_ranges(family, list(places), stages).items():
         if setting not in settings:
             spans |= {key: changes.apply(span, key) for key, span in group.items()}
-    blueprint = Blueprint(name, spans, slots, fixed)
-    for config in blueprint.end_configs():
-        values.positive("size, a share of max_params,", config.get("size", 1), 1)
-    return blueprint
+    return Blueprint(name, spans, slots, fixed)
 
 
 def _fixed_settings(settings: Mapping[str, Any], stages: object) -> dict[str, Any]:

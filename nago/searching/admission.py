@@ -10,6 +10,7 @@ from typing import Any
 from nago.errors import ConfigError, PluginError
 from nago.optimizers.problem import Counting
 from nago.search_spaces.base import breach
+from nago.searching.latency import LATENCY, Timer
 from nago.study.manifest import Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
 from nago.trial import Config, config_key, from_json
@@ -30,19 +31,29 @@ class Verdict:
 class Admission:
     """Decides whether a config may be trained. It remembers recent costs, which a proposer may have asked for."""
 
-    def __init__(self, manifest: Manifest, known: Known | None) -> None:
+    def __init__(self, manifest: Manifest, known: Known | None, timer: Timer | None) -> None:
         self._manifest = manifest
         self._known = known
+        self._timer = timer
         self._remembered = functools.lru_cache(_REMEMBERED)(lambda key: self._count(from_json(json.loads(key))))
 
     @property
     def counting(self) -> Counting:
         with_losses = self._manifest.goal.with_losses
         return Counting(
-            exact=lambda config: with_losses(self._remembered(config_key(config))[0]),
+            exact=lambda config: with_losses(self._exact(config)),
             rough=lambda config: with_losses(self._count(config, rough=True)[0]),
             shortlist=self._manifest.search_space.shortlist,
         )
+
+    def _exact(self, config: Config) -> dict[str, Any]:
+        metrics, reason = self._remembered(config_key(config))
+        return metrics if reason else metrics | self._timed(config, seed=0)
+
+    def _timed(self, config: Config, seed: int) -> dict[str, float]:
+        if not self._timer:
+            return {}
+        return {LATENCY: self._timer.of_architecture(self._manifest.search_space.candidate(config, seed).architecture)}
 
     def _count(self, config: Config, rough: bool = False) -> tuple[dict[str, Any], str | None]:
         """The metrics, or why there can be none."""
@@ -55,7 +66,8 @@ class Admission:
         try:
             metrics |= plain_metrics(self._known(dict(config)), ["known"]) if self._known else {}
             objectives = [name for name in self._manifest.goal.names if name in metrics]
-            require_finite(metrics, [*self._manifest.limits, *objectives])
+            limited = [name for name in self._manifest.limits if name != LATENCY or not self._timer]
+            require_finite(metrics, limited + objectives)
         except UnusableResult as error:
             raise ConfigError(f"known(config) must give finite costs, and one for each limit. {error}") from None
         return metrics, None
@@ -66,7 +78,9 @@ class Admission:
         if reason := reason or breach(metrics, self._manifest.limits):
             return Verdict(metrics, seed, reason)
         try:
-            return Verdict(metrics, self._manifest.search_space.seed_within(config, seed, self._manifest.limits))
+            seed = self._manifest.search_space.seed_within(config, seed, self._manifest.limits)
+            metrics |= self._timed(config, seed)
+            return Verdict(metrics, seed, breach(metrics, self._manifest.limits))
         except PluginError:
             raise
         except ConfigError as error:

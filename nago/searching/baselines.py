@@ -8,6 +8,7 @@ from typing import Any
 from nago import values
 from nago.baselines import create_baseline
 from nago.engines import Dispatcher, Outcome
+from nago.searching.latency import LATENCY, Timer
 from nago.searching.tasks import TrainingTask, TrialJob
 from nago.settings.search import MAX_TRIALS
 from nago.study import baselines
@@ -22,17 +23,28 @@ class BaselineJob(TrialJob):
         from nago.inference.latency import measure_latency
         from nago.models.costs import measure_costs
 
-        manifest = self.run.manifest()
-        shape = tuple(manifest["input_shape"])
-        model = create_baseline(self.run.baseline(), shape, len(manifest["class_names"]))
-        latency = measure_latency(model, self.spec.execution.device, shape=shape)
-        return asdict(measure_costs(model, shape)) | {"latency": latency}
+        model = _untrained(self.run)
+        latency = measure_latency(model, self.spec.execution.device)
+        return asdict(measure_costs(model, model.input_shape)) | {LATENCY: latency}
+
+
+def _untrained(run: Run) -> Any:
+    """The baseline of a run, with its `input_shape`."""
+    import torch
+
+    manifest = run.manifest()
+    shape = tuple(manifest["input_shape"])
+    with torch.random.fork_rng([]):
+        model: Any = create_baseline(run.baseline(), shape, len(manifest["class_names"]))
+    model.input_shape = shape
+    return model
 
 
 class Baselines:
     """Those of a study's baselines that have no result yet. Their jobs have ids that no trial can have."""
 
-    def __init__(self, task: TrainingTask) -> None:
+    def __init__(self, task: TrainingTask, timer: Timer | None) -> None:
+        self._timer = timer
         self._task = task
         self._folder = task.study.folder
         ended = baselines.read(self._folder)
@@ -59,8 +71,11 @@ class Baselines:
     def tell(self, id: int, outcome: Outcome) -> None:
         name = self.running.pop(id)
         metrics = outcome.value if isinstance(outcome.value, dict) else {}
+        run = Run(baselines.run_folder(self._folder, name))
+        if self._timer and not outcome.error:
+            metrics[LATENCY] = self._timer.of_model(_untrained(run))
         baselines.write(self._folder, name, metrics, outcome.error)
-        self._task.tidy_run(Run(baselines.run_folder(self._folder, name)))
+        self._task.tidy_run(run)
         if outcome.error:
             log.warning("The baseline %s failed, and starts again when the study resumes. %s", name, outcome.error)
         else:

@@ -29,7 +29,8 @@ def open_study(request: Request) -> Study:
         dataset=refer(request.data.source if request.trains else None, folder),
         data_dir=refer(request.data.settings.data_dir, folder),
         engine=request.engine.to_dict(lambda path: refer(path, folder)),
-        execution=asdict(request.execution) | {"keep_checkpoints": request.search.keep_checkpoints},
+        execution=asdict(request.execution)
+        | {key: getattr(request.search, key) for key in ("keep_checkpoints", "prune")},
     )
     files.refuse_foreign(folder, MANIFEST)
     with contextlib.ExitStack() as lock:
@@ -48,7 +49,7 @@ def open_study(request: Request) -> Study:
             encoder.save(folder / ENCODER)
         replace(manifest, plugins=keep_plugins(folder, request.common.plugins, stored)).write(folder)
         return Study(
-            request.typed_output or folder, request.known, request.method.optimizer, request.space.domain
+            request.typed_output or folder, request.known, request.method.optimizer, request.space.domain, request.timer
         ).open(lock.pop_all())
 
 

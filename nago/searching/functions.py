@@ -4,14 +4,16 @@ import contextlib
 import copy
 import functools
 import gc
+import inspect
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 from nago.engines.base import Job, Outcome, failure
+from nago.searching.pruning import CURVE, PRUNED, Bars
 from nago.study.metrics import UnusableResult, plain_metrics
 from nago.trial import Config, Trial
 
@@ -65,18 +67,37 @@ class FunctionTask:
     def describe(self) -> list[str]:
         return []
 
-    def job(self, trial: Trial) -> Job:
-        return functools.partial(self._run, copy.deepcopy(trial))
+    def job(self, trial: Trial, bars: Bars | None) -> Job:
+        return functools.partial(self._run, copy.deepcopy(trial), bars)
 
-    def _run(self, trial: Trial) -> Outcome:
+    def _run(self, trial: Trial, bars: Bars | None) -> Outcome:
         with self.sweeper.after():
-            return self._call(trial)
+            return self._call(trial, bars)
 
-    def _call(self, trial: Trial) -> Outcome:
+    def _follow(self, epochs: Generator[object, Any, object], trial: Trial, bars: Bars | None) -> dict[str, Any]:
+        """The result of a generator: what it returns, or else the last metrics that it yields."""
+        history: list[dict[str, Any]] = []
+        with contextlib.closing(epochs):
+            try:
+                while not (bars and bars.stops(history)):
+                    history.append(plain_metrics(next(epochs), self.objectives, trial.metrics))
+                    if bars and bars.objective not in history[-1]:
+                        raise UnusableResult(f"To prune, each epoch must yield {bars.objective!r}.")
+                result = history[-1] | {PRUNED: True}
+            except StopIteration as end:
+                if end.value is None and not history:
+                    raise UnusableResult("The task yielded nothing. Yield its metrics after each epoch.") from None
+                result = history[-1] if end.value is None else plain_metrics(end.value, self.objectives, trial.metrics)
+        return result | ({CURVE: bars.curve(history)} if bars else {})
+
+    def _call(self, trial: Trial, bars: Bars | None) -> Outcome:
         metrics: dict[str, Any] = {}
         try:
             result = self.function(trial.config, trial.budget, trial.seed)
-            metrics = plain_metrics(result, self.objectives, trial.metrics)
+            if inspect.isgenerator(result):
+                metrics = self._follow(result, trial, bars)
+            else:
+                metrics = plain_metrics(result, self.objectives, trial.metrics)
             outcome = Outcome(metrics)
         except UnusableResult as error:
             outcome = Outcome(error=str(error))
@@ -86,8 +107,9 @@ class FunctionTask:
         if not self.simulated:
             return outcome
         seconds = metrics.get("train_seconds")
+        epochs = len(metrics[CURVE]) if PRUNED in metrics else trial.budget
         return replace(
-            outcome, seconds=seconds if isinstance(seconds, int | float) and 0 <= seconds < math.inf else trial.budget
+            outcome, seconds=seconds if isinstance(seconds, int | float) and 0 <= seconds < math.inf else epochs
         )
 
     def tidy(self, trial: Trial) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from nago import values
 from nago.data.dataset import HELD_OUT, OFFICIAL
-from nago.engines import Dispatcher
+from nago.engines import Dispatcher, Outcome
 from nago.engines.setup import TLS_KEYS
 from nago.engines.tickets import pack
 from nago.errors import ConfigError, SearchError, announce, show
@@ -18,6 +18,8 @@ from nago.searching.admission import Known
 from nago.searching.baselines import Baselines
 from nago.searching.folder import open_study
 from nago.searching.functions import Function, FunctionTask, TableTask
+from nago.searching.latency import OWN_FUNCTION
+from nago.searching.pruning import CURVE, PRUNED
 from nago.searching.request import Request, stored_manifest
 from nago.searching.study import Study
 from nago.searching.tasks import OnStep, Task, TrainingTask
@@ -34,7 +36,7 @@ OnTrial = Callable[[Study, Trial], object]
 FIRST_FAILURES = 8
 LATER_FAILURES = 25
 """How many trials may fail in a row before the first success, and after it. No more start after that."""
-_CODE = ("method", "loss", "transform")
+_CODE = ("method", "loss", "transform", "latency")
 """The settings that may be Python objects, which a study's folder cannot hold."""
 log = logging.getLogger(__name__)
 
@@ -52,9 +54,10 @@ def search(
     """Run a search to its end, or resume the one in `output`, by default a new folder in `runs/`.
 
     `task(config, budget, seed)` stands in for training, and returns a number, one for each objective, or a dict of
-    metrics. With it, `space` may be any ConfigurationSpace, and a `Table` brings its own. `known(config)` gives
-    metrics that need no training. `on_trial(study, trial)` hears of each start and end, and with the inline engine
-    `on_step(trial, done, total)` of each training step.
+    metrics. A generator yields those after each epoch, and can be pruned. With a task, `space` may be any
+    ConfigurationSpace, and a `Table` brings its own. `known(config)` gives metrics that need no training.
+    `on_trial(study, trial)` hears of each start and end, and with the inline engine `on_step(trial, done, total)` of
+    each training step.
 
     >>> nago.search("digits", space="hnag-small", max_epochs=4, trials=12).best_generator()
     """
@@ -72,8 +75,8 @@ def search(
                 work = TrainingTask(
                     study, request.data, request.execution, request.device, request.engine, jobs, on_step, request.own
                 )
-                baselines = Baselines(work)
-            announce(work.describe())
+                baselines = Baselines(work, request.timer)
+            announce([*work.describe(), *([f"Latency: {request.timer}."] if request.timer else [])])
             _drive(study, work, baselines, jobs, on_trial or (lambda study, trial: None))
         study.write_winner()
     if limit := study.ended_by:
@@ -95,7 +98,7 @@ def _drive(study: Study, task: Task, baselines: Baselines | None, jobs: Dispatch
             baselines.start(jobs)
         while has_more and not is_failing and jobs.has_room:
             if trial := study.next_trial():
-                jobs.start(trial.id, task.job(trial), study.manifest.key(trial), trial.id in resumed)
+                jobs.start(trial.id, task.job(trial, study.bars(trial)), study.manifest.key(trial), trial.id in resumed)
                 on_trial(study, trial)
             has_more = trial is not None
         if not jobs:
@@ -104,12 +107,11 @@ def _drive(study: Study, task: Task, baselines: Baselines | None, jobs: Dispatch
             if baselines and id in baselines.running:
                 baselines.tell(id, outcome)
                 continue
-            times = {"cost": outcome.seconds, "finished": outcome.finished}
-            ended = study.tell(id, outcome.value, error=outcome.error, lost=bool(outcome.fault), **times)
+            ended = _tell(study, id, outcome)
             task.tidy(ended)
             has_more = True
             succeeded |= ended.state is State.DONE
-            failures = 0 if ended.state is State.DONE else failures + 1
+            failures = failures + 1 if ended.state is State.FAILED else 0
             on_trial(study, ended)
     if is_failing or (study.trials and not succeeded):
         last = [trial for trial in study.trials if trial.state is State.FAILED][-1]
@@ -117,11 +119,29 @@ def _drive(study: Study, task: Task, baselines: Baselines | None, jobs: Dispatch
         raise SearchError(f"{count} trials failed, so the search stopped. Trial {last.id}: {last.error}")
 
 
+def _tell(study: Study, id: int, outcome: Outcome) -> Trial:
+    metrics = dict(outcome.value) if isinstance(outcome.value, dict) else {}
+    curve = metrics.pop(CURVE, ())
+    pruned = metrics.pop(PRUNED, False)
+    return study.tell(
+        id,
+        metrics,
+        error=outcome.error,
+        cost=outcome.seconds,
+        finished=outcome.finished,
+        lost=bool(outcome.fault),
+        curve=curve,
+        pruned=pruned,
+    )
+
+
 @SEARCH.document
 def create_study(*, dataset: Any = None, known: Known | None = None, **settings: Unpack["SearchKeywords"]) -> Study:
     """Start or resume a study for a loop of your own around `ask` and `tell`. Close it, or use it in a `with`."""
     _check_callable("known", known, "config")
     request = Request({**settings, "dataset": dataset}, trains=False, known=known, retry_failed=False)
+    if request.search.prune:
+        raise ConfigError("prune has no effect in a loop of your own. Give nago.search a generator as task.")
     _warn_of_shape(request)
     return open_study(request)
 
@@ -139,6 +159,8 @@ def checked_request(task: Any, known: Known | None, settings: Mapping[str, Any],
     else:
         request = Request(settings, trains=task is None, known=known, load=load)
     _warn_of_shape(request)
+    if task and request.search.prune and not any(map(inspect.isgeneratorfunction, (task, type(task).__call__))):
+        log.warning("Only a task that yields its metrics after each epoch can be pruned.")
     return request, task
 
 
@@ -169,6 +191,8 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
         raise ConfigError(f"{folder} was started from Python on a task or arrays of your own. Run that program again.")
     if missing := [key for key in vars(OwnCode()) if key in manifest.settings and key not in changes]:
         raise ConfigError(f"{folder} was started with a {missing[0]} of your own. Pass it to nago.resume.")
+    if manifest.settings.get("latency") == OWN_FUNCTION and "latency" not in changes:
+        raise ConfigError(f"{folder} was started with a latency function of your own. Pass it to nago.resume.")
     load_plugins(CommonSettings.among(changes).plugins, manifest, folder)
     searched = SEARCHABLE.keys() & manifest.search_space.domain.keys.keys()
     stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", *searched)}

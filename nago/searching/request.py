@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nago import files, ranks, values
+from nago.architecture import COSTS
 from nago.baselines import find_baseline
 from nago.data import BUILT_IN, DataInfo
 from nago.data.dataset import search_sizes
@@ -18,6 +19,8 @@ from nago.methods import find_method
 from nago.objectives import MAXIMIZE, MINIMIZE, Objectives
 from nago.optimizers.schedules import geometric_budgets
 from nago.searching.admission import Known
+from nago.searching.latency import LATENCY, OWN_FUNCTION, Timer
+from nago.searching.pruning import learned_objective
 from nago.searching.spaces import make_space
 from nago.searching.starts import start_configs
 from nago.searching.tasks import TRAINING_METRICS, trial_recipe
@@ -102,7 +105,8 @@ class Request:
         if load and self.data.is_downloaded:
             Request(settings, trains, known)  # Refuses bad settings before a download.
         info = self._describe(load)
-        self.space = make_space(given, info.shape, self.common.seed, self.stored.search_space if self.stored else None)
+        stored_space = self.stored.search_space if self.stored else None
+        self.space = make_space(given, info.shape, self.common.seed, stored_space, self._fitted_limits())
         if trains:
             self.space.check_trainable()
         self.method = find_method(self.search.method or self.space.domain.default_method)
@@ -118,6 +122,13 @@ class Request:
         """Whether nothing says what images the networks are for."""
         return not self.trains and not {"dataset", "image_size"} & self.given.keys()
 
+    def _fitted_limits(self) -> dict[str, float] | None:
+        """The limits that a new study fits widths to. With `known`, which may count its own way, they only reject."""
+        if self.resumed:
+            return None
+        given = {} if self.known else _finite(self.search.limits or {})
+        return {cost: limit for name, limit in given.items() if (cost := values.find(name, COSTS))}
+
     def _describe(self, load: bool) -> DataInfo:
         if load:
             if self.common.output:
@@ -128,6 +139,9 @@ class Request:
     def _manifest(self, info: DataInfo) -> Manifest:
         budgets = self._budgets()
         goal = self._objectives()
+        self.timer = self._timer(goal)
+        if self.search.prune:
+            self._check_pruning(goal)
         self.method.check(self.space.domain, goal.names)
         self.options = self.method.read_options(MethodSettings.checked(self.given), self.space.domain)
         earlier = self.stored.settings["start_from"] if self.stored else []
@@ -141,9 +155,10 @@ class Request:
             "shape": info.shape,
             "repeats": self.search.repeats,
             "start_from": self.space.starts()
-            or start_configs(self.search.start_from, self.space.domain, self.common.seed, earlier),
+            or start_configs(self.search.start_from, self.space, self.common.seed, earlier),
             **{key: getattr(value, "fingerprint", value) for key, value in self.options.items()},
         }
+        settings |= {LATENCY: self.timer.name} if self.timer else {}
         chosen = {key: value for key, value in self.given.items() if key in SEARCHABLE}
         if self.trains:
             settings |= self._training(info, chosen, budgets[-1])
@@ -157,6 +172,38 @@ class Request:
             stop_is_default=not stop,
             baselines=self._baselines(info),
         )
+
+    def _timer(self, goal: Objectives) -> Timer | None:
+        """What times networks before they train. Without one, each worker times its network afterwards."""
+        how = self.search.latency
+        is_limited = any(values.find(name, [LATENCY]) for name in _finite(self.search.limits or {}))
+        if how is None and self.resumed:
+            how = self.resumed.settings.get(LATENCY)
+            if how == OWN_FUNCTION:
+                raise ConfigError("This study was started with a latency function of your own. Pass it again.")
+            if is_limited and not how and not self.known:
+                raise ConfigError("A limit on latency must be given when a study begins. Start a new study.")
+        elif how is None and self.trains and not self.known and (is_limited or LATENCY in goal.names):
+            if self._trains_on_this_cpu():
+                how = "cpu"
+            elif is_limited:
+                raise ConfigError("A limit on latency needs --latency: cpu, onnx, cuda, or a function of your own.")
+        if how and not self.space.costs:
+            raise ConfigError("latency times networks, and this space has none. Return it from your task.")
+        return Timer(how) if how else None
+
+    def _trains_on_this_cpu(self) -> bool:
+        from nago.train.device import pick_device
+
+        return not self.engine.is_remote and pick_device(self.execution.device).type == "cpu"
+
+    def _check_pruning(self, goal: Objectives) -> None:
+        if self.search.repeats > 1:
+            raise ConfigError("prune would leave only the luckiest of the repeats. Keep one of the two settings.")
+        if not self.known:
+            objective = learned_objective(goal.names, [*self.space.costs, *([LATENCY] if self.timer else [])])
+            if self.trains and not objective.startswith("val_"):
+                raise ConfigError(f"prune needs a learning curve, and {objective} has none. Leave prune out.")
 
     def _baselines(self, info: DataInfo) -> list[str]:
         """The stored ones, and then those that this call adds."""
@@ -216,7 +263,7 @@ class Request:
         if limits and not self.known:
             if not self.space.costs:
                 raise ConfigError("A limit in a space of your own needs known=, a function from config to costs.")
-            limits = values.keywords("counted cost", limits, self.space.costs)
+            limits = values.keywords("counted cost", limits, [*self.space.costs, *([LATENCY] if self.timer else [])])
         earlier = self.resumed.limits if self.resumed and self.search.limits != {} else {}
         return _finite(earlier | limits)
 

@@ -1,24 +1,33 @@
 """Make a Space of whatever a user gave as `space`. This is the one place that asks what kind it is."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from nago.errors import ConfigError
 from nago.refinement.own import OwnNetworks
 from nago.refinement.single import SingleNetworks
 from nago.search_spaces import GeneratorSpace, OwnSpace, Space
+from nago.search_spaces.base import Limits
 from nago.search_spaces.domain import SearchSpace
 from nago.search_spaces.named import make_blueprint
 from nago.settings import SPACE, SpaceSettings
 
 
-def make_space(given: Mapping[str, Any], shape: Mapping[str, int], seed: int, stored: Space | None) -> Space:
-    """The space that the settings ask for, checked. `stored` is that of a study which resumes."""
+def make_space(
+    given: Mapping[str, Any], shape: Mapping[str, int], seed: int, stored: Space | None, limits: Limits | None
+) -> Space:
+    """The space that the settings ask for, checked. `stored` is that of the study in the output folder.
+
+    Generators narrow their samples to keep `limits`. With None, they keep those that `stored` began with.
+    """
     asked = SpaceSettings.among(given).space
     earlier = stored.record if stored else {}
+    resumed = earlier.get("generators", {}) if limits is None else {}
+    fitted = limits or resumed.get("limits", {})
     if isinstance(asked, str):
-        blueprint = make_blueprint(asked, shape["image_size"], given, earlier.get("generators"))
-        named = GeneratorSpace({"generators": blueprint.to_dict()}, shape, seed)
+        blueprint = make_blueprint(asked, shape["image_size"], given, resumed)
+        named = GeneratorSpace({"generators": replace(blueprint, limits=fitted).to_dict()}, shape, seed)
         named.check()
         return named
     if idle := [key for key in SPACE.settings if key in given]:
@@ -39,4 +48,7 @@ def make_space(given: Mapping[str, Any], shape: Mapping[str, int], seed: int, st
     if lost := [key for key in domain.blueprint.ranges if key not in domain.keys]:
         raise ConfigError(f"The generators of {domain.blueprint.name} need the key {lost[0]}. Pin it, but keep it.")
     is_changed = record["configspace"] != SearchSpace.of_generators(domain.blueprint).to_dict()
-    return GeneratorSpace({"generators": domain.blueprint.to_dict()} | (record if is_changed else {}), shape, seed)
+    blueprint = replace(domain.blueprint, limits=fitted)
+    changed = GeneratorSpace({"generators": blueprint.to_dict()} | (record if is_changed else {}), shape, seed)
+    changed.check()
+    return changed

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nago import seeds, values
 from nago.errors import ConfigError, show
+from nago.search_spaces import Space
 from nago.study.results import Results
 from nago.trial import Config, config_key
 
@@ -22,13 +23,14 @@ def is_study(entry: object) -> bool:
     )
 
 
-def start_configs(given: Sequence[Any], space: "SearchSpace", seed: int, stored: list[Config]) -> list[Config]:
-    """Whole configs. Keys that an entry lacks are drawn, and so are those of a study that do not fit `space`.
+def start_configs(given: Sequence[Any], searched: Space, seed: int, stored: list[Config]) -> list[Config]:
+    """Whole configs: those given, and then the space's own. Keys that are lacking or do not fit the space are drawn.
 
     A search that resumes keeps its `stored` ones if they came from a study, which may have gone on, or be gone.
     """
     if stored and any(map(is_study, given)):
         return stored
+    space = searched.domain
     partial: list[Config] = []
     for entry in given:
         if is_study(entry):
@@ -39,6 +41,8 @@ def start_configs(given: Sequence[Any], space: "SearchSpace", seed: int, stored:
         if len(partial) > MAX_STARTS:
             raise ConfigError(f"start_from holds more than {MAX_STARTS:,} configs. Give fewer.")
     configs = [space.complete(known, seeds.stream(seed, "start", index)) for index, known in enumerate(partial)]
+    for index, suggested in enumerate(searched.suggestions()):
+        configs.append(space.complete(_fitting(suggested, space), seeds.stream(seed, "suggestion", index)))
     return list({config_key(config): config for config in configs}.values())
 
 

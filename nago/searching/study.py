@@ -5,6 +5,7 @@ import copy
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Self
 
@@ -15,6 +16,8 @@ from nago.optimizers import Optimizer
 from nago.optimizers.cost_model import CostModel
 from nago.optimizers.problem import Problem
 from nago.searching.admission import Admission, Known
+from nago.searching.latency import Timer
+from nago.searching.pruning import Bars, Pruner
 from nago.study import journal
 from nago.study.manifest import Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
@@ -42,11 +45,13 @@ class Study(Results):
         known: Known | None = None,
         method: type[Optimizer] | None = None,
         space: "SearchSpace | None" = None,
+        timer: Timer | None = None,
     ) -> None:
         super().__init__(folder)
         self._known = known
         self._method = method
         self._space = space
+        self._timer = timer
         self._lock: contextlib.ExitStack | None = None
 
     def open(self, lock: contextlib.ExitStack | None = None) -> Self:
@@ -61,7 +66,8 @@ class Study(Results):
             method = find_method(self._method) if self._method else self.manifest.method(self.folder)
             self._method = method.optimizer
             self._domain = self._space or self.space.domain
-            self._admission = Admission(self.manifest, self._known)
+            self._admission = Admission(self.manifest, self._known, self._timer)
+            self._pruner = Pruner(self.goal)
             self._repeats = Repeats(self.manifest.settings["repeats"])
             self._starts = list(self.manifest.settings["start_from"])
             self._costs = CostModel(self._domain, self.manifest.limits)
@@ -74,6 +80,7 @@ class Study(Results):
                     self._admission.counting,
                     self.folder,
                     self.manifest.settings,
+                    weighs_time="max_hours" in self.manifest.stop,
                 )
             )
             self._journal = journal.Writer(self.folder / journal.JOURNAL)
@@ -102,6 +109,9 @@ class Study(Results):
         self._costs.tell(event)
         if event.source == "given" and event.config in self._starts:
             self._starts.remove(event.config)
+        self._pruner.tell(event)
+        if event.state is State.PRUNED:  # To an optimizer, it is one more trial that ranks last.
+            event = replace(event, state=State.FAILED, error="It was pruned.")
         if heard := self._repeats.tell(event):
             self._optimizer.tell(self.goal.minimizing(heard))
 
@@ -122,6 +132,16 @@ class Study(Results):
     def next_trial(self) -> Trial | None:
         """Like `ask`, but None once `trials`, `total_epochs` or `max_hours` is reached."""
         return self._next(self.open().manifest.stop)
+
+    def end(self) -> None:
+        """Start no further trial, as from `on_trial`. Resuming with more `trials` goes on."""
+        self.open().manifest.stop = self.manifest.stop | {"trials": max(1, len(self._trials))}
+        self.manifest.stop_is_default = False
+        self.manifest.write(self.folder)
+
+    def bars(self, trial: Trial) -> Bars | None:
+        """What the learning curve of a trial must keep, if the search prunes."""
+        return self.open()._pruner.bars(trial) if self.manifest.execution.get("prune") else None
 
     def _next(self, stop: dict[str, float]) -> Trial | None:
         self.open()
@@ -188,18 +208,21 @@ class Study(Results):
         cost: float | None = None,
         finished: float | None = None,
         lost: bool = False,
+        curve: Sequence[float | None] = (),
+        pruned: bool = False,
     ) -> Trial:
         """End a trial with its metrics, or with the `error` that it failed with. A second result is ignored.
 
         Metrics that cannot be stored, and an objective that is missing or not finite, fail the trial.
         `cost` is in seconds, and by default the time since the trial was handed out. `finished` is a Unix time,
-        by default now. With `lost`, the error is not held against the config.
+        by default now. With `lost`, the error is not held against the config. A trial that was `pruned` ends with its
+        `curve` alone.
         """
         running = self.open().trial(trial.id if isinstance(trial, Trial) else trial)
         if running.state is not State.RUNNING:
             return running
         found = running.metrics
-        if error is None:
+        if error is None and not pruned:
             try:
                 found = found | plain_metrics(metrics, self.objectives, running.metrics)
                 require_finite(found, self.objectives)
@@ -210,12 +233,13 @@ class Study(Results):
         self._unfinished = [id for id in self._unfinished if id != running.id]
         ended = replace(
             running,
-            state=State.DONE if error is None else State.FAILED,
+            state=State.FAILED if error is not None else State.PRUNED if pruned else State.DONE,
             metrics=found,
             error=None if error is None else message_of(error),
             cost=values.number("cost", cost, 0),
             finished=values.number("finished", time.time() if finished is None else finished),
             lost=lost and error is not None,
+            curve=list(curve),
         )
         ended = self._record(ended)
         self.write_winner()

@@ -13,6 +13,7 @@ from nago.data import DataInfo
 from nago.engines import Dispatcher, EngineSetup
 from nago.engines.base import Job, Outcome
 from nago.jobs.training import TrainingJob
+from nago.searching.pruning import CURVE, PRUNED, Bars
 from nago.settings import SEARCHABLE, Execution, OwnCode, Recipe
 from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.study.results import Results
@@ -29,7 +30,8 @@ class Task(Protocol):
     def describe(self) -> list[str]:
         """What was understood, for the user to see before the first trial."""
 
-    def job(self, trial: Trial) -> Job: ...
+    def job(self, trial: Trial, bars: Bars | None) -> Job:
+        """With `bars`, the job reports its learning curve, and stops where that misses one."""
 
     def tidy(self, trial: Trial) -> None:
         """Called once the trial's result is safe in the journal."""
@@ -41,10 +43,37 @@ def trial_recipe(given: Mapping[str, Any], epochs: int, info: DataInfo) -> Recip
     return Recipe.suited(given, info.augment, info.image_size, info.train_images)
 
 
+class _Pruned(Exception):
+    """Ends a training between two epochs."""
+
+
+@dataclass(frozen=True)
 class TrialJob(TrainingJob):
-    """The training of a trial. Its value is the trial's metrics."""
+    """The training of a trial. Its value is the trial's metrics. Unless the driver `is_timing`, they have a latency."""
+
+    bars: Bars | None = None
+    is_timing: bool = False
 
     def outcome(self) -> Outcome:
+        if not (bars := self.bars):
+            return self._scored()
+
+        def check(*_: object) -> None:
+            if bars.stops(self.run.metrics()["history"]):
+                raise _Pruned
+
+        was_begun = bool(self.progress())
+        try:
+            check()  # An earlier job may have been lost just after it was pruned.
+            outcome = replace(self, on_epoch=check)._scored()
+        except _Pruned:
+            outcome = Outcome({PRUNED: True})
+        history = self.run.metrics()["history"]
+        assert isinstance(outcome.value, dict)
+        seconds = sum(epoch["seconds"] for epoch in history) if was_begun else None
+        return Outcome(outcome.value | {CURVE: bars.curve(history)}, seconds=seconds)
+
+    def _scored(self) -> Outcome:
         earlier = self.run.metrics()
         result = earlier["result"] or self.train()
         prefix = "val" if "val_accuracy" in result else "test"  # Version 1 stored validation scores as the latter.
@@ -63,6 +92,8 @@ class TrialJob(TrainingJob):
         """Those that were not counted before the training."""
         from nago.inference.latency import measure_latency
 
+        if self.is_timing:
+            return {}
         return {"latency": measure_latency(self.run.architecture(), self.spec.execution.device)}
 
 
@@ -100,7 +131,7 @@ class TrainingTask:
             f"Recipe at the largest of the budgets {values.text(self.study.budgets)}: {values.text(recipe)}.",
         ]
 
-    def job(self, trial: Trial) -> Job:
+    def job(self, trial: Trial, bars: Bars | None) -> Job:
         candidate = self.study.space.candidate(trial.config, trial.seed)
         full = self.recipe(candidate.recipe)
         recipe = replace(full, epochs=trial.budget, warmup_epochs=full.warmup_epochs * trial.budget / full.epochs)
@@ -110,7 +141,10 @@ class TrainingTask:
             aside = files.set_aside(self.study.folder, run.folder)
             log.warning("%s held another training than trial %d. That is now in %s.", run.folder, trial.id, aside)
         spec = self.spec(SampledModel(candidate.architecture), recipe, trial.seed, run.folder)
-        return TrialJob(spec, on_step=functools.partial(self._step, trial) if self.engine.is_in_process else None)
+        on_step = functools.partial(self._step, trial) if self.engine.is_in_process else None
+        return TrialJob(
+            replace(spec, has_curve=bool(bars)), on_step=on_step, bars=bars, is_timing="latency" in trial.metrics
+        )
 
     def spec(self, model: ModelSpec, recipe: Recipe, seed: int, folder: Path) -> TrainingSpec:
         execution = replace(self.execution, device=self.engine.device or "auto")

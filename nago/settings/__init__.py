@@ -3,6 +3,7 @@
 from nago.settings.recipe import SEARCHABLE, Recipe
 from nago.settings.schema import Schema
 from nago.settings.search import (
+    AutoSettings,
     BudgetSettings,
     GeneratorSettings,
     MethodSettings,
@@ -14,12 +15,14 @@ from nago.settings.search import (
 from nago.settings.training import CommonSettings, DataSettings, EngineSettings, Execution, OwnCode, RunSettings
 
 __all__ = [
+    "AUTO",
     "FIT",
     "FIT_MANY",
     "REFINE",
     "SEARCH",
     "SEARCHABLE",
     "SPACE",
+    "AutoSettings",
     "BudgetSettings",
     "CommonSettings",
     "DataSettings",
@@ -59,6 +62,15 @@ SEARCH = Schema(
     MethodSettings.settings(),
     SEARCHABLE.values(),
     OwnCode.settings(),
+    Execution.settings(),
+    EngineSettings.settings(),
+)
+AUTO = Schema(
+    "setting of auto",
+    AutoSettings.settings(),
+    SearchSettings.settings("limits", "latency"),
+    CommonSettings.settings(),
+    DataSettings.settings("dataset", "data_dir", "split", "image_size"),
     Execution.settings(),
     EngineSettings.settings(),
 )

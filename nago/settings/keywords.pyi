@@ -90,6 +90,8 @@ class SearchKeywords(SharedKeywords, total=False):
     repeats: float | str | None
     start_from: Any
     baselines: Any
+    prune: bool | str | None
+    latency: Any
     keep_checkpoints: bool | str | None
     min_epochs: float | str | None
     max_epochs: float | str | None
@@ -131,6 +133,8 @@ class RefineKeywords(SharedKeywords, total=False):
     limits: Any
     repeats: float | str | None
     baselines: Any
+    prune: bool | str | None
+    latency: Any
     keep_checkpoints: bool | str | None
     trials: float | str | None
     total_epochs: float | str | None
@@ -157,3 +161,39 @@ class RefineKeywords(SharedKeywords, total=False):
     tls_cert: str | os.PathLike[str] | None
     tls_key: str | os.PathLike[str] | None
     dataset: Any
+
+class AutoKeywords(TypedDict, total=False):
+    max_hours: float | str | None
+    epochs: float | str | None
+    limits: Any
+    latency: Any
+    output: str | os.PathLike[str] | None
+    seed: float | str | None
+    plugins: Any
+    data_dir: str | os.PathLike[str] | None
+    split: str | None
+    image_size: float | str | None
+    device: str | None
+    precision: str | None
+    tuned: bool | str | None
+    compile: bool | str | None
+    low_memory: bool | str | None
+    workers: float | str | None
+    engine: Any
+    parallel: float | str | None
+    trial_timeout: float | str | None
+    retries: float | str | None
+    per_gpu: float | str | None
+    partition: str | None
+    account: str | None
+    gpus: Any
+    cpus: float | str | None
+    mem: Any
+    time: Any
+    setup: Any
+    sbatch: Any
+    address: str | None
+    client: Any
+    tls_ca: str | os.PathLike[str] | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None

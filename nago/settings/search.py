@@ -16,6 +16,7 @@ from nago.settings.training import changeable
 MAX_TRIALS = 1_000_000
 MAX_RUNGS = 32
 MAX_OBJECTIVES = 3
+RUNTIMES = ("cpu", "onnx", "cuda")
 
 
 def _objectives(name: str, value: object) -> tuple[str, ...]:
@@ -49,6 +50,12 @@ def _limits(name: str, value: object) -> dict[str, float]:
     return {cost: or_none(values.positive)(f"The limit on {cost}", limit) for cost, limit in given.items()}
 
 
+def _latency(name: str, value: object) -> Any:
+    if callable(value) or (isinstance(value, str) and ":" in value):
+        return value
+    return values.choice(name, value, RUNTIMES, "Or name a function of your own, as module:function.")
+
+
 def merged_limits(earlier: Mapping[str, float], given: object) -> dict[str, float]:
     """The `earlier` limits on cost with the `given` ones on top. Giving `{}` lifts them all."""
     return {} if given == {} else dict(earlier) | _limits("limits", given)
@@ -75,7 +82,11 @@ class SearchSettings(Group):
         repeats=True,
     )
     limits: Mapping[str, float] | None = changeable(
-        _limits, "COST=N", "Turn away networks over a counted cost, such as flops=1e9.", singular="limit", repeats=True
+        _limits,
+        "COST=N",
+        "Keep a cost under N, such as flops=1e9, or latency=5 in milliseconds.",
+        singular="limit",
+        repeats=True,
     )
     repeats: int = setting(whole(1, 1_000), "N", "Score each config by N trials.", 1)
     start_from: tuple[Any, ...] = setting(
@@ -88,6 +99,13 @@ class SearchSettings(Group):
         (),
         singular="baseline",
         repeats=True,
+    )
+    prune: bool = changeable(values.boolean, SWITCH, "Stop a trial early if its learning curve is behind most.", False)
+    latency: Any = setting(
+        _latency,
+        "cpu|onnx|cuda|MODULE:FUNCTION",
+        "What times networks before they train: PyTorch or ONNX Runtime on one thread, a GPU, or function(model), "
+        "which returns milliseconds. Default: cpu, in a search on a CPU.",
     )
     keep_checkpoints: bool = changeable(values.boolean, SWITCH, "Keep the weights of finished trials.", False)
 
@@ -166,6 +184,14 @@ class MethodSettings(Group):
     pairs: int | None = setting(
         whole(2, 2_000), "N", "Delta-NAS: the pairs of networks that the proxy scores. Default: 64; as published, 256."
     )
+
+
+@dataclass(frozen=True)
+class AutoSettings(Group):
+    title = "Auto"
+
+    max_hours: float = setting(values.positive, "X", "The time that all of it may take, in hours.")
+    epochs: int | None = setting(checks.epochs, "N", "The length of the final training. Default: to fill the time.")
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,19 @@ from nago import files, values
 from nago.architecture import Architecture
 from nago.data.sources import Place, Source, same_split
 from nago.errors import ConfigError, SearchError
+from nago.generators.limits import LimitsLike, checked_limits
+from nago.generators.plugged import AnyGenerator
 from nago.methods import METHODS
 from nago.objectives import Objectives
 from nago.optimizers.rankings import non_dominated
 from nago.optimizers.schedules import Hyperband
 from nago.search_spaces import Space
-from nago.search_spaces.base import breach
-from nago.search_spaces.blueprint import AnyGenerator
+from nago.search_spaces.base import Wanted, breach
 from nago.settings import Recipe
 from nago.settings.recipe import default_epochs
 from nago.study import baselines, journal
 from nago.study.carrying import carried_recipe
+from nago.study.edges import edges
 from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest, load_plugins
 from nago.study.repeats import merged
@@ -79,7 +81,7 @@ class Results:
         self.rejections: list[Trial] = []
         """The proposals that were turned away. `error` says why."""
         self.epochs = 0
-        """The sum of all trials' budgets."""
+        """The sum of all trials' budgets, less what pruning saved."""
         self.seconds = 0.0
         """The sum of all trials' costs."""
         self.elapsed = 0.0
@@ -93,7 +95,7 @@ class Results:
             self.rejections.append(event)
         else:
             before = self._trials.get(event.id)
-            self.epochs += 0 if before else event.budget
+            self.epochs += event.epochs - (before.epochs if before else 0)
             self.seconds += event.cost - (before.cost if before else 0)
             self._trials[event.id] = event
             if event.finished is not None:
@@ -197,6 +199,11 @@ class Results:
             "that is the commonest class, with --class-weights balanced --objective val_balanced_error."
         ]
 
+    def edges(self) -> list[str]:
+        """A sentence for each key whose best value lies at an end of its range that could be moved."""
+        ranking = self.ranking()
+        return edges(self.space.open_ranges(), ranking[0].config) if ranking else []
+
     def picked(self, trial: int | None) -> Trial:
         """The trial of that id, or the best."""
         return self.best() if trial is None else self.trial(trial)
@@ -270,24 +277,33 @@ class Results:
         return {key: value for key, value in (carried | settings).items() if value is not None}
 
     def sample(
-        self, n: int = 1, *, seed: int = 0, trial: int | None = None, max_params: float | None = None, **shape: int
+        self,
+        n: int = 1,
+        *,
+        seed: int = 0,
+        trial: int | None = None,
+        max_params: float | None = None,
+        limits: LimitsLike = None,
+        **shape: int,
     ) -> list[Architecture]:
         """Networks from the generator of `trial`, by default the best.
 
         They have the study's size, image size, channels and classes, unless `max_params` or `shape` gives others.
-        Only with the study's own do they keep its limits. A refinement gives its one network `n` times.
+        Only with the study's own do they keep its limits. Any sample is narrowed to keep the `limits` given here.
+        A refinement gives its one network `n` times.
         """
         seed = values.seed(seed)
         seeds = range(seed, seed + values.integer("n", n, 1, MAX_SAMPLES))
         self.load_plugins()
         config = self.picked(trial).config
-        return self.space.sample(config, seeds, self.space.shape | shape, self.manifest.limits, max_params)
+        wanted = Wanted(self.space.shape | shape, max_params, dict(checked_limits(limits)))
+        return self.space.sample(config, seeds, wanted, self.manifest.limits)
 
     def epochs_done(self, trial: Trial) -> int | None:
         """For a running trial, those that are checkpointed; None for one that failed."""
         if trial.state is State.RUNNING:
             return len(Run(self.trial_folder(trial.id)).metrics()["history"])
-        return trial.budget if trial.state is State.DONE else None
+        return None if trial.state is State.FAILED else trial.epochs
 
     @property
     def ended_by(self) -> str | None:
@@ -349,7 +365,7 @@ class Results:
             "dataset": self.manifest.dataset_name,
             "split": self.manifest.settings.get("split"),
             "limits": self.manifest.limits,
-            **{str(state): states[state] for state in (State.DONE, State.FAILED, State.RUNNING)},
+            **{str(state): states[state] for state in (State.DONE, State.FAILED, State.PRUNED, State.RUNNING)},
             "rejected": len(self.rejections),
             "sources": dict(Counter(trial.source for trial in self.trials)),
             "epochs": self.epochs,
@@ -362,6 +378,7 @@ class Results:
             **({"architecture": str(self.path / file)} if ranking and (file := self.space.winner_file) else {}),
             "baselines": self.baselines(),
             "warnings": self.warnings(),
+            "edges": self.edges(),
             "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
             "trials": [vars(trial) | {"epochs_done": self.epochs_done(trial)} for trial in self.trials],
         }

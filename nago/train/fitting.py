@@ -168,7 +168,7 @@ def _train(
     if spec.warm_start and not start:
         spec.warm_start.load_into(model)
     data = spec.data.chosen
-    validator = copy.deepcopy(model) if data.validation and not spec.data.for_search else None
+    validator = copy.deepcopy(model) if data.validation and (spec.has_curve or not spec.data.for_search) else None
     checkpoint = start
     best = start.get("best")
     for checkpoint in train(model, data, spec.recipe, spec.execution, spec.seed, start, on_step, spec.own):

@@ -240,7 +240,10 @@ def model_spec(model: object) -> ModelSpec:
 
 @dataclass(frozen=True)
 class TrainingSpec:
-    """One training. With a `folder`, it is stored there as a run, and resumes from it."""
+    """One training. With a `folder`, it is stored there as a run, and resumes from it.
+
+    A trial of a search validates after its last epoch, and if it `has_curve` after each.
+    """
 
     model: ModelSpec
     data: DataSpec
@@ -252,6 +255,7 @@ class TrainingSpec:
     keep_best: bool = False
     warm_start: WarmStart | None = None
     own: OwnCode = field(default_factory=OwnCode)
+    has_curve: bool = False
 
     def compiles(self, is_long: bool) -> bool:
         """Whether to compile the fused steps. One build serves every trial of a search, so even short ones repay it."""

@@ -37,13 +37,18 @@ class KnownCosts:
         configs = [space.sample(rng) for _ in range(PROBES)]
         return [(space.encode(config), self._problem.counting.rough(config)) for config in configs]
 
+    def _counted(self, name: str) -> list[tuple[np.ndarray, Mapping[str, Any]]]:
+        """The probes lack a cost that is too slow to find for them all, such as latency."""
+        probes = self._probes if any(name in metrics for _, metrics in self._probes) else []
+        return [*probes, *self._told.values()]
+
     def values(self, name: str) -> np.ndarray:
         """Of all counted configs; NaN for those that cannot be built."""
-        return np.array([metrics.get(name) for _, metrics in [*self._probes, *self._told.values()]], float)
+        return np.array([metrics.get(name) for _, metrics in self._counted(name)], float)
 
     def posterior(self, name: str) -> Posterior:
         space = self._problem.space
-        features = space.features(np.array([point for point, _ in [*self._probes, *self._told.values()]]))
+        features = space.features(np.array([point for point, _ in self._counted(name)]))
         levels = np.zeros(len(features), int)
         surrogate = self._surrogates.setdefault(name, Surrogate(space.feature_keys, [1]))
         return surrogate.posterior(features, levels, self.values(name), (features[:0], levels[:0]))

@@ -12,6 +12,7 @@ from nago.optimizers.problem import Problem
 from nago.optimizers.proposers import RandomProposer
 from nago.optimizers.rankings import best_first, non_dominated
 from nago.optimizers.schedules import HANDFUL
+from nago.optimizers.time_model import TimeModel
 from nago.trial import Config, State, Trial, samples_of
 
 RANDOM_CANDIDATES, NEIGHBOURS, ROUNDS, PARENTS = 256, 192, 3, 8
@@ -39,8 +40,10 @@ class GpProposer(RandomProposer):
         self.points: dict[int, np.ndarray] = {}
         self._configs: dict[bytes, Config] = {}
         self._longest: dict[bytes, float] = {}  # The largest budget that a config has had. Rejected ones get no more.
+        self._times = TimeModel(problem)
 
     def tell(self, trial: Trial) -> None:
+        self._times.tell(trial)
         if trial.state in (State.DONE, State.FAILED):
             self.running.pop(trial.id, None)
             if not trial.lost:
@@ -66,7 +69,8 @@ class GpProposer(RandomProposer):
             points = np.vstack([points, self._neighbours(parents[:PARENTS], rng)])
             fresh = {key: point for key, point in zip(_keys(points), points, strict=True) if key not in pool}
             if fresh:
-                scores = acquisition.score(acquisition.beliefs(np.array(list(fresh.values()))))
+                scored = np.array(list(fresh.values()))
+                scores = acquisition.score(acquisition.beliefs(scored)) * np.exp(self._times.log_discount(scored))
                 for (key, point), score in zip(fresh.items(), scores, strict=True):
                     pool[key] = self._longest.get(key, 0) < budget, score, point
             best = sorted(pool.values(), key=lambda entry: entry[:2], reverse=True)
@@ -81,6 +85,7 @@ class GpProposer(RandomProposer):
         counted = [self.problem.counting.exact(config) for config in configs]
         exact = {name: np.nan_to_num(_column(counted, name), nan=np.inf) for name in self.known.names}
         scores = acquisition.score(acquisition.beliefs(np.array(shortlist)) | exact)
+        scores = scores * np.exp(self._times.log_discount(np.array(shortlist)))
         within = np.all([found <= self.problem.limits.get(name, 1e300) for name, found in exact.items()], axis=0)
         return configs[int(np.where(within, scores, -1).argmax())], "model"
 

@@ -1,0 +1,1 @@
+"""From data and hours to a trained model: `nago auto`."""

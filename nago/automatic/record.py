@@ -1,0 +1,56 @@
+"""What `auto` has done so far, and how much of its time that took."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nago import files
+
+VERSION = 1
+RECORD = "auto.json"
+_SAVE_SECONDS = 1
+
+
+class Record:
+    """The content of auto.json, for the process that holds the folder. Time counts only while one runs.
+
+    `started` is the `time.monotonic()` at which this call began.
+    """
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any], started: float) -> None:
+        self._path = folder / RECORD
+        self._settings = dict(settings)
+        self._steps: dict[str, Any] = {}
+        self._origin = started
+        if self._path.exists():
+            with files.intact(self._path):
+                stored = files.unstamp(files.read_json(self._path), "auto", VERSION, self._path)
+                if stored["steps"]:
+                    files.refuse_changes(folder, stored["settings"], self._settings)
+                    self._steps = dict(stored["steps"])
+                    self._origin -= stored["seconds"]
+        self._save()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def _save(self) -> None:
+        record = {"settings": self._settings, "seconds": self.seconds, "steps": self._steps}
+        files.write_json(self._path, files.stamp("auto", VERSION) | record)
+        self._saved = time.monotonic()
+
+    def note_time(self, *_: object) -> None:
+        """A callback, so that a run which is killed is charged nearly all of its time."""
+        if time.monotonic() > self._saved + _SAVE_SECONDS:
+            self._save()
+
+    def step(self, name: str, work: Callable[[], Any]) -> Any:
+        """The JSON result of `work`, which is not called again once it has given one."""
+        if name not in self._steps:
+            try:
+                self._steps[name] = work()
+            finally:
+                self._save()
+        return self._steps[name]

@@ -1,0 +1,106 @@
+"""`auto`: time, search, confirm, train, export and report."""
+
+import importlib.util
+import logging
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from nago import files, values
+from nago.automatic.record import RECORD, Record
+from nago.automatic.sizing import Plan
+from nago.automatic.steps import CONFIRMING, FINAL, SEARCH, TIMING, Steps
+from nago.automatic.verdict import BASELINE, verdict, write_report
+from nago.errors import ConfigError
+from nago.inference.export import export
+from nago.searching.request import Request
+from nago.settings import AUTO, AutoSettings
+from nago.train.weights import load_model
+
+if TYPE_CHECKING:
+    from nago.settings.keywords import AutoKeywords
+
+ONNX, REPORT = "model.onnx", "report.html"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AutoResult:
+    """`metrics` are those of the final run, with `baselines`, `verdict`, `seconds`, `onnx` and `report`."""
+
+    metrics: dict[str, Any] = field(repr=False)
+    verdict: str
+    output: Path
+
+    @property
+    def test_accuracy(self) -> float:
+        return float(self.metrics["test_accuracy"])
+
+    @property
+    def model(self) -> Any:
+        """The trained network, loaded anew."""
+        return load_model(self.output / FINAL)
+
+
+@AUTO.document
+def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoResult:
+    """Make the best model that `max_hours` allow, in `output`, by default runs/auto. The same call again resumes.
+
+    It searches `hnag-plus`, and trains its best few again beside the baseline and random samples. The one that
+    validates best is trained on all training images, and only that is tested. With too little time, it is the baseline.
+
+    >>> nago.auto("cifar10", max_hours=1, limits={"flops": 5e7}).test_accuracy
+    """
+    started = time.monotonic()
+    given = AUTO.read({**settings, "dataset": dataset})
+    if "max_hours" not in given:
+        raise ConfigError("auto needs to know how long it may take. Give --max-hours, such as 1 or 0.1.")
+    asked = AutoSettings.among(given)
+    folder = given.get("output") or Path("runs/auto").absolute()
+    shared = {key: value for key, value in given.items() if key not in ("output", "max_hours", "epochs")}
+    files.refuse_foreign(folder, RECORD)
+    request = Request({**shared, "space": "hnag-plus-small", "output": folder / TIMING}, True, None, load=True)
+    frozen = {key: request.manifest.settings.get(key) for key in ("dataset", "split", "shape", "seed", "latency")}
+    frozen |= {"max_hours": asked.max_hours, "epochs": asked.epochs, "limits": request.manifest.limits}
+    data = replace(request.data, for_search=False).whole  # A fault in the test split must not wait for the end.
+    can_export = importlib.util.find_spec("onnx") is not None
+    if not can_export:
+        log.warning("There will be no ONNX file, which needs NAGO's extra 'onnx'. nago export can write it later.")
+
+    with files.writing_to(folder):
+        record = Record(folder, frozen, started)
+        steps = Steps(folder, asked, shared, data.info, len(data.test or ()), request.engine.parallel or 1, record)
+        contenders = record.step(TIMING, steps.time)
+        if planned := record.step("plan", lambda: steps.plan(contenders)):
+            plan = Plan(**planned)
+            configs = record.step(SEARCH, lambda: steps.search(plan))
+            contenders = record.step(CONFIRMING, lambda: steps.confirm(plan, configs))
+        chosen = record.step("choice", lambda: steps.choose(contenders, has_searched=bool(planned)))
+        if planned:
+            lines = verdict(contenders, chosen, chosen["val_size"])
+        else:
+            network = f"the baseline {chosen['name']}" if chosen["kind"] == BASELINE else "a sample within your limits"
+            lines = [f"max_hours={values.text(asked.max_hours)} is too little for a search, so this is {network}."]
+        log.info("%s", " ".join(lines))
+        metrics = record.step(FINAL, lambda: steps.train(chosen))
+        lines.append(
+            f"After {chosen['epochs']} epochs on all images, its test accuracy is {metrics['test_accuracy']:.2%}."
+        )
+        if can_export:
+            export(folder / FINAL, folder / ONNX)
+        write_report(folder / REPORT, lines, contenders if planned else [], folder / SEARCH if planned else None)
+        seconds = record.step("seconds", lambda: record.seconds)
+
+    typed = values.as_typed(folder, AUTO.named(settings).get("output", ""))
+    shown = "name", "val_error", "params", "flops", "budget", "train_size"
+    metrics = metrics | {
+        "output": str(typed / FINAL),
+        "onnx": str(typed / ONNX) if can_export else None,
+        "report": str(typed / REPORT),
+        "baselines": [{key: one[key] for key in shown} for one in contenders if one["kind"] == BASELINE],
+        "searched": bool(planned),
+        "verdict": " ".join(lines),
+        "seconds": seconds,
+    }
+    return AutoResult(metrics, metrics["verdict"], folder)

@@ -1,0 +1,69 @@
+"""Choose the size of the networks and of the trials from the time there is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nago.architecture.nodes import MAX_PARAMS
+from nago.data import DataInfo
+from nago.data.dataset import search_sizes
+
+FINAL_SHARE = 0.35
+"""Of the time, unless the user gives the final training's length."""
+CONFIRMING_SHARE = 0.25
+"""Of the time that the final training leaves."""
+WANTED_EPOCHS, MOST_EPOCHS = 40, 600
+"""Networks grow beyond the baseline only once their final training has the first number of epochs."""
+_FULL_TRIALS, _FEWEST_IN_TURN = 24, 8
+_FEWEST_TRIAL_EPOCHS, _USUAL_TRIAL_EPOCHS, _MOST_TRIAL_EPOCHS = 4, 12, 30
+_USUAL_IMAGES, _FEWEST_IMAGES, _FEWEST_A_CLASS = 4_000, 500, 10
+_SLOWEST_GAIN, _MOST_GROWTH, _SMALL_GROWTH = 0.25, 100, 4
+_PARAMS_ROOM = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings of the search, and the seconds to leave for the final training and for confirming."""
+
+    space: str
+    max_params: int
+    limits: dict[str, float]
+    train_size: int
+    budgets: list[int]
+    final_seconds: float
+    confirming_seconds: float
+
+
+def plan(
+    baseline: Mapping[str, float],
+    info: DataInfo,
+    seconds: float,
+    workers: int,
+    limits: Mapping[str, float],
+    epochs: int | None,
+) -> Plan | None:
+    """None if `seconds` are too few for a search. `baseline` has its `flops`, `params` and training `image_seconds`."""
+    epoch_seconds = info.train_images * baseline["image_seconds"]
+    growth = min(_MOST_GROWTH, max(1.0, FINAL_SHARE * seconds / (max(epochs or 0, WANTED_EPOCHS) * epoch_seconds)))
+    flops = min(growth * baseline["flops"], limits.get("flops", float("inf")))
+    slowdown = max(_SLOWEST_GAIN, flops / baseline["flops"])  # A narrow network is not as quick as its FLOPs suggest.
+    final = (epochs or MOST_EPOCHS) * epoch_seconds * slowdown
+    final = final if epochs else min(final, FINAL_SHARE * seconds)
+
+    spare = seconds - final
+    trial_seconds = spare / max(_FEWEST_IN_TURN, _FULL_TRIALS / workers)
+    trial_images = int(trial_seconds / (baseline["image_seconds"] * slowdown))
+    available, _ = search_sizes(info.train_images, None, None, info.val_images)
+    budget = min(_USUAL_TRIAL_EPOCHS, max(_FEWEST_TRIAL_EPOCHS, trial_images // min(available, _USUAL_IMAGES)))
+    budget = min(epochs or MOST_EPOCHS, max(budget, min(_MOST_TRIAL_EPOCHS, trial_images // available)))
+    train_size = min(available, trial_images // budget)
+    if train_size < min(available // 2, max(_FEWEST_IMAGES, _FEWEST_A_CLASS * info.classes)):
+        return None
+    return Plan(
+        space="hnag-plus-small" if slowdown < _SMALL_GROWTH else "hnag-plus",
+        max_params=int(min(MAX_PARAMS, _PARAMS_ROOM * growth * baseline["params"])),
+        limits={**limits, "flops": flops},
+        train_size=train_size,
+        budgets=sorted({-(-budget // 3), budget}),
+        final_seconds=final,
+        confirming_seconds=CONFIRMING_SHARE * spare,
+    )

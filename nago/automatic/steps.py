@@ -1,0 +1,178 @@
+"""The steps of `auto`. Each is an ordinary study or run in its folder, and returns JSON."""
+
+import logging
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nago import seeds, values
+from nago.architecture import count_costs
+from nago.automatic import sizing
+from nago.automatic.record import Record
+from nago.automatic.verdict import BASELINE, FOUND, RANDOM, Contender
+from nago.baselines.names import SPEEDRUN
+from nago.data import DataInfo
+from nago.data.dataset import search_sizes
+from nago.errors import SearchError
+from nago.jobs.fit_many import fit_many
+from nago.search_spaces import GeneratorSpace
+from nago.search_spaces.base import breach
+from nago.searching.launch import search
+from nago.searching.study import Study
+from nago.settings import FIT_MANY, AutoSettings, CommonSettings, Recipe
+from nago.settings.recipe import FAST, WITHOUT_REGULARIZERS
+from nago.settings.search import MAX_TRIALS
+from nago.study import baselines
+from nago.study.results import Results
+from nago.train.run import ARCHITECTURE, Run
+from nago.trial import State, Trial, config_key
+
+TIMING, SEARCH, CONFIRMING, FINAL = "timing", "search", "confirming", "final"
+CONFIRMED = 2
+"""How many of the search's best are trained again."""
+_TIMED_IMAGES, _TIMED_VALIDATION = 512, 128
+_CLOSING_SECONDS = 2
+"""For the ONNX file and the report."""
+_SCORING_SHARE = 1 / 3
+"""The time to score an image, over that to train on it."""
+_OVERRUN = 0.05
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`shared` are the user's settings that every study takes, and `workers` is how many jobs run at once."""
+
+    folder: Path
+    asked: AutoSettings
+    shared: Mapping[str, Any]
+    info: DataInfo
+    test_images: int
+    workers: int
+    record: Record
+
+    @property
+    def _seconds_left(self) -> float:
+        return 3600 * self.asked.max_hours - self.record.seconds
+
+    def _search(self, name: str, is_late: Callable[[Study], bool], **settings: Any) -> Study:
+        def on_trial(study: Study, trial: Trial) -> None:
+            self.record.note_time()
+            if trial.state is State.DONE:
+                error = values.text(trial.metrics["val_error"])
+                log.info("%s, trial %d (budget %d): val_error %s.", name, trial.id, trial.budget, error)
+            if trial.state is not State.RUNNING and is_late(study):
+                study.end()
+
+        given = {**self.shared, "output": self.folder / name, **settings}
+        return search(on_trial=on_trial, on_step=self.record.note_time, **given)
+
+    def time(self) -> list[Contender]:
+        """Train the baseline and one sample within the limits for two short epochs, where the engine trains."""
+        available, validating = search_sizes(self.info.train_images, None, None, self.info.val_images)
+        sizes = {"train_size": min(available, _TIMED_IMAGES), "val_size": min(validating, _TIMED_VALIDATION)}
+        settings = {"space": "hnag-plus-small", "method": "random", "budgets": [2], "trials": 1}
+        return self._contenders(self._search(TIMING, lambda _: False, baselines=[SPEEDRUN], **settings, **sizes))
+
+    def plan(self, timed: list[Contender]) -> dict[str, Any] | None:
+        if not (baseline := next((one for one in timed if one["kind"] == BASELINE), None)):
+            raise SearchError(f"The baseline could not be trained. nago status {self.folder / TIMING} says why.")
+        limits = Results(self.folder / TIMING).manifest.limits
+        found = sizing.plan(baseline, self.info, self._seconds_left, self.workers, limits, self.asked.epochs)
+        return asdict(found) if found else None
+
+    def search(self, plan: sizing.Plan) -> list[dict[str, Any]]:
+        """The configs to confirm."""
+
+        def is_late(study: Study) -> bool:
+            return self._seconds_left < self._reserve(plan, study) + plan.confirming_seconds
+
+        settings = {key: getattr(plan, key) for key in ("space", "max_params", "limits", "train_size", "budgets")}
+        # The clock of `is_late` ends it. A limit on hours makes its proposals weigh time.
+        study = self._search(SEARCH, is_late, method="mf-bo", max_hours=self.asked.max_hours, **settings)
+        best = {config_key(trial.config): trial.config for trial in study.ranking()}
+        return list(best.values())[:CONFIRMED]
+
+    def confirm(self, plan: sizing.Plan, configs: list[dict[str, Any]]) -> list[Contender]:
+        """Train the baseline, fresh samples of `configs` and then random ones, with another seed and split."""
+        searched = Results(self.folder / SEARCH).space
+        assert isinstance(searched, GeneratorSpace)
+        seed = seeds.derive(CommonSettings.among(self.shared).seed, CONFIRMING) % values.MAX_SEED
+        space = GeneratorSpace({"generators": replace(searched.blueprint, starts=()).to_dict()}, searched.shape, seed)
+
+        def is_late(study: Study) -> bool:
+            next_trial = study.seconds / len(study.trials)
+            return len(study.trials) > len(configs) and self._seconds_left < self._reserve(plan, study) + next_trial
+
+        settings = {"limits": plan.limits, "train_size": plan.train_size, "budgets": plan.budgets[-1:], "seed": seed}
+        settings |= {"space": space, "method": "random", "start_from": configs, "baselines": [SPEEDRUN]}
+        return self._contenders(self._search(CONFIRMING, is_late, trials=MAX_TRIALS, **settings))
+
+    def _reserve(self, plan: sizing.Plan, study: Study) -> float:
+        """The seconds to leave for the final training: if its length is given, those that the best so far needs."""
+        if not self.asked.epochs or not (ranking := study.ranking()):
+            return plan.final_seconds
+        return self._final_seconds(_image_seconds(study.trial_folder(ranking[0].id)), self.asked.epochs)
+
+    def _final_seconds(self, image_seconds: float, epochs: int) -> float:
+        info = self.info
+        recipe = Recipe.suited({"recipe": FAST, "epochs": epochs}, info.augment, info.image_size, info.train_images)
+        images = (
+            epochs * (info.train_images - info.train_images % recipe.batch_size) + _SCORING_SHARE * self.test_images
+        )
+        return images * image_seconds + _CLOSING_SECONDS
+
+    def _contenders(self, study: Study) -> list[Contender]:
+        sizes = {key: study.manifest.settings[key] for key in ("train_size", "val_size")}
+        found = [
+            (one["name"], BASELINE, one, baselines.run_folder(study.folder, one["name"]))
+            for one in study.baselines()
+            if one["state"] == State.DONE
+        ]
+        for trial in filter(study.counts, study.trials):
+            kind = FOUND if trial.source == "given" else RANDOM
+            name = f"{'a network from the search' if kind == FOUND else 'a random sample'} (trial {trial.id})"
+            costs = asdict(count_costs(study.architecture(trial.id)))
+            found.append((name, kind, trial.metrics | costs, study.trial_folder(trial.id)))
+        limits = Results(self.folder / TIMING).manifest.limits
+        return [
+            {"name": name, "kind": kind, "run": run.relative_to(self.folder).as_posix(), "budget": study.budgets[-1]}
+            | {key: metrics[key] for key in ("val_error", "val_loss", "params", "flops", "latency")}
+            | {"image_seconds": _image_seconds(run), "keeps_limits": not breach(metrics, limits)}
+            | sizes
+            for name, kind, metrics, run in found
+        ]
+
+    def choose(self, contenders: list[Contender], has_searched: bool) -> dict[str, Any]:
+        """The contender to train, with its `epochs`. Without a search, it is the baseline if that keeps the limits."""
+        fit = [one for one in contenders if one["keeps_limits"]]
+        if has_searched:
+            allowed = self._seconds_left + _OVERRUN * 3600 * self.asked.max_hours
+            epochs = self.asked.epochs or fit[0]["budget"]
+            in_time = [one for one in fit if self._final_seconds(one["image_seconds"], epochs) <= allowed]
+            fit = sorted(in_time, key=lambda one: (one["val_error"], one["val_loss"])) or [
+                min(fit, key=lambda one: one["image_seconds"])
+            ]
+        lengths = [self.asked.epochs] if self.asked.epochs else range(1, sizing.MOST_EPOCHS + 1)
+        left = self._seconds_left
+        epochs = min(lengths, key=lambda epochs: abs(self._final_seconds(fit[0]["image_seconds"], epochs) - left))
+        return {**fit[0], "epochs": epochs}
+
+    def train(self, chosen: Contender) -> dict[str, Any]:
+        model = chosen["name"] if chosen["kind"] == BASELINE else self.folder / chosen["run"] / ARCHITECTURE
+        settings: dict[str, Any] = {key: value for key, value in self.shared.items() if key in FIT_MANY.settings}
+        settings |= WITHOUT_REGULARIZERS | {"epochs": chosen["epochs"], "output": self.folder / FINAL}
+
+        def on_epoch(metrics: dict[str, Any]) -> None:
+            log.info("%s, epoch %d of %d: loss %.3f.", FINAL, metrics["epoch"], chosen["epochs"], metrics["train_loss"])
+
+        summary = fit_many([model], on_epoch=on_epoch, on_step=self.record.note_time, **settings)
+        return dict(summary["runs"][0])
+
+
+def _image_seconds(run: Path) -> float:
+    """The seconds to train on one image, in the median epoch but the first, which warms up."""
+    speeds = [epoch["images_per_second"] for epoch in Run(run).metrics()["history"]]
+    return 1 / float(statistics.median(speeds[1:] or speeds))

@@ -1,0 +1,60 @@
+"""Say what a search gained."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nago import files
+from nago.reporting.page import page
+from nago.reporting.parts import Section
+from nago.reporting.subjects import subjects_of
+from nago.reporting.writing import sections_of
+from nago.study.results import Results
+
+FOUND, RANDOM, BASELINE = "search", "random", "baseline"
+"""Where a contender comes from."""
+Contender = Mapping[str, Any]
+_COLUMNS = ("name", "val_error", "params", "flops", "latency", "budget", "train_size")
+
+
+def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int) -> list[str]:
+    """Sentences on contenders that were each trained once, and validated on the same `val_size` images."""
+    errors = {
+        kind: [one["val_error"] for one in contenders if one["kind"] == kind] for kind in (FOUND, RANDOM, BASELINE)
+    }
+    lines = []
+    if errors[FOUND]:
+        best = min(errors[FOUND])
+        lines.append(
+            f"Trained afresh, the best of {len(errors[FOUND])} from the search has a validation error of {best:.1%}."
+        )
+        for one in contenders:
+            if one["kind"] == BASELINE:
+                over = "" if one["keeps_limits"] else ", which is over your limits"
+                lines.append(_comparison(f"The baseline {one['name']}{over}", one["val_error"], best, val_size))
+        if errors[RANDOM]:
+            subject = f"The mean of {len(errors[RANDOM])} random sample{'s' * (len(errors[RANDOM]) > 1)}"
+            lines.append(_comparison(subject, statistics.fmean(errors[RANDOM]), best, val_size))
+    if any(one["val_error"] < chosen["val_error"] and one["keeps_limits"] for one in contenders):
+        lines.append("A better network had no time for its final training.")
+    return [*lines, f"The final network is {chosen['name']}."]
+
+
+def _comparison(subject: str, error: float, best: float, images: int) -> str:
+    """The noise is twice the standard error of a difference of two error rates. It leaves out that of training."""
+    mean = max((error + best) / 2, 1 / images)
+    noise = 2 * math.sqrt(2 * mean * (1 - mean) / images)
+    gap = error - best
+    if abs(gap) <= noise:
+        return f"{subject}: {error:.1%}. That is within the noise of {100 * noise:.1f} points, so no gain is shown."
+    return f"{subject}: {error:.1%}. The search {'gained' if gap > 0 else 'lost'} {100 * abs(gap):.1f} points."
+
+
+def write_report(path: Path, lines: Sequence[str], contenders: Sequence[Contender], study: Path | None) -> None:
+    """The verdict, and then the usual report on the search, if there was one."""
+    rows: list[Mapping[str, Any]] = [{key: one.get(key) for key in _COLUMNS} for one in contenders]
+    sections = [Section("result", "The result", " ".join(lines), rows=rows)]
+    sections += sections_of(subjects_of([Results(study)])) if study else []
+    files.write_bytes(path, page(f"NAGO report: {path.parent.name}", sections).encode())

@@ -1,0 +1,120 @@
+"""The generator of the space `hnag-plus`: a random graph in each stage, within the parts of networks made by hand."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from nago import seeds, values
+from nago.architecture import Architecture
+from nago.architecture import nodes as terms
+from nago.architecture.frame import WIDTH_STEP, Frame
+from nago.architecture.network import checked_shape
+from nago.architecture.nodes import JUNCTION, MEAN
+from nago.errors import ConfigError
+from nago.generators.generator import (
+    Models,
+    WeightsLike,
+    checked_max_params,
+    checked_models,
+    checked_ratios,
+    default_max_params,
+    generator_record,
+    operation_weights,
+)
+from nago.generators.graphs import Chain
+from nago.generators.limits import LimitsLike, checked_limits, fit_to_limits
+from nago.generators.widths import Skeleton, head_width
+from nago.generators.wiring import Level, Wiring
+
+STEMS = ("whiten", "whiten1x1", "conv")
+LARGEST_MAP = 63
+"""A stem halves an image until its side is at most this, and then `stem_halvings` more times."""
+SMALLEST_MAP = 2
+_MEAN = ((MEAN, 1.0),)
+
+
+@dataclass(frozen=True)
+class PlusGenerator:
+    """A distribution over networks with one graph of operations a stage, drawn by `bottom`. Widths are multiples of 8.
+
+    The defaults give the six convolutions of the baseline `speedrun`. `channel_ratios` has an entry a stage.
+    With `residual`, each operation adds its input to its result. `stem` is "conv", or "whiten", or "whiten1x1", which
+    narrows the whitened map. Between stages a 3x3 convolution widens the map, and `downsample` halves it: by a "max"
+    pool or by the convolution's "stride". `head` is a global "max", "average" or "both", or the paper's "wide" one.
+    Images that are too small get fewer halvings in the stem, and then fewer stages. The other arguments are those of
+    `Generator`.
+    """
+
+    bottom: Models = "chain:n=1"
+    max_params: float | None = None
+    channel_ratios: Sequence[float] = (1, 2, 3)
+    ops: WeightsLike = "conv3x3"
+    separable: float = 0.0
+    residual: bool = False
+    stem: str = "whiten"
+    stem_halvings: int = 1
+    downsample: str = "max"
+    head: str = "max"
+    limits: LimitsLike = ()
+
+    def __post_init__(self) -> None:
+        ratios = checked_ratios("channel_ratios", self.channel_ratios)
+        bottom = checked_models("bottom", self.bottom, len(ratios))
+        if bottom is None or not ratios:
+            raise ConfigError("hnag-plus needs a graph model as bottom, and an entry of channel_ratios for each stage.")
+        values.settle(
+            self,
+            bottom=bottom,
+            max_params=checked_max_params(self.max_params),
+            channel_ratios=ratios,
+            ops=operation_weights(self.ops),
+            separable=values.number("separable", self.separable, 0, 1),
+            residual=values.boolean("residual", self.residual),
+            stem=values.choice("stem", self.stem, STEMS),
+            stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, terms.MAX_STEM_HALVINGS),
+            downsample=values.choice("downsample", self.downsample, terms.WIDENING_DOWNSAMPLES),
+            head=values.choice("head", self.head, terms.HEADS),
+            limits=checked_limits(self.limits),
+        )
+
+    def sample(
+        self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
+    ) -> Architecture:
+        """Draw one network, as wide as `max_params` and the limits allow. A seed gives the same one in any process."""
+        if limits:
+            return replace(self, limits=checked_limits(self.limits, limits)).sample(seed, image_size, channels, classes)
+        seed = values.seed(seed)
+        shape = checked_shape(image_size, channels, classes)
+        limit = int(self.max_params or default_max_params(shape["image_size"]))
+        frame, stages = self._frame(shape, limit)
+        models: Any = self.bottom if isinstance(self.bottom, tuple) else (self.bottom,) * stages
+        levels = [Level([Chain(stages)], _MEAN), Level(models, _MEAN)]
+        wiring = Wiring(levels, [1] * stages, operation_weights(self.ops), self.separable, seeds.derive(seed, "wiring"))
+        nodes = [replace(node, residual=self.residual and node.op != JUNCTION) for node in wiring.nodes]
+        skeleton = Skeleton(frame, wiring.output, wiring.aux_input, nodes)
+        widths = skeleton.widest(self.channel_ratios[:stages], limit, WIDTH_STEP)
+        arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
+        return fit_to_limits(arch, dict(checked_limits(self.limits)), WIDTH_STEP)
+
+    def _frame(self, shape: Mapping[str, int], max_params: int) -> tuple[Frame, int]:
+        """The frame, and the number of stages that the images have room for."""
+        size = shape["image_size"]
+        halvings = min(terms.MAX_STEM_HALVINGS, self.stem_halvings + (size // (LARGEST_MAP + 1)).bit_length())
+        head = -(-head_width(max_params, shape["classes"]) // WIDTH_STEP) * WIDTH_STEP
+        stem = self.stem if size > 1 else "conv"
+        frame = Frame(size, shape["channels"], shape["classes"], head, self.downsample, stem, halvings, self.head)
+        stages = len(self.channel_ratios)
+        while frame.stage_size(stages - 1) < SMALLEST_MAP and (frame.stem_halvings or stages > 1):
+            if frame.stem_halvings:
+                frame = replace(frame, stem_halvings=frame.stem_halvings - 1)
+            else:
+                stages -= 1
+        return frame, stages
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, which `from_dict` reads."""
+        return generator_record(self)
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**values.keywords("generator setting", record, [spec.name for spec in fields(cls)]))

@@ -1,0 +1,131 @@
+"""nago auto. Its clock is replaced by one that counts training steps, so that no test depends on the machine's speed."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import onnxruntime
+import pytest
+from helpers import image_folder
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nago
+from nago.automatic import record, running, sizing
+from nago.automatic.verdict import verdict
+from nago.data import DataInfo
+from nago.train import loop, step
+
+IMAGE_SECONDS = 0.02
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Each trained image takes IMAGE_SECONDS, and nothing else takes any time. At `alarm`, the user presses Ctrl-C."""
+    clock = SimpleNamespace(now=0.0, alarm=None)
+    clock.monotonic = clock.perf_counter = lambda: clock.now
+    call = step.Step.__call__
+
+    def timed(self, images, labels):
+        if clock.alarm and clock.now > clock.alarm:
+            clock.alarm = None
+            raise KeyboardInterrupt
+        clock.now += IMAGE_SECONDS * len(images)
+        call(self, images, labels)
+
+    monkeypatch.setattr(step.Step, "__call__", timed)
+    monkeypatch.setattr(sizing, "_FULL_TRIALS", 8)
+    for module in record, running, loop:
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def colours():
+    return image_folder(Path("colours"), ("blue", "red", "green"), count=40, size=(8, 8))
+
+
+def test_it_searches_confirms_trains_exports_and_ends_on_time_also_when_interrupted(clock, colours, cli):
+    settings = {"max_hours": 0.1, "limits": {"params": 30_000}, "device": "cpu", "output": "a"}
+    for clock.alarm in 60, 330:
+        with pytest.raises(KeyboardInterrupt):
+            nago.auto(colours, **settings)
+    result = nago.auto(colours, **settings)
+    assert clock.now == pytest.approx(360, rel=0.1)
+    assert result.metrics["seconds"] == pytest.approx(clock.now)
+    assert result.test_accuracy == nago.evaluate("a/final")["test_accuracy"] == 1
+    assert result.metrics["params"] == result.model.arch.params <= 30_000
+    assert "speedrun, which is over your limits" in result.verdict
+    assert "random sample" in result.verdict
+    assert "The final network is" in Path("a/report.html").read_text()
+    assert onnxruntime.InferenceSession("a/model.onnx").get_inputs()[0].shape[1:] == [3, 8, 8]
+
+    search, confirming = nago.load_study("a/search"), nago.load_study("a/confirming")
+    assert len(search.trials) > 5
+    assert confirming.trials[0].config == search.best().config
+    assert json.loads(Path("a/final/run.json").read_text())["settings"]["train_size"] == 96
+
+    ended = clock.now
+    flags = "--dataset", colours, "--limit", "params=30k", "--device", "cpu", "--output", "a"
+    again = json.loads(cli("auto", *flags, "--max-hours", "0.1", "--json").stdout)
+    assert (again, clock.now) == (result.metrics, ended)
+    assert again["baselines"][0].keys() >= {"name", "val_error", "params", "flops"}
+    with pytest.raises(nago.ConfigError, match="max_hours"):
+        nago.auto(colours, **settings | {"max_hours": 2})
+
+
+@pytest.mark.slow
+def test_with_the_final_length_given_the_search_takes_the_rest(clock, colours):
+    result = nago.auto(colours, max_hours=0.04, epochs=3, limits={"params": 10_000}, device="cpu")
+    assert result.metrics["epochs"] == 3
+    assert clock.now == pytest.approx(144, rel=0.1)
+
+
+@pytest.mark.parametrize(("limits", "network"), [(None, "the baseline speedrun"), ("params=9k", "a sample within")])
+def test_too_little_time_gets_the_baseline_and_a_note(clock, colours, limits, network):
+    result = nago.auto(colours, max_hours=0.005, limits=limits, device="cpu")
+    assert f"too little for a search, so this is {network}" in result.verdict
+    assert (result.metrics["params"] < 9000) == bool(limits)
+    assert clock.now == pytest.approx(18, rel=0.15)
+    assert not (result.output / "search").exists()
+
+
+@pytest.mark.slow
+def test_it_runs_on_workers():
+    result = nago.auto("digits", max_hours=0.03, engine="local", parallel=2, device="cpu")
+    assert result.test_accuracy > 0.9
+    assert (result.output / "final" / "jobs").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "Give --max-hours"),
+        ({"max_hours": 1, "limits": {"flops": 10}}, "narrowest"),
+        ({"max_hours": 1, "space": "hnag"}, "Unknown setting of auto"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(settings, cause):
+    with pytest.raises(nago.ConfigError, match=cause):
+        nago.auto(**settings, output="a")
+    assert not Path("a").exists()
+
+
+@given(st.floats(1, 1e6), st.floats(1e-6, 0.1), st.integers(100, 10**6), st.integers(1, 64), st.none() | st.just(9))
+def test_a_plan_fits_its_time_and_its_data(seconds, image_seconds, images, workers, epochs):
+    baseline = {"flops": 4e7, "params": 2e5, "image_seconds": image_seconds}
+    plan = sizing.plan(baseline, DataInfo(32, 3, 10, images, "crop"), seconds, workers, {"flops": 1e9}, epochs)
+    if plan:
+        trial = plan.budgets[-1] * plan.train_size * image_seconds * plan.limits["flops"] / 4e7
+        assert plan.final_seconds + 8 * trial <= seconds * 1.001
+        assert plan.train_size < images
+        assert 4e7 <= plan.limits["flops"] <= 1e9
+    else:
+        assert seconds < 50_000 * image_seconds + (epochs or 0) * images * image_seconds * 3
+
+
+@pytest.mark.parametrize(("error", "said"), [(0.2, "gained 10.0"), (0.11, "no gain is shown"), (0.02, "lost 8.0")])
+def test_the_verdict_claims_only_a_gain_beyond_the_noise(error, said):
+    found = {"name": "ours", "kind": "search", "val_error": 0.1, "keeps_limits": True}
+    baseline = found | {"name": "speedrun", "kind": "baseline", "val_error": error}
+    assert said in verdict([found, baseline], found, 1000)[1]
