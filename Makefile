@@ -8,9 +8,7 @@ MARKS ?= not slow
 .PHONY: demo install reference test test-gpu
 
 demo: $(VENV)/.installed
-	$(BIN)/nago search examples/digits.yaml --output $(DEMO)/search
-	$(BIN)/nago sample $(DEMO)/search --output $(DEMO)/archs
-	$(BIN)/nago train $(DEMO)/archs/sample-0.json --dataset digits --output $(DEMO)/final
+	$(BIN)/nago auto --dataset digits --max-hours 0.04 --output $(DEMO)/auto
 
 install: $(VENV)/.installed-extras
 
@@ -31,7 +29,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --editable ".[onnx]"
 	touch $@
 
 $(VENV)/.installed-extras: setup.cfg | $(BIN)/pip
