@@ -33,7 +33,9 @@ def test_the_examples_run(page, cli):
 def test_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / file).exists()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / file).read_text().lower()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", (page.parent / file).read_text().lower(), re.M)
+            assert heading in [title.replace(" ", "-") for title in titles]
 
 
 def test_the_api_page_lists_the_public_names():

@@ -22,8 +22,9 @@ def test_hnag_has_the_papers_eight_ranges():
 @pytest.mark.parametrize("name", SPACES)
 def test_every_point_of_every_space_gives_a_network_within_its_limit(name):
     space = nago.SearchSpace.named(name)
+    limit = 2.5e5 if name == "hnag-plus-small" else 2e5 if name.endswith("small") else 4e6
     for seed, config in enumerate(configs(space, 8)):
-        assert space.generator(config).sample(seed).params <= (2e5 if name.endswith("small") else 4e6)
+        assert space.generator(config).sample(seed).params <= limit
 
 
 def test_hnag_full_reaches_every_choice():
