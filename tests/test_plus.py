@@ -51,8 +51,8 @@ def test_a_search_starts_from_the_given_configs_and_then_from_speedrun_and_a_res
         return nago.search(space="hnag-plus-small", dataset="cifar10", task=lambda *_: 0.5, **settings)
 
     run(2)
-    study = run(4)
-    assert [trial.source for trial in study.trials] == ["given", "given", "given", "random"]
+    study = run(5)
+    assert [trial.source for trial in study.trials] == ["given"] * 4 + ["random"]
     assert study.trials[0].config["bottom_n"] == 3
     speedrun, resnet = study.architecture(1), study.architecture(2)
     assert (len(speedrun.operations), speedrun.stem, speedrun.downsample, speedrun.head) == (3, "whiten", "max", "max")

@@ -44,8 +44,10 @@ _STARTS = (
     | {"downsample": "max", "head": "max"},
     {"bottom_n": 2, "op": "double3x3", "residual": True, "widening": 4.0, "stem": "conv", "stem_halvings": 0}
     | {"downsample": "stride", "head": "average"},
+    {"bottom_n": 1, "op": "conv3x3", "residual": False, "widening": 4.0, "stem": "whiten1x1", "stem_halvings": 1}
+    | {"downsample": "max", "head": "both"},
 )
-"""The baseline `speedrun`, and a ResNet."""
+"""The baseline `speedrun`, a ResNet, and a `speedrun` that spends less on its stem and more on its last stage."""
 
 
 def plus_blueprint(name: str, settings: Mapping[str, Any], stages: object, changes: Changes) -> Blueprint:
