@@ -1,4 +1,4 @@
-"""nago auto. Its clock is replaced by one that counts training steps, so that no test depends on the machine's speed."""
+"""nago auto. Its clock is replaced by one that counts training steps, so no test depends on the machine's speed."""
 
 import json
 from pathlib import Path
