@@ -57,6 +57,12 @@ def message_of(error: object) -> str:
         return "(its message cannot be shown)"
 
 
+def says_out_of_memory(message: str) -> bool:
+    """Whether PyTorch's error says so. cuDNN finds no engine or algorithm when none has room for its workspace."""
+    signs = ("out of memory", "DefaultCPUAllocator", "std::bad_alloc", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    return any(sign in message for sign in (*signs, "unable to find an engine", "Unable to find a valid cuDNN"))
+
+
 def _near_miss(name: str, known: list[str]) -> str | None:
     """The known name that differs by a slip of the fingers: case, swapped letters, or about one letter in five."""
     folded = {other.lower(): other for other in known}

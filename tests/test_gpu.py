@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -55,3 +56,23 @@ def test_a_checkpoint_from_the_gpu_resumes_without_one():
         nago.fit(DIGITS_ARCH, epochs=6, device="cuda", output="run", on_epoch=lambda epoch: 1 / (epoch["epoch"] - 3))
     code = "import nago; print(nago.fit('run/architecture.json', epochs=6, output='run').test_accuracy)"
     assert float(python(code, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})) > 0.9
+
+
+def test_training_goes_on_after_a_capture_has_failed():
+    def loss(logits, labels):
+        labels[0].item()  # A capture allows no read.
+        return torch.nn.functional.cross_entropy(logits, labels)
+
+    result = nago.fit(DIGITS_ARCH, epochs=8, device="cuda", drop_path=0.1, loss=loss)
+    assert not result.metrics["cuda_graph"]
+    assert result.test_accuracy > 0.9
+
+
+def test_padded_pools_have_the_gradients_that_they_have_on_the_cpu():
+    arch, found = replace(VARIED, ops="pool3x3").sample(), []
+    for device in "cpu", "cuda":
+        torch.manual_seed(0)
+        model = nago.create_model(arch).to(device, torch.float64)
+        logits = model(images_for(arch, 4).to(device, torch.float64))
+        found.append(torch.autograd.grad(logits.square().sum(), list(model.parameters())))
+    torch.testing.assert_close(*found, check_device=False)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import nago
 from nago.models import Network
-from nago.train import loop, replay, spec
+from nago.train import loop, spec
 from nago.train.modules import memory_format
 from nago.train.step import Step
 
@@ -36,7 +36,7 @@ def make_step(tuned=True, dtype=torch.float32, **settings):
     torch.manual_seed(0)
     recipe = nago.Recipe.suited({"drop_path": 0.2, "aux_weight": 0.4} | settings, "crop", 8, 100)
     model = nago.create_model(VARIED.sample(image_size=8), tuned, recipe.aux_weight > 0, recipe.drop_path)
-    return Step(model, recipe, CPU, dtype, layout=memory_format(model, (3, 8, 8), tuned), fused=tuned)
+    return Step(model, recipe, CPU, dtype, layout=memory_format(model, (3, 8, 8), tuned, CPU), fused=tuned)
 
 
 def batch():
@@ -207,21 +207,6 @@ def test_a_step_has_fixed_shapes_and_reads_nothing_back(dtype, fused, optimizer,
     assert traces[0] == traces[1]
     reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     assert [function for function, _ in traces[0] if reads & set(function.tags)] == []
-
-
-def refusing(run):
-    raise RuntimeError("operation not permitted when stream is capturing")
-
-
-@pytest.mark.parametrize(
-    ("capture", "warning"), [(lambda run: run, None), (lambda run: lambda: None, "did not match"), (refusing, "failed")]
-)
-def test_a_captured_step_is_used_only_if_it_matches_the_eager_one(capture, warning, caplog):
-    step = make_step()
-    before = step.state()
-    assert (replay.replayed(step, *batch(), capture) is step) == bool(warning)
-    assert warning in caplog.text if warning else not caplog.text
-    torch.testing.assert_close(step.state(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -54,16 +54,22 @@ class _Meter:
         }
 
 
+def precision_name(dtype: str, device: torch.device) -> str:
+    """From Ampere on, PyTorch runs float32 convolutions in TF32 unless it is told not to."""
+    has_tf32 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return "tf32" if dtype == "float32" and has_tf32 else dtype
+
+
 def _training(arch: Architecture, batch_size: int, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
     rng, count = np.random.default_rng(0), batch_size * (WARM_UP + steps)
     images, labels = rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), np.arange(count) % arch.classes
     data = Dataset(Split(images, labels), Split(images[:2], labels[:2]), list(map(str, range(arch.classes))))
-    meter = _Meter(devices.pick_device(settings["device"]))
+    device = devices.pick_device(settings["device"])
+    meter = _Meter(device)
     recipe: dict[str, Any] = {"recipe": "paper", "epochs": 1, "learning_rate": 0.01, "augment": "crop", "cutout": 16}
     metrics = fit(arch, data, batch_size=batch_size, on_step=meter.tick, **recipe, **settings).metrics
-    return meter.result(batch_size) | {
-        key: metrics[key] for key in ("precision", "compiled", "cuda_graph", "batch_splits")
-    }
+    how = {key: metrics[key] for key in ("compiled", "cuda_graph", "batch_splits")}
+    return meter.result(batch_size) | {"precision": precision_name(metrics["precision"], device)} | how
 
 
 def _convolutions(arch: Architecture, batch_size: int, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +107,7 @@ def _convolutions(arch: Architecture, batch_size: int, steps: int, settings: dic
     return meter.result(batch_size) | {
         "peak_memory": None,
         "setup_seconds": None,
-        "precision": str(dtype).removeprefix("torch."),
+        "precision": precision_name(str(dtype).removeprefix("torch."), device),
     }
 
 

@@ -17,6 +17,7 @@ from nago.settings import Execution
 PATHS: dict[str, dict[str, Any]] = {
     "plain": {"tuned": False, "precision": "float32"},
     "uncompiled": {"compile": False},
+    "compiled": {"compile": True},
     "tuned": {},
     "low_memory": {"low_memory": True},
     "convolutions": {},
@@ -51,7 +52,8 @@ def bench(
         values.choice("generator", name, BENCHMARK_GENERATORS)
         for name in values.items(generators or list(BENCHMARK_GENERATORS))
     ]
-    paths = [values.choice("path", name, PATHS) for name in values.items(paths or list(PATHS))]
+    distinct = [path for path in PATHS if path != ("compiled" if on_cpu else "uncompiled")]  # That one is "tuned".
+    paths = [values.choice("path", name, PATHS) for name in values.items(paths or distinct)]
     batch_size = values.integer("batch_size", (32 if on_cpu else 96) if batch_size is None else batch_size, 2, 4096)
     steps = values.integer("steps", (3 if on_cpu else 20) if steps is None else steps, 1, 200)
     archs = {name: replace(BENCHMARK_GENERATORS[name], max_params=max_params).sample(0) for name in names}

@@ -180,7 +180,10 @@ class BenchSettings(Group):
 
     generator: Any = setting(unchecked, "NAME", "paper, median or large. Default: all three.", repeats=True)
     path: Any = setting(
-        unchecked, "NAME", "plain, uncompiled, tuned, low_memory or convolutions. Default: all.", repeats=True
+        unchecked,
+        "NAME",
+        "plain, uncompiled, compiled, tuned, low_memory or convolutions. Default: all that differ.",
+        repeats=True,
     )
     batch_size: int | None = setting(unchecked, "N", "Default: 32 on a CPU, 96 on a GPU.")
     steps: int | None = setting(unchecked, "N", "The steps to time. Default: 3 on a CPU, 20 on a GPU.")

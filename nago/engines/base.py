@@ -6,10 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from nago.errors import ConfigError, message_of
+from nago.errors import ConfigError, message_of, says_out_of_memory
 
 TICK = 0.5
 """The most seconds that an engine with workers of its own keeps its driver waiting."""
+_GPU_FAULTS = (
+    "CUDA error",
+    "AcceleratorError",
+    "NCCL error",
+    "CUDNN_STATUS_EXECUTION_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR",
+    "CUDNN_STATUS_NOT_INITIALIZED",
+    "driver on your system is too old",
+)
 
 
 @dataclass(frozen=True)
@@ -33,9 +42,7 @@ def failure(error: BaseException) -> Outcome:
     text = f"{type(error).__name__}: {message_of(error)[:2000]} (in {place.name}, line {place.lineno})"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Outcome(error=f"The disk is full: {error}. Free some space.", fault="fatal")
-    on_gpu = (
-        any(sign in text for sign in ("CUDA error", "AcceleratorError", "NCCL error")) and "out of memory" not in text
-    )
+    on_gpu = any(sign in text for sign in _GPU_FAULTS) and not says_out_of_memory(text)
     return Outcome(error=text, fault="lost" if on_gpu else None)
 
 

@@ -14,7 +14,11 @@ class Inline:
 
     def wait(self) -> dict[int, Outcome]:
         id, job = self._waiting.pop(0)
-        return {id: job()}
+        outcome = job()
+        if outcome.fault == "lost":  # Its GPU has faulted. CUDA does not recover from that within a process.
+            advice = "This process cannot use its GPU again. Add --engine local, which gives each job a new one."
+            outcome = Outcome(error=f"{outcome.error}. {advice}", fault="fatal")
+        return {id: outcome}
 
     def close(self) -> None:
         """Nothing runs between calls."""

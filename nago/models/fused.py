@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from nago.architecture.nodes import MEAN
 from nago.models.blocks import NodeModule
 from nago.models.kernels import PLAIN_TENSORS, Kernels
-from nago.operations.modules import CosineFilters, SqueezeExcite
+from nago.operations.modules import ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite
 
 
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -101,7 +101,7 @@ def _is_standard_sequence(layers: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def _is_known(layer: nn.Module) -> bool:
-    if type(layer) in (CosineFilters, SqueezeExcite):
+    if type(layer) in (ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite):
         return True
     return type(layer).__module__.startswith("torch.nn.modules.") and not layer._modules
 

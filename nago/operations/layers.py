@@ -100,8 +100,11 @@ class Pool(Layer):
         return width, -(-side // self.stride)
 
     def module(self, nn: Any) -> Any:
+        from nago.operations import modules
+
         padding = self.kernel // 2 if self.stride == 1 else 0
-        return nn.AvgPool2d(self.kernel, self.stride, padding, ceil_mode=self.stride > 1, count_include_pad=False)
+        kind = modules.ChannelsFirstAvgPool2d if padding and modules.POOL_IGNORES_PADDING else nn.AvgPool2d
+        return kind(self.kernel, self.stride, padding, ceil_mode=self.stride > 1, count_include_pad=False)
 
 
 @dataclass(frozen=True)

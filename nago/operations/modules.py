@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+POOL_IGNORES_PADDING = torch.__version__ < "2.14"
+"""Whether the backward pass of a channels-last average pool on CUDA ignores its padding: pytorch#188344."""
 _COLOUR_FREQUENCY = 1.5
 """Where a difference between channels ranks among the spatial frequencies, by its variance in photographs."""
 
@@ -42,6 +44,13 @@ class CosineFilters(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return F.conv2d(images, self.filters, stride=self.stride)
+
+
+class ChannelsFirstAvgPool2d(nn.AvgPool2d):
+    """Has the right gradients on CUDA even where POOL_IGNORES_PADDING."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.contiguous() if isinstance(input, Tensor) and input.is_cuda else input)
 
 
 class SqueezeExcite(nn.Module):

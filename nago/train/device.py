@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
+import logging
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,20 +13,46 @@ import psutil
 import torch
 
 from nago import ranks
-from nago.errors import ConfigError
+from nago.errors import ConfigError, says_out_of_memory
 from nago.settings import Execution
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
+log = logging.getLogger(__name__)
+
+
+def _why_unusable(index: int | None) -> str | None:
+    """It launches nothing, so a driver whose workers train takes no memory on the GPU."""
+    try:
+        major, minor = torch.cuda.get_device_capability(index)
+    except RuntimeError as error:
+        return f"{str(error).strip().rstrip('.')}. Update the driver, or install a PyTorch for an older CUDA."
+    built_for = list(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))))
+    if 10 * major + minor < min(built_for, default=0):
+        return (
+            f"Its compute capability is {major}.{minor}, and this PyTorch needs {min(built_for) / 10}. "
+            "Install a PyTorch for an older CUDA."
+        )
+    return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    log.warning("The GPU cannot be used, so this runs on the CPU. %s", reason)
 
 
 def pick_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu" or (name == "auto" and not torch.cuda.device_count()):
         return torch.device("cpu")
-    name = f"cuda:{ranks.rank(local=True)}" if ranks.count() > 1 and ":" not in name else name
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise ConfigError(f"device is {name}, but PyTorch sees {count} GPUs. Use --device cpu, or check the driver.")
-    return torch.device("cuda", index if ":" in name else torch.cuda.current_device())
+    placed = f"cuda:{ranks.rank(local=True)}" if ranks.count() > 1 and ":" not in name else name
+    index, count = int(placed.partition(":")[2]) if ":" in placed else None, torch.cuda.device_count()
+    if (index or 0) >= count:
+        raise ConfigError(f"device is {placed}, but PyTorch sees {count} GPUs. Use --device cpu, or check the driver.")
+    if reason := _why_unusable(index):
+        if name != "auto":
+            raise ConfigError(f"device is {name}, but that GPU cannot be used. {reason}")
+        _warn_once(reason)
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
 def pick_dtype(execution: Execution, device: torch.device) -> torch.dtype:
@@ -58,9 +87,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("DefaultCPUAllocator", "std::bad_alloc", "_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        isinstance(error, RuntimeError) and says_out_of_memory(str(error))
     )
 
 

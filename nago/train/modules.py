@@ -7,14 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from nago.architecture import Architecture, Costs, count_costs
 from nago.data import DataInfo
 from nago.errors import ConfigError, message_of, show
 from nago.models import Network, create_model
 from nago.models.costs import measure_costs
+from nago.operations.modules import POOL_IGNORES_PADDING
 from nago.settings import Recipe
 from nago.train.spec import TrainingSpec
 
@@ -41,17 +45,32 @@ def _try_step(model: nn.Module, shape: Shape, layout: torch.memory_format) -> li
     return outputs
 
 
-def memory_format(model: nn.Module, shape: Shape, tuned: bool) -> torch.memory_format:
+class _PaddedPools(TorchFunctionMode):
+    """Notes whether an average pool with padding was called."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.avg_pool2d:
+            self.seen |= bool(np.any(args[3] if len(args) > 3 else kwargs.get("padding", 0)))
+        return func(*args, **kwargs)
+
+
+def memory_format(model: nn.Module, shape: Shape, tuned: bool, device: torch.device) -> torch.memory_format:
     """Channels-last, which is faster, if the module works in it. One that calls `view` on a map does not."""
     if isinstance(model, Network):
         return torch.channels_last if model.tuned else torch.contiguous_format
+    if not tuned:
+        return torch.contiguous_format
     try:
-        if tuned:
+        with _PaddedPools() as pools:
             _try_step(model, shape, torch.channels_last)
-            return torch.channels_last
     except RuntimeError:
         log.debug("The module does not run channels-last.", exc_info=True)
-    return torch.contiguous_format
+        return torch.contiguous_format
+    has_wrong_gradients = pools.seen and device.type == "cuda" and POOL_IGNORES_PADDING
+    return torch.contiguous_format if has_wrong_gradients else torch.channels_last
 
 
 def describe_inputs(model: nn.Module, **attributes: tuple[Any, ...]) -> None:
