@@ -209,3 +209,14 @@ def test_a_search_its_refinement_and_its_final_training_learn():
     assert final.test_accuracy > 0.8
     rate = json.loads((final.output / "run.json").read_text())["settings"]["learning_rate"]
     assert rate == study.best().config["learning_rate"]
+
+
+def test_mf_bo_trains_its_unbeaten_starts_for_the_full_budget_first_also_after_a_resume():
+    def task(config, budget, seed):
+        is_start = config["widening"] in (3, 4) and config["op"] == "conv3x3"
+        return 1 / config["widening"] if is_start else 0.9 if config["op"] == "double3x3" else 0.8
+
+    settings = {"space": "hnag-plus-small", "dataset": "digits", "task": task, "method": "mf-bo", "budgets": [1, 2]}
+    nago.search(trials=6, output="s", **settings)
+    full = [trial for trial in nago.search(trials=11, output="s", **settings).trials if trial.budget == 2]
+    assert [trial.parent for trial in full[:3]] == [2, 0, None]

@@ -1,6 +1,7 @@
 """How long to train. With one budget, either schedule gives every trial that budget."""
 
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -89,11 +90,15 @@ class Tapering:
     """Short trials first, and ever fewer of them: they find a good region, but only long ones can rank within it.
 
     Before the k-th trial at the full budget, the shorter budgets share the epochs of 1.5 k ** (2/3) such trials.
+    A given config that no proposed one has beaten in a short trial takes the next full one. The model would put
+    that off, since it expects to learn more elsewhere, and a short search could then end behind its own start.
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._budgets = problem.budgets
+        self._problem, self._budgets = problem, problem.budgets
         self._started: dict[int, int] = {}
+        self._proposed: list[Trial] = []
+        self._unbeaten: list[Trial] = []
 
     @staticmethod
     def _next(budgets: Sequence[int], counts: Counter[int]) -> int:
@@ -116,6 +121,19 @@ class Tapering:
     def tell(self, trial: Trial) -> None:
         if trial.state is not State.REJECTED:
             self._started[trial.id] = trial.budget
+        if trial.budget == self._budgets[-1]:
+            self._unbeaten = [given for given in self._unbeaten if given.config != trial.config]
+        elif trial.state is State.DONE and trial.source != "given":
+            self._proposed.append(trial)
+            self._unbeaten = [given for given in self._unbeaten if not self._beats(trial, given)]
+        elif trial.state is State.DONE and not any(self._beats(other, trial) for other in self._proposed):
+            self._unbeaten.append(trial)
+
+    def _beats(self, one: Trial, other: Trial) -> bool:
+        ones, others = self._problem.losses(one), self._problem.losses(other)
+        return one.budget == other.budget and ones != others and all(map(operator.le, ones, others))
 
     def next_slot(self) -> Slot:
-        return Slot(None, self._next(self._budgets, Counter(self._started.values())))
+        budget = self._next(self._budgets, Counter(self._started.values()))
+        waiting = self._problem.ranked(self._unbeaten) if budget == self._budgets[-1] else []
+        return Slot(None, budget, next(iter(waiting), None))
