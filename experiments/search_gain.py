@@ -35,8 +35,17 @@ GENERATORS = 30
 ORDERS = 20
 
 
-def baseline_flops(data: Path) -> int:
-    info = nago.describe_dataset(data)
+def dataset(folder: Path) -> Any:
+    """Grey images keep their one channel, as in the stand-alone script. From a folder they would get three."""
+    data = nago.load_dataset(folder)
+    if np.ptp(data.train.images, axis=-1).any():
+        return folder
+    train, test = (nago.Split(split.images[..., :1].copy(), split.labels) for split in (data.train, data.test))
+    return nago.Dataset(train, test, data.class_names, folder.name, augment=data.augment)
+
+
+def baseline_flops(data: Any) -> int:
+    info = data.info if isinstance(data, nago.Dataset) else nago.describe_dataset(data)
     shape = info.channels, info.image_size, info.image_size
     return nago.count_costs(create_baseline("speedrun", shape, info.classes)).flops
 
@@ -181,9 +190,10 @@ if __name__ == "__main__":
     parser.add_argument("--rival", help="for finals: a file with read(folder) and run(train, test, epochs, seed)")
     parser.add_argument("--output", type=Path, default=Path("runs/search-gain"))
     args = parser.parse_args()
-    args.output /= args.data.name
+    name, args.data = args.data.name, dataset(args.data)
+    args.output /= name
     torch.set_num_threads(1)
     if args.step in measures:
-        record(f"search_gain_{args.step}_{args.data.name}", measures[args.step](args))
+        record(f"search_gain_{args.step}_{name}", measures[args.step](args))
     else:
         search(args)
