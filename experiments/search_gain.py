@@ -79,7 +79,7 @@ def _trained(args: argparse.Namespace, name: str, models: list[Any], epochs: int
 
 def _rival(args: argparse.Namespace) -> dict[str, Any]:
     script = runpy.run_path(args.rival)
-    splits = [script["read"](args.data / part) for part in ("train", "test")]
+    splits = [script["read"](args.folder / part) for part in ("train", "test")]
     runs = []
     for seed in SEEDS:
         if not (stored := args.output / f"rival-{seed}.json").exists():
@@ -185,12 +185,12 @@ if __name__ == "__main__":
     measures = {step.__name__: step for step in (finals, depth, budgets, pruning)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=["mf-bo", "random", "front", *measures])
-    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("folder", type=Path, metavar="DATA")
     parser.add_argument("--hours", type=float, default=1, help="for a search")
     parser.add_argument("--rival", help="for finals: a file with read(folder) and run(train, test, epochs, seed)")
     parser.add_argument("--output", type=Path, default=Path("runs/search-gain"))
     args = parser.parse_args()
-    name, args.data = args.data.name, dataset(args.data)
+    name, args.data = args.folder.name, dataset(args.folder)
     args.output /= name
     torch.set_num_threads(1)
     if args.step in measures:
