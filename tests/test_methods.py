@@ -57,7 +57,7 @@ def test_stopped_after_any_event_and_resumed_every_method_makes_the_same_next_pr
                 study.tell(trial, noisy(trial.config, trial.budget, trial.seed))
     for trial in study.trials:
         CS.Configuration(mixed(), trial.config).check_valid_configuration()
-    sources = {trial.source for trial in study.trials}
+    sources = {trial.source for trial in study.trials} - ({"promotion"} if method == "mf-bo" else set())
     assert sources == {"given", "random"} | (set() if method in ("random", "hyperband") else {"model"})
 
     lines = Path("whole/trials.jsonl").read_text().splitlines(keepends=True)

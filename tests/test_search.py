@@ -161,18 +161,19 @@ def test_a_user_can_bring_an_optimizer():
 
 @pytest.mark.slow
 def test_a_limit_turns_samples_away_untrained_and_the_search_learns_to_avoid_them():
-    settings = {"space": "hnag-sc-small", "limits": {"flops": 6e7}, "budgets": [1], "method": "random", "trials": 40}
-    nago.search(task=lambda *_: 0.5, output="s", **settings)
+    """The limit is on a cost of the user's own, to which no sample can be narrowed."""
+    space, rng = nago.SearchSpace.named("hnag-sc-small"), np.random.default_rng(0)
+
+    def known(config):
+        return {"work": nago.count_costs(space.generator(config).sample()).flops}
+
+    settings = {"space": "hnag-sc-small", "limits": {"work": 6e7}, "budgets": [1], "method": "random", "trials": 40}
+    nago.search(task=lambda *_: 0.5, known=known, output="s", **settings)
     study = nago.load_study("s")
     assert [trial.id for trial in study.trials] == list(range(40))
-    for trial in study.trials:
-        assert nago.count_costs(study.generator(trial.id).sample(trial.seed)).flops <= 6e7
-    space, rng = nago.SearchSpace.named("hnag-sc-small"), np.random.default_rng(0)
-    within = statistics.fmean(
-        nago.count_costs(space.generator(space.sample(rng)).sample()).flops <= 6e7 for _ in range(80)
-    )
+    assert all(known(trial.config)["work"] <= 6e7 for trial in study.trials)
+    within = statistics.fmean(known(space.sample(rng))["work"] <= 6e7 for _ in range(80))
     assert 0 < len(study.rejections) < 0.4 * 40 * (1 - within) / within
-    assert all(nago.count_costs(arch).flops <= 6e7 for arch in study.sample(5))
 
 
 def test_a_limit_out_of_reach_ends_with_the_lowest_cost_seen():
