@@ -176,6 +176,17 @@ def test_a_limit_turns_samples_away_untrained_and_the_search_learns_to_avoid_the
     assert 0 < len(study.rejections) < 0.4 * 40 * (1 - within) / within
 
 
+@pytest.mark.slow
+def test_trials_and_samples_of_a_stored_study_keep_its_limit_on_flops():
+    settings = {"space": "hnag-sc-small", "limits": {"flops": 6e7}, "budgets": [1], "method": "random", "trials": 40}
+    nago.search(task=lambda *_: 0.5, output="s", **settings)
+    study = nago.load_study("s")
+    assert [trial.id for trial in study.trials] == list(range(40))
+    for trial in study.trials:
+        assert nago.count_costs(study.generator(trial.id).sample(trial.seed)).flops <= 6e7
+    assert all(nago.count_costs(arch).flops <= 6e7 for arch in study.sample(5))
+
+
 def test_a_limit_out_of_reach_ends_with_the_lowest_cost_seen():
     with pytest.raises(nago.ConfigError, match="lowest size seen is 2"):
         nago.search(space=plane(), task=bowl, known=lambda config: {"size": 2}, limits="size=1")
