@@ -14,6 +14,7 @@ from nago.models import native
 from nago.models.kernels import Kernels
 
 SHAPES = st.tuples(st.integers(2, 9), st.integers(1, 70), st.integers(1, 18), st.integers(1, 18))
+ACTIVATIONS = st.sampled_from([None, "relu", "silu"])
 
 
 def maps(*shape):
@@ -52,9 +53,10 @@ def test_winograd_convolutions_equal_pytorchs(kernels, shape, outputs, threads, 
 
 
 @pytest.mark.compiler
-@given(shape=SHAPES, terms=st.integers(1, 4), per_image=st.booleans(), relu=st.booleans(), half=st.booleans())
-def test_compiled_steps_equal_those_written_in_pytorch(shape, terms, per_image, relu, half):
+@given(shape=SHAPES, terms=st.integers(1, 4), per_image=st.booleans(), activation=ACTIVATIONS, half=st.booleans())
+def test_compiled_steps_equal_those_written_in_pytorch(shape, terms, per_image, activation, half):
     torch.manual_seed(0)
+    relu, silu = activation == "relu", activation == "silu"
     grad, *xs = (maps(*shape).to(torch.bfloat16 if half else torch.float32) for _ in range(terms + 1))
     weights = torch.rand(terms, shape[0] if per_image else 1).requires_grad_()
     gamma, beta, gate = torch.rand(shape[1]), torch.rand(shape[1]), xs[0].relu() if relu else None
@@ -63,11 +65,33 @@ def test_compiled_steps_equal_those_written_in_pytorch(shape, terms, per_image, 
     def results(kernels):
         running = torch.zeros(shape[1]), torch.ones(shape[1])
         affines = [kernels.normalize(x, gamma, beta, running, 0.1, 1e-2) for x in xs]
-        grads, d_weights = kernels.mix_backward(grad, gate, xs, affines, weights)
-        mixed = kernels.mix(xs, affines, weights, relu)
+        grads, d_weights = kernels.mix_backward(grad, gate, xs, affines, weights, silu)
+        mixed = kernels.mix(xs, affines, weights, relu, silu)
         return [*affines, *running, mixed, *grads, d_weights, *kernels.normalize_backward(grad, xs[0], affines[0])]
 
     assert_near(results(native.load()), results(Kernels()), 1e-2 if half else 1e-4)
+
+
+@pytest.mark.compiler
+def test_native_silu_equals_pytorchs_from_end_to_end():
+    x = torch.cat([torch.linspace(-100, 100, 4001), torch.tensor([1e30, -1e9, torch.nan])]).view(1, 1, 1, -1)
+    found = native.load().mix([x], [torch.eye(4, 1)], None, False, True)
+    torch.testing.assert_close(found, F.silu(x), rtol=2e-6, atol=1e-9, equal_nan=True)
+
+
+@pytest.mark.compiler
+@given(shape=SHAPES, blurred=st.booleans(), threads=st.integers(1, 3), half=st.booleans())
+def test_native_pools_equal_pytorchs_also_in_ties(shape, blurred, threads, half):
+    torch.manual_seed(0)
+    x = maps(*shape[:2], shape[2] + 1 + blurred, shape[3] + 1 + blurred).mul(2).round().requires_grad_()
+    y = F.avg_pool2d(F.max_pool2d(x, 2, 1), 2) if blurred else F.max_pool2d(x, 2)
+    grad = maps(*y.shape).mul(4).round()
+    expected = y.detach(), *torch.autograd.grad(y, x, grad)
+    x, grad = (value.detach().to(torch.bfloat16 if half else torch.float32) for value in (x, grad))
+    torch.set_num_threads(threads)
+    found = native.load().pool(x, blurred), native.load().pool_backward(grad, x, blurred)
+    torch.set_num_threads(1)
+    assert all(torch.equal(ours.float(), theirs) for ours, theirs in zip(found, expected, strict=True))
 
 
 class Subclass(torch.Tensor):
@@ -90,6 +114,7 @@ STEPS = {
         lambda k, g, r, x, y, a, b, w: k.mix_backward(g, r, [x, y], [a, b], w),
         "x x x x affine affine weights",
     ),
+    "pool_backward": (lambda k, grad, x: k.pool_backward(grad, x, False), "pooled x"),
     "convolve": (lambda k, *tensors: k.convolve(*tensors), "x filter"),
     "convolve_backward": (lambda k, *tensors: k.convolve_backward(*tensors), "x x filter"),
 }
@@ -98,6 +123,7 @@ STEPS = {
 def arguments(names):
     torch.manual_seed(0)
     shapes = {"x": (3, 5, 6, 6), "filter": (5, 5, 3, 3), "c": (5,), "affine": (4, 5), "weights": (2, 3)}
+    shapes["pooled"] = 3, 5, 3, 3
     return [(maps if len(shapes[name]) == 4 else torch.rand)(*shapes[name]) for name in names.split()]
 
 
@@ -115,8 +141,8 @@ def test_any_argument_that_native_code_cannot_read_takes_the_pytorch_form(step, 
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("step", ["convolve", "convolve_backward"])
-def test_the_pytorch_form_of_the_convolution_equals_the_native_one(step):
+@pytest.mark.parametrize("step", ["convolve", "convolve_backward", "pool_backward"])
+def test_the_pytorch_form_of_a_step_equals_the_native_one(step):
     call, names = STEPS[step]
     assert_near(call(Kernels(), *arguments(names)), call(native.load(), *arguments(names)), 1e-5)
 

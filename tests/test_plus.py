@@ -23,6 +23,7 @@ from nago.operations.modules import CosineFilters, SqueezeExcite
 
 EVERY_OPERATION = "conv3x3,conv7x7,dilated3x3,max3x3,double3x3,inverted3x3,excited3x3"
 RICH = nago.PlusGenerator("ws:n=5,k=2,p=0.5", 1e5, ops=EVERY_OPERATION, residual=True)
+SMOOTH = replace(RICH, downsample="blur", activation="silu")
 SMALL = {"space": "hnag-plus-small", "max_params": 2e4, "train_size": 200, "val_size": 50, "device": "cpu"}
 
 
@@ -73,6 +74,7 @@ def test_every_key_changes_the_network():
     config |= {"widening": 3.0, "stem": "whiten", "stem_halvings": 1, "downsample": "max", "head": "max"}
     others = {"bottom_n": 2, "bottom_k": 4, "bottom_p": 0.9, "op": "sep_conv7x7", "residual": True, "stages": 2}
     others |= {"widening": 1.0, "stem": "conv", "stem_halvings": 0, "downsample": "stride", "head": "average"}
+    config["activation"], others["activation"] = "relu", "silu"
     assert others.keys() == space.keys.keys()
     archs = [space.generator(config | change).sample() for change in [{}, *({k: v} for k, v in others.items())]]
     assert len(set(archs)) == len(archs)
@@ -83,7 +85,7 @@ def test_every_key_changes_the_network():
     [
         ({"top": "ws"}, "top has no effect"),
         ({"separable": 1}, "separable needs ops"),
-        ({"downsample": "pool"}, "Choose from: max, stride"),
+        ({"downsample": "pool"}, "Choose from: max, blur, stride"),
         ({"stages": 2, "channel_ratios": "1,2,3"}, "stages is 2"),
         ({"pins": {"top_n": 3}}, "Unknown key"),
         ({"pins": {"stages": 0}}, "stages must be"),
@@ -116,13 +118,24 @@ def test_fused_and_low_memory_steps_equal_the_plain_one(seed):
 
 
 @pytest.mark.compiler
-def test_the_new_layers_train_on_the_native_kernels():
-    arch = RICH.sample(1, image_size=18)
+@pytest.mark.parametrize("generator", [RICH, SMOOTH])
+def test_the_new_layers_train_on_the_native_kernels(generator):
+    arch = generator.sample(1, image_size=18)
     model = nago.create_model(arch, compile=True)
     assert model.is_compiled()
     assert isinstance(model.execution(images_for(arch)), fused.Fused)
     found = distances(step(arch, torch.float32, compile=True), step(arch, torch.float64, tuned=False))
     assert max(found["logits"], found["statistics"]) < 1e-3
+    assert found["gradients"] < 0.02
+
+
+def test_silu_takes_the_place_of_every_relu_and_is_stored():
+    arch = SMOOTH.sample(1, image_size=18)
+    kinds = [type(module) for module in nago.create_model(arch).modules()]
+    plain = [type(module) for module in nago.create_model(replace(arch, activation="relu")).modules()]
+    assert kinds == [nn.SiLU if kind is nn.ReLU else kind for kind in plain] != plain
+    papers = replace(TINY.sample(), activation="silu")
+    assert nago.Architecture.from_dict(papers.to_dict()) == papers != TINY.sample()
 
 
 @pytest.mark.parametrize("tuned", [False, True])
@@ -160,8 +173,9 @@ def test_squeeze_and_excite_equals_torchvisions():
     torch.testing.assert_close(ours(x), theirs(x))
 
 
-def test_a_sample_is_exported_traced_drawn_and_edited():
-    arch = RICH.sample(1, image_size=18)
+@pytest.mark.parametrize("generator", [RICH, SMOOTH])
+def test_a_sample_is_exported_traced_drawn_and_edited(generator):
+    arch = generator.sample(1, image_size=18)
     model, images = nago.create_model(arch).eval(), images_for(arch, 3)
     session = onnxruntime.InferenceSession(nago.export(model, "model.onnx"))
     expected = model(images).detach()
@@ -172,7 +186,7 @@ def test_a_sample_is_exported_traced_drawn_and_edited():
     assert "<svg" in arch._repr_svg_()
     for kind in "op", "merge", "add":
         edited = nago.apply_edits(arch, [edit for edit in nago.list_edits(arch) if edit.kind == kind][-1])
-        assert edited.frame.stem == "whiten"
+        assert (edited.stem, edited.activation) == ("whiten", generator.activation)
         assert all(width % 8 == 0 for width in edited.widths)
         assert nago.create_model(edited)(images).shape == (3, 10)
 

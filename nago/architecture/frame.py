@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nago.architecture.layers import count_params, halving
-from nago.operations.layers import Cosines, Layers, Norm, Relu, conv_norm
+from nago.operations.layers import Cosines, Layers, Norm, Relu, conv_norm, with_activation
 
 LARGE_IMAGE = 40
 """From this many pixels on, the paper's stem quarters the resolution."""
@@ -26,16 +26,17 @@ class Frame:
     stem: str = "paper"
     stem_halvings: int = 0
     head: str = "wide"
+    activation: str = "relu"
 
     def stem_layers(self, width: int) -> Layers:
         if self.stem == "paper":
-            return self._paper_stem(width)
+            return with_activation(self._paper_stem(width), self.activation)
         entry, inputs = self._strided_entry(width) if self.stem == "conv" else self._whitening()
         if self.stem == "whiten1x1":
             entry += *conv_norm(inputs, _half(width), (1, 1)), Relu()
             inputs = _half(width)
         last = halving(inputs, width, self.downsample) if self.stem_halvings else conv_norm(inputs, width, (3, 3))
-        return entry + last
+        return with_activation(entry + last, self.activation)
 
     def _paper_stem(self, width: int) -> Layers:
         if self.image_size < LARGE_IMAGE:
@@ -61,9 +62,8 @@ class Frame:
 
     def head_layers(self, width: int) -> Layers:
         """The head up to its global pool. The classifier follows, after dropout in the wide head."""
-        if self.head == "wide":
-            return Relu(), *conv_norm(width, self.head_width, (1, 1)), Relu()
-        return (Relu(),)
+        widening = (*conv_norm(width, self.head_width, (1, 1)), Relu()) if self.head == "wide" else ()
+        return with_activation((Relu(), *widening), self.activation)
 
     def features(self, last: int) -> int:
         """The classifier's inputs, if the last node has the width `last`."""
@@ -76,6 +76,6 @@ class Frame:
     def stage_size(self, stage: int) -> int:
         """The side of a stage's feature maps, in pixels. It is below 1 if the images are too small."""
         side = self.image_size
-        for layer in self.stem_layers(1):
+        for layer in self.stem_layers(1) + halving(1, 1, self.downsample) * stage:
             _, side = layer.shape(1, side)
-        return side >> stage if self.downsample == "max" else -(-side >> stage)
+        return side

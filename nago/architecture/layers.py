@@ -1,14 +1,26 @@
 """The layers that each node consists of. Models are built, and costs counted, from this one plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from nago.architecture.nodes import JUNCTION, WIDENING_DOWNSAMPLES, Node
 from nago.operations import OPERATIONS, operation
-from nago.operations.layers import Conv, Layers, MaxPool, Norm, Pool, Relu, conv_norm, projection
+from nago.operations.layers import (
+    BlurPool,
+    Conv,
+    Layers,
+    MaxPool,
+    Norm,
+    Pool,
+    Relu,
+    conv_norm,
+    projection,
+    with_activation,
+)
 
 Sources = tuple[tuple[int, int], ...]
 """Each input's width, and by how many stages it lies before the node."""
+_POOLS = {"max": MaxPool(2, 2), "blur": BlurPool()}
 
 
 def count_params(layers: Layers) -> int:
@@ -32,11 +44,17 @@ class NodePlan:
     def params(self) -> int:
         return sum(map(count_params, (*self.adapters, self.body, self.shortcut or ()))) + self.gates
 
+    def with_activation(self, activation: str) -> "NodePlan":
+        if activation == "relu":
+            return self
+        adapters = tuple(with_activation(layers, activation) for layers in self.adapters)
+        return replace(self, adapters=adapters, body=with_activation(self.body, activation))
+
 
 def halving(inputs: int, outputs: int, downsample: str) -> Layers:
-    """A 3x3 convolution and a BatchNorm at half the resolution: by a max-pool between them, or else by a stride."""
-    if downsample == "max":
-        return Conv(inputs, outputs, (3, 3)), MaxPool(2, 2), Norm(outputs)
+    """A 3x3 convolution and a BatchNorm at half the resolution: by a pool between them, or else by a stride."""
+    if downsample in _POOLS:
+        return Conv(inputs, outputs, (3, 3)), _POOLS[downsample], Norm(outputs)
     return conv_norm(inputs, outputs, (3, 3), stride=2)
 
 

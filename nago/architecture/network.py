@@ -19,7 +19,7 @@ from nago.errors import ConfigError, show, unknown
 from nago.operations import plugged_in
 
 VERSION = 2
-_SINCE_VERSION_2 = ("stem", "stem_halvings", "head")
+_SINCE_VERSION_2 = ("stem", "stem_halvings", "head", "activation")
 """With a node's `residual`. A network that needs none of them is written as version 1, which every release reads."""
 
 
@@ -38,7 +38,7 @@ class Architecture:
     `widths` has one entry a stage. `output` is the id of the node that feeds the head, and `aux_input` that of the
     one that feeds the auxiliary tower. `origin` notes the generator and seed; nothing is derived from it.
     `stem` is "paper", or one of `PlusGenerator`'s, which halve the resolution `stem_halvings` times. Unless `head` is
-    "wide", it is only a global pool, and `head_width` is that of the output node.
+    "wide", it is only a global pool, and `head_width` is that of the output node. `activation` is "relu" or "silu".
     An Architecture that exists is valid, and its `nodes` are in running order.
     """
 
@@ -55,6 +55,7 @@ class Architecture:
     stem: str = "paper"
     stem_halvings: int = 0
     head: str = "wide"
+    activation: str = "relu"
 
     def __post_init__(self) -> None:
         listed = values.items(self.widths)
@@ -71,6 +72,7 @@ class Architecture:
             stem=values.choice("stem", self.stem, terms.STEMS),
             stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, terms.MAX_STEM_HALVINGS),
             head=values.choice("head", self.head, terms.HEADS),
+            activation=values.choice("activation", self.activation, terms.ACTIVATIONS),
             output=output,
             aux_input=values.integer("aux_input", self.aux_input, 0),
             nodes=checked_order(self.nodes, widths, output, downsample),
@@ -112,7 +114,7 @@ class Architecture:
 
     def plan(self, node: Node) -> NodePlan:
         sources = tuple((self.shapes[id][0], node.stage - self.shapes[id][1]) for id in node.inputs)
-        return plan_node(node, self.widths[node.stage], sources, self.downsample)
+        return plan_node(node, self.widths[node.stage], sources, self.downsample).with_activation(self.activation)
 
     @cached_property
     def last_use(self) -> dict[int, int]:
@@ -145,7 +147,8 @@ class Architecture:
         record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name != "nodes"}
         nodes = [vars(node) | {"inputs": list(node.inputs)} for node in self.nodes]
         plain = {"widths": list(self.widths), "origin": dict(self.origin), "nodes": nodes}
-        is_papers = self.stem == "paper" and self.head == "wide" and self.downsample in terms.PAPER_DOWNSAMPLES
+        is_papers = (self.stem, self.head, self.activation) == ("paper", "wide", "relu")
+        is_papers &= self.downsample in terms.PAPER_DOWNSAMPLES
         if not is_papers or any(node.residual for node in self.nodes):
             return files.stamp("architecture", VERSION) | record | plain
         for node in nodes:

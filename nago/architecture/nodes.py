@@ -9,11 +9,12 @@ JUNCTION = "junction"
 MERGES = ("sum", "concat", "attention")
 MEAN = "mean"
 PAPER_DOWNSAMPLES = ("pool", "conv")
-WIDENING_DOWNSAMPLES = ("max", "stride")
+WIDENING_DOWNSAMPLES = ("max", "blur", "stride")
 """These bring a map to the next stage's width by a 3x3 convolution, where the paper's leave that to the next node."""
 DOWNSAMPLES = PAPER_DOWNSAMPLES + WIDENING_DOWNSAMPLES
 STEMS = ("paper", "conv", "whiten", "whiten1x1")
 HEADS = ("wide", "average", "max", "both")
+ACTIVATIONS = ("relu", "silu")
 
 MAX_NODES = 20_000
 MAX_EDGES = 200_000

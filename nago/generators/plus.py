@@ -40,9 +40,9 @@ class PlusGenerator:
     The defaults give the six convolutions of the baseline `speedrun`. `channel_ratios` has an entry a stage.
     With `residual`, each operation adds its input to its result. `stem` is "conv", or "whiten", or "whiten1x1", which
     narrows the whitened map. Between stages a 3x3 convolution widens the map, and `downsample` halves it: by a "max"
-    pool or by the convolution's "stride". `head` is a global "max", "average" or "both", or the paper's "wide" one.
-    Images that are too small get fewer halvings in the stem, and then fewer stages. The other arguments are those of
-    `Generator`.
+    pool, a "blur"red one, or the convolution's "stride". `head` is a global "max", "average" or "both", or the paper's
+    "wide" one. `activation` is "relu" or "silu". Images that are too small get fewer halvings in the stem, and then
+    fewer stages. The other arguments are those of `Generator`.
     """
 
     bottom: Models = "chain:n=1"
@@ -55,6 +55,7 @@ class PlusGenerator:
     stem_halvings: int = 1
     downsample: str = "max"
     head: str = "max"
+    activation: str = "relu"
     limits: LimitsLike = ()
 
     def __post_init__(self) -> None:
@@ -74,6 +75,7 @@ class PlusGenerator:
             stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, terms.MAX_STEM_HALVINGS),
             downsample=values.choice("downsample", self.downsample, terms.WIDENING_DOWNSAMPLES),
             head=values.choice("head", self.head, terms.HEADS),
+            activation=values.choice("activation", self.activation, terms.ACTIVATIONS),
             limits=checked_limits(self.limits),
         )
 
@@ -102,7 +104,9 @@ class PlusGenerator:
         halvings = min(terms.MAX_STEM_HALVINGS, self.stem_halvings + (size // (LARGEST_MAP + 1)).bit_length())
         head = -(-head_width(max_params, shape["classes"]) // WIDTH_STEP) * WIDTH_STEP
         stem = self.stem if size > 1 else "conv"
-        frame = Frame(size, shape["channels"], shape["classes"], head, self.downsample, stem, halvings, self.head)
+        frame = Frame(
+            size, shape["channels"], shape["classes"], head, self.downsample, stem, halvings, self.head, self.activation
+        )
         stages = len(self.channel_ratios)
         while frame.stage_size(stages - 1) < SMALLEST_MAP and (frame.stem_halvings or stages > 1):
             if frame.stem_halvings:

@@ -4,7 +4,7 @@ A BatchNorm only measures its input. The result stays *pending*, as the raw map 
 convolution or a pool needs real numbers. So neither normalised maps nor partial sums are written or kept.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from torch.autograd.function import once_differentiable
 from nago.architecture.nodes import MEAN
 from nago.models.blocks import NodeModule
 from nago.models.kernels import PLAIN_TENSORS, Kernels
-from nago.operations.modules import ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite
+from nago.operations.modules import BlurredMaxPool, ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite
+
+_ACTIVATIONS: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: torch.relu, nn.SiLU: nn.functional.silu}
 
 
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,9 +44,12 @@ class _Normalize(torch.autograd.Function):
 
 class _Mix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, relu: bool, affines: Any, weights: Tensor | None, *xs: Tensor) -> Tensor:
-        result = kernels.mix(xs, affines, weights, relu)
-        ctx.kernels, ctx.affines = kernels, affines
+    def forward(
+        ctx: Any, kernels: Kernels, activation: type | None, affines: Any, weights: Tensor | None, *xs: Tensor
+    ) -> Tensor:
+        relu = activation is nn.ReLU
+        ctx.kernels, ctx.affines, ctx.silu = kernels, affines, activation is nn.SiLU
+        result = kernels.mix(xs, affines, weights, relu, ctx.silu)
         ctx.save_for_backward(result if relu else None, weights, *xs)
         return result
 
@@ -52,7 +57,9 @@ class _Mix(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rectified, weights, *xs = ctx.saved_tensors
-        grads, d_weights = ctx.kernels.mix_backward(_dense(grad, xs[0].dtype), rectified, xs, ctx.affines, weights)
+        grads, d_weights = ctx.kernels.mix_backward(
+            _dense(grad, xs[0].dtype), rectified, xs, ctx.affines, weights, ctx.silu
+        )
         return None, None, None, d_weights, *grads
 
 
@@ -70,12 +77,28 @@ class _Convolve(torch.autograd.Function):
         return *ctx.kernels.convolve_backward(_dense(grad, x.dtype), x, weight), None
 
 
+class _Pool(torch.autograd.Function):
+    """It keeps no indices: the backward pass finds the maxima again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, blurred: bool, kernels: Kernels) -> Tensor:
+        ctx.kernels, ctx.blurred = kernels, blurred
+        ctx.save_for_backward(x)
+        return kernels.pool(x, blurred)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        [x] = ctx.saved_tensors
+        return ctx.kernels.pool_backward(_dense(grad, x.dtype), x, ctx.blurred), None, None
+
+
 class Pending:
     """A weighted sum of maps, each with an affine or None, that has not been computed yet."""
 
     def __init__(self, terms: Sequence[tuple[Tensor, Tensor | None]], weights: Tensor | None = None) -> None:
         self.terms, self.weights = terms, weights
-        self.computed: dict[bool, Tensor] = {}  # By whether ReLU followed. Siblings share these.
+        self.computed: dict[type | None, Tensor] = {}  # By the activation that followed. Siblings share these.
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -101,7 +124,7 @@ def _is_standard_sequence(layers: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def _is_known(layer: nn.Module) -> bool:
-    if type(layer) in (ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite):
+    if type(layer) in (BlurredMaxPool, ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite):
         return True
     return type(layer).__module__.startswith("torch.nn.modules.") and not layer._modules
 
@@ -141,16 +164,16 @@ class Fused:
     def wrap(self, x: Tensor) -> Pending:
         return Pending([(x, None)])
 
-    def unwrap(self, value: Pending, relu: bool = False) -> Tensor:
-        if relu not in value.computed:
+    def unwrap(self, value: Pending, activation: type | None = None) -> Tensor:
+        if activation not in value.computed:
             x, affine = value.terms[0]
             if value.weights is None and affine is None:
-                value.computed[relu] = x.relu() if relu else x
+                value.computed[activation] = _ACTIVATIONS[activation](x) if activation else x
             else:
                 xs = [_dense(x, self._dtype) for x, _ in value.terms]
                 affines = [self._identity(x) if affine is None else affine for x, affine in value.terms]
-                value.computed[relu] = _Mix.apply(self._kernels, relu, affines, value.weights, *xs)
-        return value.computed[relu]
+                value.computed[activation] = _Mix.apply(self._kernels, activation, affines, value.weights, *xs)
+        return value.computed[activation]
 
     def _identity(self, x: Tensor) -> Tensor:
         width = x.shape[1]
@@ -160,8 +183,8 @@ class Fused:
 
     def layers(self, layers: Iterable[nn.Module], value: Pending) -> Pending:
         for layer in layers:
-            if type(layer) is nn.ReLU:
-                value = self.wrap(self.unwrap(value, relu=True))
+            if type(layer) in _ACTIVATIONS:
+                value = self.wrap(self.unwrap(value, type(layer)))
                 continue
             x = self.unwrap(value)
             if _is_fusable_norm(layer) and x.ndim == 4 and x.numel() > x.shape[1] == layer.num_features:
@@ -169,6 +192,8 @@ class Fused:
                 value = Pending([_Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)])
             elif x.dtype == self._dtype and self._kernels.convolves(layer, x):
                 value = self.wrap(_Convolve.apply(_dense(x, self._dtype), layer.weight, self._kernels))
+            elif x.dtype == self._dtype and self._kernels.pools(layer, x):
+                value = self.wrap(_Pool.apply(_dense(x, self._dtype), type(layer) is BlurredMaxPool, self._kernels))
             else:
                 value = self.wrap(layer(x))
         return value

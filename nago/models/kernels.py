@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_input, conv2d_weight
 
+from nago.operations.modules import blurred_max_pool
+
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 """A subclass may hold its numbers elsewhere, or give operators another meaning."""
 
@@ -29,6 +31,17 @@ def _per_channel(rows: Tensor, channels: int) -> Tensor:
     return rows.sum((0, 1)).view(-1, channels).sum(0)
 
 
+def _weighted_sum(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None) -> Tensor:
+    """As rows, in the affines' precision."""
+    maps = torch.stack(list(affines))[:, :2, None, None].repeat(1, 1, 1, 1, xs[0].shape[3])
+    if weights is not None:
+        maps = maps * weights[:, None, :, None, None]
+    total = torch.addcmul(maps[:, 1].sum(0), _rows(xs[0]), maps[0, 0])
+    for i in range(1, len(xs)):
+        total.addcmul_(_rows(xs[i]), maps[i, 0])
+    return total
+
+
 class Kernels:
     def convolves(self, layer: nn.Module, x: Tensor) -> bool:
         """Whether `convolve` does the work of `layer` on `x`, and faster."""
@@ -44,6 +57,19 @@ class Kernels:
         d_x = conv2d_input(x.shape, weight.to(x.dtype), grad, padding=1)
         d_weight = conv2d_weight(x, weight.shape, grad, padding=1)
         return d_x, d_weight.to(weight.dtype)
+
+    def pools(self, layer: nn.Module, x: Tensor) -> bool:
+        """Whether `pool` does the work of `layer` on `x`, and faster."""
+        return False
+
+    def pool(self, x: Tensor, blurred: bool) -> Tensor:
+        """A 2x2 max-pool with stride 2, or the blurred one."""
+        return blurred_max_pool(x) if blurred else F.max_pool2d(x, 2)
+
+    def pool_backward(self, grad: Tensor, x: Tensor, blurred: bool) -> Tensor:
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(Kernels.pool(self, x, blurred), x, grad)[0]
 
     def normalize(
         self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float
@@ -69,15 +95,12 @@ class Kernels:
         slope, offset, direct = torch.stack([share * inverse * d_gamma, share * d_beta, scale]).repeat(1, width)
         return _maps(centred.mul_(slope).add_(offset).addcmul_(rows, direct), z), d_gamma, d_beta
 
-    def mix(self, xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, relu: bool) -> Tensor:
-        """The weighted sum of `xs`, each after its affine, and then ReLU if asked."""
-        maps = torch.stack(list(affines))[:, :2, None, None].repeat(1, 1, 1, 1, xs[0].shape[3])
-        if weights is not None:
-            maps = maps * weights[:, None, :, None, None]
-        total = torch.addcmul(maps[:, 1].sum(0), _rows(xs[0]), maps[0, 0])
-        for i in range(1, len(xs)):
-            total.addcmul_(_rows(xs[i]), maps[i, 0])
-        return _maps(total.relu_() if relu else total, xs[0])
+    def mix(
+        self, xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, relu: bool, silu: bool = False
+    ) -> Tensor:
+        """The weighted sum of `xs`, each after its affine, and then ReLU or SiLU if asked."""
+        total = _weighted_sum(xs, affines, weights)
+        return _maps(total.relu_() if relu else F.silu(total, inplace=True) if silu else total, xs[0])
 
     def mix_backward(
         self,
@@ -86,10 +109,17 @@ class Kernels:
         xs: Sequence[Tensor],
         affines: Sequence[Tensor],
         weights: Tensor | None,
+        silu: bool = False,
     ) -> tuple[list[Tensor], Tensor | None]:
-        """The gradients of the inputs after their affines, and of `weights`. `rectified` is the result of a ReLU."""
+        """The gradients of the inputs after their affines, and of `weights`.
+
+        `rectified` is the result of a ReLU. SiLU's input was not kept, and is computed again.
+        """
         if rectified is not None:
             grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
+        if silu:
+            total = _weighted_sum(xs, affines, weights)
+            grad = _maps(torch.ops.aten.silu_backward(_rows(grad).to(total.dtype), total), grad)
         if weights is None:
             return [grad], None
         maps = torch.stack(list(affines))[:, :2, None].repeat(1, 1, 1, grad.shape[3])

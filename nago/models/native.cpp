@@ -126,6 +126,8 @@ void normalize_backward(const Shape& s, const T* grad, const T* z, const float* 
     });
 }
 
+using Repeated = std::vector<std::vector<float>>;
+
 // The inputs of a mix. `weights` is null, or (inputs, columns) with one column, or one for each image.
 struct Terms {
   i64 count, columns;
@@ -135,15 +137,40 @@ struct Terms {
 
   i64 index(i64 input, i64 image) const { return input * columns + (columns > 1 ? image : 0); }
   float weight(i64 input, i64 image) const { return weights ? weights[index(input, image)] : 1.f; }
-  std::vector<std::vector<float>> repeated(const Layout& l, i64 part) const {
-    std::vector<std::vector<float>> result;
+  Repeated repeated(const Layout& l, i64 part) const {
+    Repeated result;
     for (i64 i = 0; i < count; ++i) result.push_back(l.repeat(affines[i] + part * l.channels));
     return result;
   }
 };
 
+// Within 3e-7 of the true value, in a form that compilers vectorise. e^-x is 2^n times a polynomial of the rest.
+inline float sigmoid(float x) {
+  float power = -1.44269504f * x;
+  power = power > -80.f ? power : -80.f;
+  power = power < 80.f ? power : 80.f;
+  const std::int32_t biased = std::int32_t(power + 127.5f), bits = biased << 23;
+  const float r = (power - float(biased - 127)) * 0.693147181f;
+  const float rest = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  float scale;
+  std::memcpy(&scale, &bits, 4);
+  return 1 / (1 + scale * rest);
+}
+
+// Adds the terms of one row of an image to `total`.
 template <class T>
-void mix(const Shape& s, const Terms& terms, bool relu, T* out) {
+inline void add_terms(const Terms& terms, const Repeated& scales, const Repeated& shifts, i64 image, i64 at, i64 n,
+                      float* total) {
+  for (i64 i = 0; i < terms.count; ++i) {
+    const T* x = static_cast<const T*>(terms.xs[i]) + at;
+    const float *a = scales[i].data(), *b = shifts[i].data(), w = terms.weight(i, image);
+#pragma omp simd
+    for (i64 j = 0; j < n; ++j) total[j] += w * (a[j] * load(x[j]) + b[j]);
+  }
+}
+
+template <class T>
+void mix(const Shape& s, const Terms& terms, bool relu, bool silu, T* out) {
   Layout l(s);
   auto scales = terms.repeated(l, 0), shifts = terms.repeated(l, 1);
   const float floor = relu ? 0.f : -INFINITY;
@@ -154,11 +181,10 @@ void mix(const Shape& s, const Terms& terms, bool relu, T* out) {
 #pragma omp for schedule(static)
     for (i64 piece = 0; piece < l.count; ++piece)
       l.rows(piece, [&](i64 at, i64 n) {
-        for (i64 i = 0; i < terms.count; ++i) {
-          const T* x = static_cast<const T*>(terms.xs[i]) + at;
-          const float *a = scales[i].data(), *b = shifts[i].data(), w = terms.weight(i, piece / l.pieces);
+        add_terms<T>(terms, scales, shifts, piece / l.pieces, at, n, total);
+        if (silu) {
 #pragma omp simd
-          for (i64 j = 0; j < n; ++j) total[j] += w * (a[j] * load(x[j]) + b[j]);
+          for (i64 j = 0; j < n; ++j) total[j] *= sigmoid(total[j]);
         }
 #pragma omp simd
         for (i64 j = 0; j < n; ++j) {
@@ -170,8 +196,8 @@ void mix(const Shape& s, const Terms& terms, bool relu, T* out) {
 }
 
 template <class T>
-void mix_backward(const Shape& s, const Terms& terms, const T* grad, const T* rectified, void* const* d_xs,
-                  float* d_weights) {
+void mix_backward(const Shape& s, const Terms& terms, const T* grad, const T* rectified, bool silu,
+                  void* const* d_xs, float* d_weights) {
   Layout l(s);
   auto scales = terms.repeated(l, 0), shifts = terms.repeated(l, 1);
   std::vector<double> dots(l.count * terms.count);
@@ -183,12 +209,22 @@ void mix_backward(const Shape& s, const Terms& terms, const T* grad, const T* re
 #pragma omp for schedule(static)
     for (i64 piece = 0; piece < l.count; ++piece) {
       l.rows(piece, [&](i64 at, i64 n) {
-        const T* gate = rectified ? rectified : grad;
-        const float floor = rectified ? 0.f : -INFINITY;
+        if (silu) {
+          std::fill(g, g + n, 0.f);
+          add_terms<T>(terms, scales, shifts, piece / l.pieces, at, n, g);
 #pragma omp simd
-        for (i64 j = 0; j < n; ++j) {
-          float value = load(grad[at + j]);
-          g[j] = load(gate[at + j]) <= floor ? 0.f : value;
+          for (i64 j = 0; j < n; ++j) {
+            float gate = sigmoid(g[j]);
+            g[j] = load(grad[at + j]) * gate * (1 + g[j] * (1 - gate));
+          }
+        } else {
+          const T* gate = rectified ? rectified : grad;
+          const float floor = rectified ? 0.f : -INFINITY;
+#pragma omp simd
+          for (i64 j = 0; j < n; ++j) {
+            float value = load(grad[at + j]);
+            g[j] = load(gate[at + j]) <= floor ? 0.f : value;
+          }
         }
         for (i64 i = 0; i < terms.count; ++i) {
           T* d_x = static_cast<T*>(d_xs[i]) + at;
@@ -243,15 +279,15 @@ void nago_normalize_backward(const Shape* s, const void* grad, const void* z, co
   });
 }
 
-void nago_mix(const Shape* s, const Terms* terms, void* out, int relu) {
-  typed(s, [&](auto t) { mix(*s, *terms, relu, static_cast<decltype(t)*>(out)); });
+void nago_mix(const Shape* s, const Terms* terms, void* out, int relu, int silu) {
+  typed(s, [&](auto t) { mix(*s, *terms, relu, silu, static_cast<decltype(t)*>(out)); });
 }
 
 void nago_mix_backward(const Shape* s, const Terms* terms, const void* grad, const void* rectified,
-                       void* const* d_xs, float* d_weights) {
+                       void* const* d_xs, float* d_weights, int silu) {
   typed(s, [&](auto t) {
     using T = decltype(t);
-    mix_backward(*s, *terms, static_cast<const T*>(grad), static_cast<const T*>(rectified), d_xs, d_weights);
+    mix_backward(*s, *terms, static_cast<const T*>(grad), static_cast<const T*>(rectified), silu, d_xs, d_weights);
   });
 }
 }

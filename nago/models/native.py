@@ -23,9 +23,10 @@ from torch import Tensor, nn
 from nago import caching
 from nago.errors import ConfigError
 from nago.models.kernels import PLAIN_TENSORS, Kernels
+from nago.operations.modules import BlurredMaxPool
 
 DTYPES = (torch.float32, torch.bfloat16)
-_SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "winograd.cpp")]
+_SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "pooling.cpp", "winograd.cpp")]
 _HEADER = Path(__file__).with_name("numbers.h")
 _FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fopenmp", "-fno-trapping-math"]
 # Named instruction sets and not -march=native, since the nodes of a cluster share the cache.
@@ -57,6 +58,14 @@ def _all_at(tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
 def _shape(x: Tensor) -> "ctypes.Array[ctypes.c_int64]":
     images, channels, height, width = x.shape
     return (ctypes.c_int64 * 5)(images, height * width, channels, x.dtype == torch.bfloat16, torch.get_num_threads())
+
+
+def _pool_shape(x: Tensor, blurred: bool) -> "ctypes.Array[ctypes.c_int64]":
+    return (ctypes.c_int64 * 7)(*x.shape, blurred, x.dtype == torch.bfloat16, torch.get_num_threads())
+
+
+def _pooled_size(x: Tensor, blurred: bool) -> tuple[int, ...]:
+    return *x.shape[:2], *((side - blurred) // 2 for side in x.shape[2:])
 
 
 def _terms(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None) -> object:
@@ -126,11 +135,13 @@ class NativeKernels(Kernels):
         self._library.nago_normalize_backward(_shape(z), *map(_at, (grad, z, affine, *results)))
         return results
 
-    def mix(self, xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, relu: bool) -> Tensor:
+    def mix(
+        self, xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, relu: bool, silu: bool = False
+    ) -> Tensor:
         if not _readable_terms(xs, affines, weights):
-            return super().mix(xs, affines, weights, relu)
+            return super().mix(xs, affines, weights, relu, silu)
         result = torch.empty_like(xs[0])
-        self._library.nago_mix(_shape(result), _terms(xs, affines, weights), _at(result), relu)
+        self._library.nago_mix(_shape(result), _terms(xs, affines, weights), _at(result), relu, silu)
         return result
 
     def mix_backward(
@@ -140,16 +151,37 @@ class NativeKernels(Kernels):
         xs: Sequence[Tensor],
         affines: Sequence[Tensor],
         weights: Tensor | None,
+        silu: bool = False,
     ) -> tuple[list[Tensor], Tensor | None]:
         maps = [grad] if rectified is None else [grad, rectified]
         if not _readable_terms(xs, affines, weights, *maps):
-            return super().mix_backward(grad, rectified, xs, affines, weights)
+            return super().mix_backward(grad, rectified, xs, affines, weights, silu)
         grads = [torch.empty_like(x) for x in xs]
         d_weights = torch.empty_like(weights) if weights is not None and weights.requires_grad else None
         self._library.nago_mix_backward(
-            _shape(grad), _terms(xs, affines, weights), _at(grad), _at(rectified), _all_at(grads), _at(d_weights)
+            _shape(grad), _terms(xs, affines, weights), _at(grad), _at(rectified), _all_at(grads), _at(d_weights), silu
         )
         return grads, d_weights
+
+    def pools(self, layer: nn.Module, x: Tensor) -> bool:
+        if type(layer) is nn.MaxPool2d:
+            settings = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+            return settings == (2, 2, 0, 1) and not (layer.ceil_mode or layer.return_indices)
+        return type(layer) is BlurredMaxPool
+
+    def pool(self, x: Tensor, blurred: bool) -> Tensor:
+        if not _readable_maps(x) or 0 in (size := _pooled_size(x, blurred)):
+            return super().pool(x, blurred)
+        result = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+        self._library.nago_pool(_pool_shape(x, blurred), _at(x), _at(result))
+        return result
+
+    def pool_backward(self, grad: Tensor, x: Tensor, blurred: bool) -> Tensor:
+        if not (_readable_maps(x) and _readable([grad], _pooled_size(x, blurred), x.dtype)):
+            return super().pool_backward(grad, x, blurred)
+        d_x = torch.empty_like(x)
+        self._library.nago_pool_backward(_pool_shape(x, blurred), _at(grad), _at(x), _at(d_x))
+        return d_x
 
     def convolves(self, layer: nn.Module, x: Tensor) -> bool:
         if type(layer) is not nn.Conv2d or x.dtype not in DTYPES or layer.bias is not None:

@@ -17,12 +17,13 @@ from nago.errors import ConfigError, show
 from nago.models.blocks import NodeModule, auxiliary_head, build, drop_path_scales
 from nago.models.execution import can_compile, choose_execution
 from nago.models.fused import Plain, can_fuse
-from nago.operations.modules import ChannelsFirstAvgPool2d, SqueezeExcite
+from nago.operations.modules import BlurredMaxPool, ChannelsFirstAvgPool2d, SqueezeExcite
 
 _POOLED_SCALE = 0.25
 """The maxima of a map are several times its mean, and would make the classifier's steps too large."""
 _DETERMINISTIC = {
     NodeModule,
+    BlurredMaxPool,
     ChannelsFirstAvgPool2d,
     SqueezeExcite,
     nn.ModuleDict,
@@ -30,6 +31,7 @@ _DETERMINISTIC = {
     nn.Conv2d,
     nn.BatchNorm2d,
     nn.ReLU,
+    nn.SiLU,
     nn.AvgPool2d,
     nn.MaxPool2d,
 }

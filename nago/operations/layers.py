@@ -90,6 +90,17 @@ class Relu(Layer):
 
 
 @dataclass(frozen=True)
+class Silu(Layer):
+    def module(self, nn: Any) -> Any:
+        return nn.SiLU()
+
+
+def with_activation(layers: Layers, activation: str) -> Layers:
+    """Layers are planned with ReLU. This gives them with "relu" or "silu"."""
+    return tuple(Silu() if activation == "silu" and layer == Relu() else layer for layer in layers)
+
+
+@dataclass(frozen=True)
 class Pool(Layer):
     """An average pool that keeps the resolution if `stride` is 1, and else divides it, rounding up."""
 
@@ -123,6 +134,23 @@ class MaxPool(Layer):
 
     def module(self, nn: Any) -> Any:
         return nn.MaxPool2d(self.kernel, self.stride, self.kernel // 2 if self.stride == 1 else 0)
+
+
+@dataclass(frozen=True)
+class BlurPool(Layer):
+    """See `BlurredMaxPool`. It has no padding."""
+
+    def shape(self, width: int, side: int) -> tuple[int, int]:
+        return width, (side - 1) // 2
+
+    def costs(self, width: int, side: int) -> LayerCosts:
+        maxima = 3 * width * (2 * side) ** 2  # Each has an index of 64 bits.
+        return LayerCosts(kept=maxima, scratch=maxima)
+
+    def module(self, nn: Any) -> Any:
+        from nago.operations.modules import BlurredMaxPool
+
+        return BlurredMaxPool()
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,20 @@ class ChannelsFirstAvgPool2d(nn.AvgPool2d):
         return super().forward(input.contiguous() if isinstance(input, Tensor) and input.is_cuda else input)
 
 
+def blurred_max_pool(x: Tensor) -> Tensor:
+    return F.avg_pool2d(F.max_pool2d(x, 2, 1), 2)
+
+
+class BlurredMaxPool(nn.Module):
+    """Halves a map. Each result is the mean of the four 2x2 maxima within a 3x3 window.
+
+    A shift by a pixel changes it less than it does a plain max-pool (Zhang, 2019).
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return blurred_max_pool(x)
+
+
 class SqueezeExcite(nn.Module):
     """Scales each channel by a gate that is computed from the means of all channels (Hu et al., 2018)."""
 

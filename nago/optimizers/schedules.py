@@ -1,13 +1,15 @@
 """How long to train. With one budget, either schedule gives every trial that budget."""
 
 import itertools
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from nago.errors import ConfigError
 from nago.optimizers.problem import Problem
+from nago.optimizers.rankings import non_dominated
 from nago.settings.search import MAX_RUNGS
 from nago.trial import State, Trial
 
@@ -130,8 +132,8 @@ class Tapering:
             self._unbeaten.append(trial)
 
     def _beats(self, one: Trial, other: Trial) -> bool:
-        ones, others = self._problem.losses(one), self._problem.losses(other)
-        return one.budget == other.budget and ones != others and all(map(operator.le, ones, others))
+        losses = np.array([self._problem.losses(one), self._problem.losses(other)], float)
+        return one.budget == other.budget and not non_dominated(losses)[1]
 
     def next_slot(self) -> Slot:
         budget = self._next(self._budgets, Counter(self._started.values()))

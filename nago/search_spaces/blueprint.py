@@ -104,7 +104,7 @@ class Blueprint:
 
 
 def _plus(config: Config, fixed: Mapping[str, Any]) -> PlusGenerator:
-    own = "residual", "stem", "stem_halvings", "downsample", "head"
+    own = "residual", "stem", "stem_halvings", "downsample", "head", "activation"
     searched: dict[str, Any] = {key: config[key] for key in own if key in config}
     if "op" in config:
         searched |= {"ops": config["op"].removeprefix("sep_"), "separable": float(config["op"].startswith("sep_"))}

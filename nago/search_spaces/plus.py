@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from nago import values
-from nago.architecture.nodes import HEADS, MAX_STAGES, WIDENING_DOWNSAMPLES
+from nago.architecture.nodes import ACTIVATIONS, HEADS, MAX_STAGES, WIDENING_DOWNSAMPLES
 from nago.errors import ConfigError
 from nago.generators import PlusGenerator
 from nago.generators import registry as models
@@ -29,25 +29,27 @@ _RANGES = {
     "stem_halvings": Range(0, 2, integer=True),
     "downsample": Range(choices=WIDENING_DOWNSAMPLES),
     "head": Range(choices=HEADS),
+    "activation": Range(choices=ACTIVATIONS),
 }
 _SMALL_RANGES = {
     "bottom_n": Range(1, 4, integer=True, log=True),
     "bottom_k": pin(2),
     "bottom_p": pin(0.5),
     "op": Range(choices=("conv3x3", "double3x3", "excited3x3")),
+    "widening": Range(2, 8, integer=True, log=True),  # In narrow networks, finer steps give the same widths.
     "head": Range(choices=("max", "both", "average")),
 }
 """What the small form searches, unless the user says otherwise. A pin or a range may still name any value."""
 _SHARED = {"bottom_k": 2, "bottom_p": 0.5, "stages": 3, SIZE: 1.0}
 _STARTS = (
     {"bottom_n": 1, "op": "conv3x3", "residual": False, "widening": 3.0, "stem": "whiten", "stem_halvings": 1}
-    | {"downsample": "max", "head": "max"},
+    | {"downsample": "max", "head": "max", "activation": "relu"},
     {"bottom_n": 2, "op": "double3x3", "residual": True, "widening": 4.0, "stem": "conv", "stem_halvings": 0}
-    | {"downsample": "stride", "head": "average"},
+    | {"downsample": "stride", "head": "average", "activation": "relu"},
     {"bottom_n": 1, "op": "conv3x3", "residual": False, "widening": 4.0, "stem": "whiten1x1", "stem_halvings": 1}
-    | {"downsample": "max", "head": "both"},
+    | {"downsample": "blur", "head": "both", "activation": "silu"},
 )
-"""The baseline `speedrun`, a ResNet, and a `speedrun` that spends less on its stem and more on its last stage."""
+"""The baseline `speedrun`, a ResNet, and a smoother `speedrun` that spends less on its stem and more on its end."""
 
 
 def plus_blueprint(name: str, settings: Mapping[str, Any], stages: object, changes: Changes) -> Blueprint:

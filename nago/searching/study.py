@@ -180,8 +180,8 @@ class Study(Results):
             if (found := [event.metrics[name] for event in self.rejections + self.trials if name in event.metrics])
         )
         raise ConfigError(
-            f"{MAX_REJECTIONS} proposals in a row were turned away, the last because: {self.rejections[-1].error}."
-            f"{lowest} Raise the --limit, or change --max-params."
+            f"{MAX_REJECTIONS} proposals in a row were turned away, the last because: "
+            f"{str(self.rejections[-1].error).removesuffix('.')}.{lowest} Raise the --limit, or change --max-params."
         )
 
     def _propose(self, seed: int) -> Proposal:

@@ -51,4 +51,8 @@ class KnownCosts:
         features = space.features(np.array([point for point, _ in self._counted(name)]))
         levels = np.zeros(len(features), int)
         surrogate = self._surrogates.setdefault(name, Surrogate(space.feature_keys, [1]))
-        return surrogate.posterior(features, levels, self.values(name), (features[:0], levels[:0]))
+        values = self.values(name)
+        if name in self._problem.limits:  # Samples are narrowed to a limit, so no counted value need lie beyond it.
+            limit = self._problem.limits[name]
+            values = np.nan_to_num(values, nan=np.nanmax([*values, limit + abs(limit)]))
+        return surrogate.posterior(features, levels, values, (features[:0], levels[:0]))
