@@ -1,7 +1,6 @@
 // The 2x2 max-pool of channels-last maps, and its blurred form, in float32 and bfloat16.
 //
-// Both start from the maxima of all 2x2 windows of two rows, which is one run over whole rows however few the
-// channels are. The plain pool takes every second one, and the blurred pool averages four.
+// The 2x2 windows of two rows are mostly taken in one run, which fills the vectors however few the channels are.
 #include <algorithm>
 #include <vector>
 
@@ -19,8 +18,12 @@ struct Shape {
 };
 
 // As in PyTorch, the first of equal numbers wins, and a NaN beats any number.
-inline bool beats(float later, float best) { return (later > best) | (later != later); }
-inline float larger(float best, float later) { return beats(later, best) ? later : best; }
+template <class V>
+inline V pick(V best, V later, V if_best, V if_later) {
+  return later == later ? (later > best ? if_later : if_best) : if_later;
+}
+template <class V>
+inline V larger(V best, V later) { return pick(best, later, best, later); }
 
 template <class T>
 void pool(const Shape& s, const T* x, T* y) {
@@ -32,23 +35,23 @@ void pool(const Shape& s, const T* x, T* y) {
 #pragma omp for schedule(static)
     for (i64 line = 0; line < s.images * s.down(); ++line) {
       const T* top = x + (line / s.down() * s.height + line % s.down() * 2) * row;
-      for (i64 pair = 0; pair <= s.blurred; ++pair, top += row) {
-#pragma omp simd
-        for (i64 j = 0; j < n; ++j) {
-          float best = larger(larger(load(top[j]), load(top[j + C])), larger(load(top[j + row]), load(top[j + row + C])));
-          sums[j] = pair ? sums[j] + best : best;
+      const auto pair = [=](auto v, i64 j) { return larger(read(v, top + j), read(v, top + j + C)); };
+      if (!s.blurred) {
+        for (i64 column = 0; column < s.across(); ++column) {
+          T* to = y + (line * s.across() + column) * C;
+          const i64 left = 2 * column * C;
+          each(C, [=](auto v, i64 c) { write(to + c, larger(pair(v, left + c), pair(v, left + row + c))); });
         }
+        continue;
       }
+      each(n, [=](auto v, i64 j) {
+        const auto middle = pair(v, j + row);
+        write(sums + j, larger(pair(v, j), middle) + larger(middle, pair(v, j + 2 * row)));
+      });
       for (i64 column = 0; column < s.across(); ++column) {
         const float* from = sums + 2 * column * C;
         T* to = y + (line * s.across() + column) * C;
-        if (s.blurred) {
-#pragma omp simd
-          for (i64 c = 0; c < C; ++c) store(to[c], 0.25f * (from[c] + from[c + C]));
-        } else {
-#pragma omp simd
-          for (i64 c = 0; c < C; ++c) store(to[c], from[c]);
-        }
+        each(C, [=](auto v, i64 c) { write(to + c, 0.25f * (read(v, from + c) + read(v, from + c + C))); });
       }
     }
   }
@@ -56,17 +59,17 @@ void pool(const Shape& s, const T* x, T* y) {
 
 // Hands the gradient of each window of two rows to its maximum. `shares` takes four rows, one for each corner.
 template <class T>
-void route(const Shape& s, const T* top, const float* grads, float* shares, i64 stride) {
-  const i64 C = s.channels, row = s.row(), n = s.windows();
-#pragma omp simd
-  for (i64 j = 0; j < n; ++j) {
-    const float a = load(top[j]), b = load(top[j + C]), c = load(top[j + row]), d = load(top[j + row + C]), g = grads[j];
-    const float lower = beats(larger(c, d), larger(a, b)) ? g : 0.f, upper = beats(larger(c, d), larger(a, b)) ? 0.f : g;
-    shares[j] = beats(b, a) ? 0.f : upper;
-    shares[stride + j + C] = beats(b, a) ? upper : 0.f;
-    shares[2 * stride + j] = beats(d, c) ? 0.f : lower;
-    shares[3 * stride + j + C] = beats(d, c) ? lower : 0.f;
-  }
+void route(const Shape& s, const T* top, const float* grads, float* shares) {
+  const i64 C = s.channels, row = s.row();
+  each(s.windows(), [=](auto zero, i64 j) {
+    const auto a = read(zero, top + j), b = read(zero, top + j + C), g = read(zero, grads + j);
+    const auto c = read(zero, top + j + row), d = read(zero, top + j + row + C);
+    const auto upper = pick(larger(a, b), larger(c, d), g, zero), lower = pick(larger(a, b), larger(c, d), zero, g);
+    write(shares + j, pick(a, b, upper, zero));
+    write(shares + row + j + C, pick(a, b, zero, upper));
+    write(shares + 2 * row + j, pick(c, d, lower, zero));
+    write(shares + 3 * row + j + C, pick(c, d, zero, lower));
+  });
 }
 
 template <class T>
@@ -89,10 +92,9 @@ void pool_backward(const Shape& s, const T* grad, const T* x, T* d_x) {
         }
         for (i64 column = 0; y % 2 == 0 && column < 2 * s.across(); column += 2 - s.blurred) {
           const T* from = grad + ((image * s.down() + y / 2) * s.across() + column / 2) * C;
-#pragma omp simd
-          for (i64 c = 0; c < C; ++c) grads[column * C + c] = share * load(from[c]);
+          each(C, [=](auto v, i64 c) { write(grads + column * C + c, share * read(v, from + c)); });
         }
-        route(s, x + at, grads, shares, row);
+        route(s, x + at, grads, shares);
 #pragma omp simd
         for (i64 j = 0; j < row; ++j) {
           store(d_x[at + j], carried[j] + shares[j] + shares[row + j]);

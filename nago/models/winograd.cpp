@@ -7,29 +7,13 @@
 
 #include "numbers.h"
 
-#ifndef NAGO_LANES
-#ifdef __AVX512F__
-#define NAGO_LANES 16
-#else
-#define NAGO_LANES 8
-#endif
-#endif
-
 namespace {
 
-constexpr i64 LANES = NAGO_LANES, ROWS = LANES / 2;  // ROWS x 3 vectors of sums fill the registers.
-typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+constexpr i64 ROWS = LANES / 2;  // ROWS x 3 vectors of sums fill the registers.
 
-inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
-inline const Vec& at(const float* p) { return *reinterpret_cast<const Vec*>(p); }
-inline Vec at(const bf16* p) {
-  typedef bf16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-  typedef std::uint32_t Bits __attribute__((vector_size(4 * LANES)));
-  return (Vec)(__builtin_convertvector(*reinterpret_cast<const Halves*>(p), Bits) << 16);
-}
-inline void put(float* to, const float* from, i64 count) { std::memcpy(to, from, count * sizeof(float)); }
-inline void put(bf16* to, const float* from, i64 count) {
-  for (i64 i = 0; i < count; ++i) store(to[i], from[i]);
+template <class Number>
+inline void put(Number* to, const float* from, i64 count) {
+  each(count, [=](auto lanes, i64 i) { write(to + i, read(lanes, from + i)); });
 }
 inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
 inline i64 round_up(i64 n, i64 step) { return (n + step - 1) / step * step; }
