@@ -83,8 +83,8 @@ def test_native_silu_equals_pytorchs_from_end_to_end():
 @given(shape=SHAPES, blurred=st.booleans(), threads=st.integers(1, 3), half=st.booleans())
 def test_native_pools_equal_pytorchs_also_in_ties(shape, blurred, threads, half):
     torch.manual_seed(0)
-    x = maps(*shape[:2], shape[2] + 1 + blurred, shape[3] + 1 + blurred).mul(2).round().requires_grad_()
-    y = F.avg_pool2d(F.max_pool2d(x, 2, 1), 2) if blurred else F.max_pool2d(x, 2)
+    x = maps(*shape[:2], shape[2] + 1, shape[3] + 1).mul(2).round().requires_grad_()
+    y = F.avg_pool2d(F.max_pool2d(x, 2, 1), 2, ceil_mode=True) if blurred else F.max_pool2d(x, 2)
     grad = maps(*y.shape).mul(4).round()
     expected = y.detach(), *torch.autograd.grad(y, x, grad)
     x, grad = (value.detach().to(torch.bfloat16 if half else torch.float32) for value in (x, grad))

@@ -64,8 +64,8 @@ def _pool_shape(x: Tensor, blurred: bool) -> "ctypes.Array[ctypes.c_int64]":
     return (ctypes.c_int64 * 7)(*x.shape, blurred, x.dtype == torch.bfloat16, torch.get_num_threads())
 
 
-def _pooled_size(x: Tensor, blurred: bool) -> tuple[int, ...]:
-    return *x.shape[:2], *((side - blurred) // 2 for side in x.shape[2:])
+def _pooled_size(x: Tensor) -> tuple[int, ...]:
+    return *x.shape[:2], *(side // 2 for side in x.shape[2:])
 
 
 def _terms(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None) -> object:
@@ -170,14 +170,14 @@ class NativeKernels(Kernels):
         return type(layer) is BlurredMaxPool
 
     def pool(self, x: Tensor, blurred: bool) -> Tensor:
-        if not _readable_maps(x) or 0 in (size := _pooled_size(x, blurred)):
+        if not _readable_maps(x) or 0 in (size := _pooled_size(x)):
             return super().pool(x, blurred)
         result = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         self._library.nago_pool(_pool_shape(x, blurred), _at(x), _at(result))
         return result
 
     def pool_backward(self, grad: Tensor, x: Tensor, blurred: bool) -> Tensor:
-        if not (_readable_maps(x) and _readable([grad], _pooled_size(x, blurred), x.dtype)):
+        if not (_readable_maps(x) and _readable([grad], _pooled_size(x), x.dtype)):
             return super().pool_backward(grad, x, blurred)
         d_x = torch.empty_like(x)
         self._library.nago_pool_backward(_pool_shape(x, blurred), _at(grad), _at(x), _at(d_x))

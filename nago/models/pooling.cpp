@@ -12,10 +12,13 @@ struct Shape {
   i64 images, channels, height, width, blurred, is_bf16, threads;
 
   i64 row() const { return width * channels; }
-  i64 down() const { return (height - blurred) / 2; }
-  i64 across() const { return (width - blurred) / 2; }
-  i64 windows() const { return (2 * across() - 1 + blurred) * channels; }  // The numbers in a row of maxima.
+  i64 down() const { return height / 2; }
+  i64 across() const { return width / 2; }
+  i64 windows() const { return (width - 1) * channels; }  // The numbers in a row of maxima.
 };
+
+// The maxima along one side that a blurred result averages. The last result of an even side has room for one.
+inline i64 blurs(i64 index, i64 side) { return 2 * index + 2 < side ? 2 : 1; }
 
 // As in PyTorch, the first of equal numbers wins, and a NaN beats any number.
 template <class V>
@@ -44,14 +47,15 @@ void pool(const Shape& s, const T* x, T* y) {
         }
         continue;
       }
+      const i64 third = blurs(line % s.down(), s.height) == 2 ? 2 * row : 0;  // One maximum then counts twice.
       each(n, [=](auto v, i64 j) {
         const auto middle = pair(v, j + row);
-        write(sums + j, larger(pair(v, j), middle) + larger(middle, pair(v, j + 2 * row)));
+        write(sums + j, larger(pair(v, j), middle) + larger(middle, pair(v, j + third)));
       });
       for (i64 column = 0; column < s.across(); ++column) {
-        const float* from = sums + 2 * column * C;
+        const float* from = sums + 2 * column * C, *next = from + (blurs(column, s.width) - 1) * C;
         T* to = y + (line * s.across() + column) * C;
-        each(C, [=](auto v, i64 c) { write(to + c, 0.25f * (read(v, from + c) + read(v, from + c + C))); });
+        each(C, [=](auto v, i64 c) { write(to + c, 0.25f * (read(v, from + c) + read(v, next + c))); });
       }
     }
   }
@@ -75,7 +79,6 @@ void route(const Shape& s, const T* top, const float* grads, float* shares) {
 template <class T>
 void pool_backward(const Shape& s, const T* grad, const T* x, T* d_x) {
   const i64 C = s.channels, row = s.row();
-  const float share = s.blurred ? 0.25f : 1.f;
 #pragma omp parallel num_threads(s.threads)
   {
     std::vector<float> local(6 * row);
@@ -85,12 +88,13 @@ void pool_backward(const Shape& s, const T* grad, const T* x, T* d_x) {
       std::fill(carried, carried + row, 0.f);
       for (i64 y = 0; y < s.height; ++y) {
         const i64 at = (image * s.height + y) * row;
-        if (y / 2 >= s.down() || (y % 2 && !s.blurred)) {  // No window starts in this row.
+        if (y == s.height - 1 || (y % 2 && !s.blurred)) {  // No window starts in this row.
 #pragma omp simd
           for (i64 j = 0; j < row; ++j) store(d_x[at + j], carried[j]), carried[j] = 0;
           continue;
         }
-        for (i64 column = 0; y % 2 == 0 && column < 2 * s.across(); column += 2 - s.blurred) {
+        for (i64 column = 0; y % 2 == 0 && column < s.width - 1; column += 2 - s.blurred) {
+          const float share = s.blurred ? 1.f / (blurs(y / 2, s.height) * blurs(column / 2, s.width)) : 1.f;
           const T* from = grad + ((image * s.down() + y / 2) * s.across() + column / 2) * C;
           each(C, [=](auto v, i64 c) { write(grads + column * C + c, share * read(v, from + c)); });
         }

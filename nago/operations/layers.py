@@ -138,13 +138,13 @@ class MaxPool(Layer):
 
 @dataclass(frozen=True)
 class BlurPool(Layer):
-    """See `BlurredMaxPool`. It has no padding."""
+    """See `BlurredMaxPool`."""
 
     def shape(self, width: int, side: int) -> tuple[int, int]:
-        return width, (side - 1) // 2
+        return width, side // 2
 
     def costs(self, width: int, side: int) -> LayerCosts:
-        maxima = 3 * width * (2 * side) ** 2  # Each has an index of 64 bits.
+        maxima = 3 * width * (2 * side) ** 2  # Each has an index of 64 bits. An even side has a row less.
         return LayerCosts(kept=maxima, scratch=maxima)
 
     def module(self, nn: Any) -> Any:

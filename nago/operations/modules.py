@@ -54,11 +54,11 @@ class ChannelsFirstAvgPool2d(nn.AvgPool2d):
 
 
 def blurred_max_pool(x: Tensor) -> Tensor:
-    return F.avg_pool2d(F.max_pool2d(x, 2, 1), 2)
+    return F.avg_pool2d(F.max_pool2d(x, 2, 1), 2, ceil_mode=True, count_include_pad=False)
 
 
 class BlurredMaxPool(nn.Module):
-    """Halves a map. Each result is the mean of the four 2x2 maxima within a 3x3 window.
+    """Halves a map, rounding down. Each result is the mean of the 2x2 maxima within a 3x3 window.
 
     A shift by a pixel changes it less than it does a plain max-pool (Zhang, 2019).
     """
