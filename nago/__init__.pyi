@@ -2,6 +2,7 @@ from .architecture import Architecture, Costs, Node, stage_costs
 from .architecture.drawing import draw
 from .automatic.running import AutoResult, auto
 from .benchmark import bench
+from .benchmark.doctor import doctor
 from .data import Dataset, Split, check_dataset, describe_dataset, load_dataset
 from .data.batches import Batches
 from .engines import cancel
@@ -108,6 +109,7 @@ __all__ = [
     "create_model",
     "create_study",
     "describe_dataset",
+    "doctor",
     "draw",
     "evaluate",
     "export",

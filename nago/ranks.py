@@ -4,6 +4,8 @@ import os
 
 CORES = "NAGO_CORES"
 """An engine tells each of its jobs by this variable how many cores are its own."""
+SHARED_GPU = "NAGO_SHARED_GPU"
+"""And by this one, which GPU lies behind the MPS service that it has started for them."""
 
 
 def _number(name: str, default: int) -> int:

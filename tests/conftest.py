@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import sys
@@ -12,8 +13,11 @@ from nago.registry import REGISTRIES, is_built_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
 
 NEEDS = {
+    "triton": (lambda: importlib.util.find_spec("triton"), "Triton is not installed"),
     "gpu": (torch.cuda.is_available, "no CUDA device"),
     "cifar": (lambda: os.path.isdir(os.environ.get("NAGO_CIFAR10", "")), "NAGO_CIFAR10 names no folder"),
     "slurm": (lambda: shutil.which("sinfo") and os.environ.get("SLURM_CONF"), "SLURM_CONF names no cluster"),

@@ -161,3 +161,22 @@ def test_a_winner_at_the_edge_of_a_range_is_pointed_out(cli):
     assert any(edge in note for note in nago.report("s").notes)
     own = nago.search(space=plane(), task=bowl, start_from="x=0.01,y=0.5", trials=1)
     assert ["x of 0.01 is at the low end" in edge for edge in own.edges()] == [True]
+
+
+@pytest.mark.parametrize("method", ["mf-bo", "bohb", "evolution", "random"])
+def test_a_search_that_has_had_a_trial_goes_on_when_nearly_all_proposals_are_rejected(method):
+    def known(config):
+        return {"size": 1 if config == {"x": 0.5, "y": 0.5} else 2}
+
+    settings = {"known": known, "limits": {"size": 1}, "start_from": "x=0.5,y=0.5", "budgets": [1]}
+    study = nago.search(space=plane(), task=bowl, method=method, trials=2, **settings)
+    assert [(trial.source, trial.config["x"]) for trial in study.trials] == [("given", 0.5), ("fallback", 0.5)]
+
+
+def test_mf_bo_learns_to_avoid_configs_that_no_width_brings_within_the_limit():
+    settings = {"dataset": "digits", "limits": {"params": 6_000}, "method": "mf-bo", "budgets": [1], "trials": 14}
+    study = nago.search(
+        space="hnag-plus-small", task=lambda config, *_: 1 / config["bottom_n"] / config["stages"], **settings
+    )
+    assert len(study.trials) == 14
+    assert sum(trial.source == "model" for trial in study.rejections) < 20

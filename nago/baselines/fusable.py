@@ -27,13 +27,13 @@ class FusableNetwork(nn.Module):
 
     def is_compiled(self) -> bool:
         """Whether training runs compiled steps: that was asked for, the model allows it, and they could be built."""
-        return self.tuned and self.compiled and self._can_fuse() and can_compile(self._weight().device)
+        return self.tuned and self.compiled and self.can_fuse() and can_compile(self._weight().device)
 
     def execution(self, images: Tensor) -> Any:
         """Fused steps serve training. Evaluation, tracing and models that a user has changed run plainly."""
         if not (self.tuned and self.training):
             return Plain()
-        return choose_execution(images, self._weight().dtype, self.compiled, self._can_fuse)
+        return choose_execution(images, self._weight().dtype, self.compiled, self.can_fuse)
 
     def forward(self, images: Tensor) -> Tensor:
         run = self.execution(images)
@@ -45,7 +45,7 @@ class FusableNetwork(nn.Module):
     def _weight(self) -> Tensor:
         return next(self.parameters())
 
-    def _can_fuse(self) -> bool:
+    def can_fuse(self) -> bool:
         return can_fuse(self._sequences(), [], self._weight().dtype)
 
     def _sequences(self) -> list[nn.Module]:

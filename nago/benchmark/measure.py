@@ -68,7 +68,7 @@ def _training(arch: Architecture, batch_size: int, steps: int, settings: dict[st
     meter = _Meter(device)
     recipe: dict[str, Any] = {"recipe": "paper", "epochs": 1, "learning_rate": 0.01, "augment": "crop", "cutout": 16}
     metrics = fit(arch, data, batch_size=batch_size, on_step=meter.tick, **recipe, **settings).metrics
-    how = {key: metrics[key] for key in ("compiled", "cuda_graph", "batch_splits")}
+    how = {key: metrics[key] for key in ("backend", "compiled", "cuda_graph", "batch_splits")}
     return meter.result(batch_size) | {"precision": precision_name(metrics["precision"], device)} | how
 
 

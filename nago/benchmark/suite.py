@@ -15,9 +15,10 @@ from nago.generators import BENCHMARK_GENERATORS
 from nago.settings import Execution
 
 PATHS: dict[str, dict[str, Any]] = {
-    "plain": {"tuned": False, "precision": "float32"},
+    "plain": {"backend": "plain", "precision": "float32"},
     "uncompiled": {"compile": False},
     "compiled": {"compile": True},
+    "graph": {"backend": "graph"},
     "tuned": {},
     "low_memory": {"low_memory": True},
     "convolutions": {},
@@ -34,25 +35,28 @@ def bench(
     max_params: float | None = None,
     device: str = "auto",
     precision: str = "auto",
+    backend: str = "auto",
     on_row: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Time real steps of `fit` on 32 px images, for the BENCHMARK_GENERATORS and PATHS of those names.
 
     Each of `rows` has `images_per_second` (from the median step), `peak_memory` (MiB that the run added) and
-    `setup_seconds`. `speedups` compares each path with the plain one, as a geometric mean over the generators.
+    `setup_seconds`. `backend` is that of the paths which name none. `speedups` compares each path with the plain one,
+    as a geometric mean over the generators.
     """
     import torch
 
     from nago.train.device import device_name, pick_device
 
-    execution = Execution(device, precision)
+    execution = Execution(device, precision, backend=backend)
     where = pick_device(execution.device)
     on_cpu = where.type == "cpu"
     names = [
         values.choice("generator", name, BENCHMARK_GENERATORS)
         for name in values.items(generators or list(BENCHMARK_GENERATORS))
     ]
-    distinct = [path for path in PATHS if path != ("compiled" if on_cpu else "uncompiled")]  # That one is "tuned".
+    # Compiling for a GPU takes minutes, so it is timed only on request.
+    distinct = [path for path in PATHS if path not in ("compiled", "graph" if on_cpu else "uncompiled")]
     paths = [values.choice("path", name, PATHS) for name in values.items(paths or distinct)]
     batch_size = values.integer("batch_size", (32 if on_cpu else 96) if batch_size is None else batch_size, 2, 4096)
     steps = values.integer("steps", (3 if on_cpu else 20) if steps is None else steps, 1, 200)
@@ -61,7 +65,10 @@ def bench(
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for name, arch in archs.items():
         for path in dict.fromkeys(paths):
-            settings = {"device": execution.device, "precision": execution.precision, "compile": on_cpu} | PATHS[path]
+            settings = {key: getattr(execution, key) for key in ("device", "precision", "backend")}
+            settings |= {"compile": on_cpu or None} | PATHS[path]
+            if path == "compiled" and not on_cpu:
+                settings["backend"] = "graph"
             job = {"arch": arch.to_dict(), "batch_size": batch_size, "steps": steps, "settings": settings}
             found = _measure(job | {"alone": path == "convolutions", "threads": torch.get_num_threads()})
             rows[name, path] = {"generator": name, "path": path} | found

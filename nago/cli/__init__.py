@@ -5,9 +5,21 @@ from typing import Annotated
 import typer
 
 import nago
-from nago.cli import automatic, data, inference, inspecting, listing, reporting, sampling, searching, training, watching
+from nago.cli import (
+    automatic,
+    data,
+    diagnosing,
+    inference,
+    inspecting,
+    listing,
+    reporting,
+    sampling,
+    searching,
+    training,
+    watching,
+)
 from nago.cli.command import command
-from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, MethodSettings
+from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, Execution, MethodSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -44,6 +56,7 @@ app.command("export")(command(inference.export, _PLUGINS))
 app.command("info")(command(inspecting.info, _PLUGINS))
 app.command("draw")(command(inspecting.draw, _PLUGINS))
 app.command("bench")(command(training.bench, training.BENCH))
+app.command("doctor")(command(diagnosing.doctor, Execution.settings("device")))
 app.command("list")(command(listing.listing, _PLUGINS))
 app.command("check-plugin")(command(listing.check_plugin))
 app.command("import-hpbandster")(command(reporting.import_hpbandster))

@@ -23,11 +23,12 @@ from nago.settings.schema import PYTHON_ONLY, SWITCH, Setting
 
 @dataclass(frozen=True)
 class Report:
-    """A command's result, as JSON and for people, and the command to run next."""
+    """A command's result, as JSON and for people, and the command to run next. `status` is its exit status."""
 
     data: object
     shown: Sequence[RenderableType]
     next: str
+    status: int = 0
 
 
 def _parameter(name: str, kind: Any, option: Any, default: object = None) -> inspect.Parameter:
@@ -91,6 +92,8 @@ def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Call
         else:
             console.show(report.shown)
         print(f"Next: {report.next}", file=sys.stderr if as_json else sys.stdout)
+        if report.status:
+            raise typer.Exit(report.status)
 
     own = [spec for spec in inspect.signature(function).parameters.values() if spec.kind is not spec.VAR_KEYWORD]
     as_json = _parameter("as_json", bool, typer.Option("--json", help="Print the result as one JSON value."), False)

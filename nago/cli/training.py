@@ -182,7 +182,7 @@ class BenchSettings(Group):
     path: Any = setting(
         unchecked,
         "NAME",
-        "plain, uncompiled, compiled, tuned, low_memory or convolutions. Default: all that differ.",
+        "plain, uncompiled, compiled, graph, tuned, low_memory or convolutions. Default: all that differ.",
         repeats=True,
     )
     batch_size: int | None = setting(unchecked, "N", "Default: 32 on a CPU, 96 on a GPU.")
@@ -190,7 +190,7 @@ class BenchSettings(Group):
     max_params: float | None = setting(unchecked, "N", "Default: 4M.")
 
 
-BENCH = [*BenchSettings.settings(), *Execution.settings("device", "precision")]
+BENCH = [*BenchSettings.settings(), *Execution.settings("device", "precision", "backend")]
 
 
 def bench(**settings: Any) -> Report:

@@ -9,6 +9,7 @@ from pathlib import Path
 from nago import ranks
 from nago.engines.base import Job, Outcome
 from nago.engines.processes import Processes
+from nago.engines.sharing import SharedGpu
 from nago.engines.tickets import Ticket, pack
 
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", ranks.CORES)
@@ -33,12 +34,14 @@ class Local:
         threads = max(1, ranks.cores() // slots)
         self._processes = Processes(timeout, dict.fromkeys(_THREAD_SETTINGS, str(threads)), threads == 1 and not gpus)
         self._running: dict[Ticket, tuple[int, str | None]] = {}
+        self._shared = {gpu: SharedGpu(gpu) for gpu in gpus[: max(0, slots - len(gpus))]}
 
     def submit(self, id: int, job: Job) -> None:
         ticket, busy = Ticket.of(self._jobs, id), [gpu for _, gpu in self._running.values()]
         gpu = min(self._gpus, key=busy.count, default=None)
         ticket.write(pack(job))
-        self._processes.start(ticket, {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+        alone = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        self._processes.start(ticket, self._shared[gpu].environment if gpu in self._shared else alone)
         self._running[ticket] = id, gpu
 
     def wait(self) -> dict[int, Outcome]:
@@ -46,3 +49,5 @@ class Local:
 
     def close(self) -> None:
         self._processes.close()
+        for shared in self._shared.values():
+            shared.close()

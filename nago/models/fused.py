@@ -4,7 +4,7 @@ A BatchNorm only measures its input. The result stays *pending*, as the raw map 
 convolution or a pool needs real numbers. So neither normalised maps nor partial sums are written or kept.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,18 +28,19 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, z: Tensor, gamma: Tensor, beta: Tensor, norm: Any, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        affine = kernels.normalize(z, gamma, beta, (norm.running_mean, norm.running_var), norm.momentum, norm.eps)
-        norm.num_batches_tracked.add_(1)
-        ctx.kernels = kernels
+        affine = kernels.measure(z, norm)
+        ctx.kernels, ctx.width = kernels, len(gamma)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(z, affine)
         ctx.mark_non_differentiable(affine)
         return z.view_as(z), affine
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         z, affine = ctx.saved_tensors
-        return *ctx.kernels.normalize_backward(_dense(grad, z.dtype), z, affine), None, None
+        d_z, d_gamma, d_beta = ctx.kernels.normalize_backward(_dense(grad, z.dtype), z, affine)
+        return d_z, d_gamma[: ctx.width], d_beta[: ctx.width], None, None
 
 
 class _Mix(torch.autograd.Function):
@@ -94,11 +95,19 @@ class _Pool(torch.autograd.Function):
 
 
 class Pending:
-    """A weighted sum of maps, each with an affine or None, that has not been computed yet."""
+    """A weighted sum of maps, each with an affine or None, that has not been computed yet.
 
-    def __init__(self, terms: Sequence[tuple[Tensor, Tensor | None]], weights: Tensor | None = None) -> None:
-        self.terms, self.weights = terms, weights
-        self.computed: dict[type | None, Tensor] = {}  # By the activation that followed. Siblings share these.
+    The channels beyond `width` are padding. `mark` says on which stream the maps are made.
+    """
+
+    def __init__(
+        self, terms: Sequence[tuple[Tensor, Tensor | None]], weights: Tensor | None = None, width: int | None = None
+    ) -> None:
+        self.terms = terms
+        self.weights = weights
+        self.width = width or terms[0][0].shape[1]
+        self.computed: dict[Hashable, Tensor] = {}  # By the activation that followed. Siblings share these.
+        self.mark: Any = None
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -159,63 +168,92 @@ class Fused:
         self._kernels = kernels
         self._dtype = dtype
         self._exact = torch.promote_types(dtype, torch.float32)
-        self._identities: dict[int, Tensor] = {}
+        self._constants: dict[Hashable, Tensor] = {}
 
     def wrap(self, x: Tensor) -> Pending:
         return Pending([(x, None)])
 
-    def unwrap(self, value: Pending, activation: type | None = None) -> Tensor:
-        if activation not in value.computed:
+    def unwrap(self, value: Pending) -> Tensor:
+        return self._computed(value)
+
+    def _key(self, what: Hashable) -> Hashable:
+        """Under which a tensor is kept for use again."""
+        return what
+
+    def _computed(self, value: Pending, activation: type | None = None) -> Tensor:
+        if (key := self._key(activation)) not in value.computed:
             x, affine = value.terms[0]
             if value.weights is None and affine is None:
-                value.computed[activation] = _ACTIVATIONS[activation](x) if activation else x
+                value.computed[key] = _ACTIVATIONS[activation](x) if activation else x
             else:
                 xs = [_dense(x, self._dtype) for x, _ in value.terms]
                 affines = [self._identity(x) if affine is None else affine for x, affine in value.terms]
-                value.computed[activation] = _Mix.apply(self._kernels, activation, affines, value.weights, *xs)
-        return value.computed[activation]
+                value.computed[key] = _Mix.apply(self._kernels, activation, affines, value.weights, *xs)
+        return value.computed[key]
+
+    def _constant(self, what: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        if (key := self._key(what)) not in self._constants:
+            self._constants[key] = make()
+        return self._constants[key]
 
     def _identity(self, x: Tensor) -> Tensor:
         width = x.shape[1]
-        if width not in self._identities:
-            self._identities[width] = torch.eye(4, 1, dtype=self._exact, device=x.device).repeat(1, width)
-        return self._identities[width]
+        return self._constant(width, lambda: torch.eye(4, 1, dtype=self._exact, device=x.device).repeat(1, width))
+
+    def _equal_weights(self, count: int, each: float, device: torch.device) -> Tensor:
+        return self._constant((count, each), lambda: torch.full((count, 1), each, dtype=self._exact, device=device))
 
     def layers(self, layers: Iterable[nn.Module], value: Pending) -> Pending:
         for layer in layers:
+            x = value.terms[0][0]
             if type(layer) in _ACTIVATIONS:
-                value = self.wrap(self.unwrap(value, type(layer)))
-                continue
-            x = self.unwrap(value)
-            if _is_fusable_norm(layer) and x.ndim == 4 and x.numel() > x.shape[1] == layer.num_features:
-                z = _dense(x, self._dtype)
-                value = Pending([_Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)])
-            elif x.dtype == self._dtype and self._kernels.convolves(layer, x):
-                value = self.wrap(_Convolve.apply(_dense(x, self._dtype), layer.weight, self._kernels))
-            elif x.dtype == self._dtype and self._kernels.pools(layer, x):
-                value = self.wrap(_Pool.apply(_dense(x, self._dtype), type(layer) is BlurredMaxPool, self._kernels))
+                value = Pending([(self._computed(value, type(layer)), None)], width=value.width)
+            elif (
+                _is_fusable_norm(layer) and x.ndim == 4 and x.numel() > x.shape[1] >= value.width == layer.num_features
+            ):
+                z = _dense(self._computed(value), self._dtype)
+                value = Pending(
+                    [_Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)], width=value.width
+                )
             else:
-                value = self.wrap(layer(x))
+                value = self._layer(layer, value)
         return value
+
+    def _layer(self, layer: Any, value: Pending) -> Pending:
+        x = self._computed(value)
+        if x.dtype == self._dtype and self._kernels.convolves(layer, x):
+            return self.wrap(_Convolve.apply(_dense(x, self._dtype), layer.weight, self._kernels))
+        if x.dtype == self._dtype and self._kernels.pools(layer, x):
+            return self.wrap(_Pool.apply(_dense(x, self._dtype), type(layer) is BlurredMaxPool, self._kernels))
+        return self.wrap(layer(x))
 
     def node(self, module: NodeModule, inputs: Sequence[Pending], keep: Tensor | None) -> Pending:
         adapters: Any = module.adapters
+        device = inputs[0].terms[0][0].device
         inputs = [self.layers(adapters[str(i)], x) if str(i) in adapters else x for i, x in enumerate(inputs)]
         if len(inputs) == 1:
             merged = inputs[0]
-        elif module.merge in ("sum", MEAN) and len({x.terms[0][0].shape for x in inputs}) == 1:
-            merged = self._sum(inputs, module.weights(keep, inputs[0].terms[0][0].device))
+        elif module.merge in ("sum", MEAN) and len({(x.terms[0][0].shape, x.width) for x in inputs}) == 1:
+            merged = self._sum(inputs, self._weights(module, keep, device))
         else:
             merged = self.wrap(module.merged([self.unwrap(x) for x in inputs], keep))
         result = self.wrap(module.body(self.unwrap(merged))) if module.is_plugged else self.layers(module.body, merged)
         if module.shortcut is None:
             return result
-        ones = result.terms[0][0].new_ones(2, 1, dtype=self._exact)
-        return self._sum([result, self.layers(module.shortcut, merged)], ones)
+        return self._sum([result, self.layers(module.shortcut, merged)], self._equal_weights(2, 1, device))
+
+    def _weights(self, module: NodeModule, keep: Tensor | None, device: torch.device) -> Tensor:
+        if module.gates is None and keep is None:
+            return self._equal_weights(module.droppable, 1 / module.droppable, device)
+        return module.weights(keep, device).to(self._exact).contiguous()
 
     def _sum(self, inputs: Sequence[Pending], weights: Tensor) -> Pending:
-        terms = [x.terms[0] if x.weights is None else (self.unwrap(x), None) for x in inputs]
-        return Pending(terms, weights.to(self._exact).contiguous())
+        most = self._kernels.most_terms or len(inputs)
+        if len(inputs) > most:
+            parts = [self._sum(inputs[at : at + most], weights[at : at + most]) for at in range(0, len(inputs), most)]
+            return self._sum(parts, self._equal_weights(len(parts), 1, weights.device))
+        terms = [x.terms[0] if x.weights is None else (self._computed(x), None) for x in inputs]
+        return Pending(terms, weights, inputs[0].width)
 
 
 class Plain:

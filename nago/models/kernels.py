@@ -6,6 +6,7 @@ and inverse deviation. `weights` is (inputs, 1) or (inputs, images), or None for
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,9 @@ def _weighted_sum(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tens
 
 
 class Kernels:
+    most_terms: int | None = None
+    """The inputs that one `mix` can take."""
+
     def convolves(self, layer: nn.Module, x: Tensor) -> bool:
         """Whether `convolve` does the work of `layer` on `x`, and faster."""
         return False
@@ -70,6 +74,13 @@ class Kernels:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             return torch.autograd.grad(Kernels.pool(self, x, blurred), x, grad)[0]
+
+    def measure(self, z: Tensor, norm: Any) -> Tensor:
+        """`normalize` for the BatchNorm `norm`, which counts the batch."""
+        running = norm.running_mean, norm.running_var
+        affine = self.normalize(z, norm.weight, norm.bias, running, norm.momentum, norm.eps)
+        norm.num_batches_tracked.add_(1)
+        return affine
 
     def normalize(
         self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float

@@ -99,9 +99,10 @@ class Network(nn.Module):
 
     def is_compiled(self) -> bool:
         """Whether training runs compiled steps: that was asked for, the model allows it, and they could be built."""
-        return self.tuned and self.compiled and self._can_fuse() and can_compile(self.drop_rate.device)
+        return self.tuned and self.compiled and self.can_fuse() and can_compile(self.drop_rate.device)
 
-    def _can_fuse(self) -> bool:
+    def can_fuse(self) -> bool:
+        """Whether fused steps give this model's result, with any changes that a user has made to it."""
         return can_fuse([self.stem, self.head], self.nodes.values(), self.drop_rate.dtype)
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
@@ -156,7 +157,7 @@ class Network(nn.Module):
         """Fused steps serve training. Evaluation, tracing and models that a user has changed run plainly."""
         if not (self.tuned and self.training):
             return Plain()
-        return choose_execution(images, self.drop_rate.dtype, self.compiled, self._can_fuse)
+        return choose_execution(images, self.drop_rate.dtype, self.compiled, self.can_fuse)
 
     def _run(
         self, run: Any, maps: dict[int, Any], positions: range, keeps: Mapping[int, Tensor], last_use: Mapping[int, int]

@@ -206,6 +206,8 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
         "split": stored["split"] if stored["split"] in (OFFICIAL, HELD_OUT) else None,
         "encoder": folder / ENCODER if stored.get("encoder") else None,
     }
+    if changes.keys() & {"backend", "tuned"}:  # Either can say plain, so a new one replaces both.
+        stored |= {"backend": None, "tuned": None}
     if values.find(changes.get("engine", manifest.engine.get("engine")), [manifest.engine.get("engine", "")]):
         stored |= {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
     stored |= {} if manifest.stop_is_default else manifest.stop

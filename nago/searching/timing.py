@@ -49,7 +49,7 @@ def estimate_hours(manifest: Manifest, execution: Execution, epochs: int | None)
     on_cpu, batch_size = device.type == "cpu", settings["batch_size"]
     if on_cpu:  # Its speed for each image hardly depends on the batch.
         batch_size = max(2, min(batch_size, _CPU_PIXELS // settings["shape"]["image_size"] ** 2))
-    compile = on_cpu if execution.compile is None else execution.compile
+    compile = (on_cpu or None) if execution.compile is None else execution.compile
     execution = replace(execution, device=str(device), compile=compile)
     if on_cpu and compile and execution.tuned:
         native.load_without_a_trace()

@@ -15,6 +15,8 @@ from nago.settings.checks import one_of, whole
 from nago.settings.schema import PYTHON_ONLY, SWITCH, Group, setting, unchecked
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+PLAIN, GRAPH, TRITON = "plain", "graph", "triton"
+BACKENDS = ("auto", PLAIN, GRAPH, TRITON)
 ENGINES = ("inline", "local", "slurm", "dask", "simulated")
 MAX_PARALLEL = 10_000
 MAX_LOCAL = 256
@@ -131,6 +133,19 @@ class Execution(Group):
     )
     low_memory: bool = changeable(values.boolean, SWITCH, "Compute activations again in place of keeping them.", False)
     workers: int | None = changeable(whole(1, 1024), "N", "The threads that decode photographs. Default: one a core.")
+    backend: str = changeable(
+        one_of(BACKENDS),
+        "NAME",
+        "auto is the fastest that passes its trial. Or plain; or on a GPU, graph or triton.",
+        "auto",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backend == PLAIN:
+            values.settle(self, tuned=False)
+        elif self.backend != "auto" and not self.tuned:
+            raise ConfigError(f"backend is {self.backend}, but tuned is off, which means plain. Leave one out.")
 
 
 def _engine(name: str, value: Any) -> Any:

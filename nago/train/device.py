@@ -20,7 +20,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's m
 log = logging.getLogger(__name__)
 
 
-def _why_unusable(index: int | None) -> str | None:
+def why_unusable(index: int | None) -> str | None:
     """It launches nothing, so a driver whose workers train takes no memory on the GPU."""
     try:
         major, minor = torch.cuda.get_device_capability(index)
@@ -47,7 +47,7 @@ def pick_device(name: str) -> torch.device:
     index, count = int(placed.partition(":")[2]) if ":" in placed else None, torch.cuda.device_count()
     if (index or 0) >= count:
         raise ConfigError(f"device is {placed}, but PyTorch sees {count} GPUs. Use --device cpu, or check the driver.")
-    if reason := _why_unusable(index):
+    if reason := why_unusable(index):
         if name != "auto":
             raise ConfigError(f"device is {name}, but that GPU cannot be used. {reason}")
         _warn_once(reason)

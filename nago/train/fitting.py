@@ -20,6 +20,8 @@ from nago.generators import load_plugin
 from nago.models.costs import measure_costs
 from nago.settings import FIT, CommonSettings, Execution, OwnCode, Recipe, RunSettings
 from nago.settings.recipe import WITHOUT_REGULARIZERS, default_recipe
+from nago.settings.training import TRITON
+from nago.train import backends
 from nago.train import device as devices
 from nago.train.evaluation import held_out, score, test_metrics
 from nago.train.loop import Checkpoint, train, weights_of
@@ -138,6 +140,7 @@ def _fine_tuning(spec: TrainingSpec, source: Path, given: Mapping[str, Any]) -> 
 def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: OnStep | None = None) -> Result:
     """Train and score, from the start or from the run's checkpoint. A finished run is only scored, if it must be."""
     device = devices.pick_device(spec.execution.device)
+    backends.verdicts_for(spec.execution, device)  # Now, since a GPU in exclusive mode admits one process at a time.
     try:
         with contextlib.closing(Storage(spec, device)) as storage, devices.prepared(device, spec.execution.tuned):
             stored = storage.open()
@@ -189,7 +192,9 @@ def _train(
         "device": devices.device_name(device),
         "torch": str(torch.__version__),
         "precision": str(devices.pick_dtype(spec.execution, device)).removeprefix("torch."),
-        "compiled": bool(getattr(model, "is_compiled", bool)()),
+        "compiled": bool(getattr(model, "is_compiled", bool)()) or checkpoint.get("backend") == TRITON,
+        "backend": checkpoint.get("backend"),
+        "backend_verdicts": checkpoint.get("backend_verdicts", {}),
         "cuda_graph": checkpoint.get("cuda_graph", False),
         "ranks": ranks.count(),
     }

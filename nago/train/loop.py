@@ -18,7 +18,7 @@ from nago.data.batches import Batches
 from nago.data.mixing import mixed
 from nago.errors import ConfigError, TrainingError
 from nago.settings import Execution, OwnCode, Recipe
-from nago.train import replay
+from nago.train import backends
 from nago.train.device import free_host_memory, is_out_of_memory, pick_device, pick_dtype, seed_torch
 from nago.train.losses import criterion
 from nago.train.modules import costs_of, memory_format
@@ -60,7 +60,7 @@ def train(
         step.splits = min(checkpoint["batch_splits"], step.most_splits)
     if device.type == "cpu":
         _split_to_fit(step, costs_of(model, data.shape).memory * (0.75 if execution.low_memory else 1.5))
-    run_step: Callable[[Tensor, Tensor], None] | None = None
+    backend: backends.Backend | None = None
 
     while (epoch := len(checkpoint["history"])) < recipe.epochs:
         started = time.perf_counter()
@@ -77,20 +77,20 @@ def train(
                     images, labels = _transformed(own.transform, images, labels)
                 if recipe.mixup or recipe.cutmix:
                     images, labels = mixed(images, labels, len(data.class_names), recipe.mixup, recipe.cutmix, mixing)
-                if run_step is None:
+                if backend is None:  # Its set-up does not count as training time.
                     before = time.perf_counter()
-                    run_step = _ready(step, images, labels, captures=execution.tuned and group.size == 1)
+                    backend = backends.choose(step, images, labels, execution)
                     started += time.perf_counter() - before
                 if index == first:
                     seed_torch(device, seeds.derive(epoch_seed, "dropout", group.rank))
                     step.set_drop_path(recipe.drop_path * epoch / recipe.epochs)
                 step.set_rate(recipe.rate_at(index, steps_per_epoch))
-                run_step(images, labels)
+                backend.run(images, labels)
                 step.update_average(index)
                 if on_step:
                     on_step(index + 1, total_steps)
         if memory.ran_out:
-            run_step = None
+            backend = step.executor = None
             step.release()
             gc.collect()
             torch.cuda.empty_cache()
@@ -115,17 +115,9 @@ def train(
             "images_per_second": images_seen / seconds,
         }
         history = [*checkpoint["history"], metrics]
-        checkpoint = state | {"history": history, "batch_splits": step.splits, "cuda_graph": run_step is not step}
+        assert backend is not None
+        checkpoint = state | {"history": history, "batch_splits": step.splits} | backend.record()
         yield checkpoint
-
-
-def _ready(step: Step, images: Tensor, labels: Tensor, captures: bool) -> Callable[[Tensor, Tensor], None]:
-    """What runs each step. A GPU's set-up happens here, so that it does not count as training time."""
-    if not images.is_cuda:
-        return step
-    if captures:
-        return replay.replayed(step, images, labels, replay.capture_cuda)
-    return replay.warmed(step, images, labels)
 
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:

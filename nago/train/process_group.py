@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from nago import ranks
 from nago.errors import NagoError
@@ -72,6 +72,39 @@ class ProcessGroup:
             mean = self.total(torch.nn.utils.parameters_to_vector(buffers)) / self.size
             for buffer, part in zip(buffers, mean.split([len(buffer) for buffer in buffers]), strict=True):
                 buffer.copy_(part)
+
+
+class SharedGradients:
+    """Averages a model's gradients over all ranks, which start from the first one's weights.
+
+    The gradients lie in one lasting buffer for each type. So the work before and after `average` can be captured as two
+    CUDA graphs that hold no communication, and a rank whose capture fails still keeps pace with the others.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        with torch.no_grad():
+            for tensor in *model.parameters(), *model.buffers():
+                dist.broadcast(first := tensor.detach().contiguous(), 0)
+                tensor.copy_(first)
+        params = [param for param in model.parameters() if param.requires_grad]
+        self._buffers = []
+        self._places: dict[Tensor, Tensor] = {}
+        for dtype in dict.fromkeys(param.dtype for param in params):
+            alike = [param for param in params if param.dtype == dtype]
+            self._buffers.append(alike[0].new_zeros(sum(param.numel() for param in alike)))
+            for param, part in zip(alike, self._buffers[-1].split([param.numel() for param in alike]), strict=True):
+                self._places[param] = part.as_strided(param.shape, torch.empty_like(param, device="meta").stride())
+
+    def collect(self) -> None:
+        """Move the gradients into the buffers. A parameter that this rank did not use has a gradient of zero."""
+        grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in self._places]
+        torch._foreach_copy_(list(self._places.values()), grads)
+        for param, place in self._places.items():
+            param.grad = place
+
+    def average(self) -> None:
+        for buffer in self._buffers:
+            dist.all_reduce(buffer.div_(dist.get_world_size()))
 
 
 def _leave(owner: int) -> None:

@@ -1,24 +1,25 @@
 """One training step. It has fixed shapes and reads nothing back to the host, so that it can be captured."""
 
-import contextlib
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from nago.models import Network
+from nago.models.execution import Executor, executing
 from nago.settings import Recipe
 from nago.train.device import autocast
 from nago.train.losses import Criterion, cross_entropy
 from nago.train.modules import outputs_of
 from nago.train.optimizers import OPTIMIZERS
+from nago.train.process_group import SharedGradients
 
 
 class Step:
     """One update of a model's weights. `totals` sums the loss and the right answers, and a batch has `splits` parts.
 
-    With several `ranks`, each is given its own share of the batch, and DistributedDataParallel joins the gradients.
+    With several `ranks`, each is given its own share of the batch, and the gradients are averaged between
+    `backward` and `update`. An `executor` takes the place of the model's own choice of fused steps.
     """
 
     def __init__(
@@ -33,23 +34,21 @@ class Step:
         criterion: Criterion | None = None,
     ) -> None:
         self.model = model
+        self.dtype = dtype
+        self.executor: Executor | None = None
         self.splits = 1
         self.most_splits = recipe.batch_size // ranks // 2
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._recipe = recipe
         self._device = device
-        self._dtype = dtype
         self._ranks = ranks
         self._layout = layout
         self._fused = fused
         self._criterion = criterion or cross_entropy(recipe.label_smoothing)
+        self.shared = SharedGradients(model) if ranks > 1 else None
         floats = {name: x for name, x in model.state_dict().items() if isinstance(x, Tensor) and x.is_floating_point()}
         self._averaged = list(floats.values())
         self.average = {name: x.clone() for name, x in floats.items()} if recipe.average else {}
-        self._shared = None
-        if ranks > 1:
-            self._shared = DistributedDataParallel(model, find_unused_parameters=not isinstance(model, Network))
-            self._shared.broadcast_buffers = False  # The argument of this name is deprecated.
         self._optimizer: Any = OPTIMIZERS[recipe.optimizer](model, recipe, device, fused)
         self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self._scaler.scale(torch.zeros((), device=device))  # Creates its tensors.
@@ -62,13 +61,26 @@ class Step:
             cast(Network, self.model).set_drop_path(rate)
 
     def __call__(self, images: Tensor, labels: Tensor) -> None:
+        self.backward(images, labels)
+        if self.shared:
+            self.shared.average()
+        self.update()
+
+    def alone(self, images: Tensor, labels: Tensor) -> None:
+        """The step without the other ranks, so that each may try things for itself."""
+        self.backward(images, labels)
+        self.update()
+
+    def backward(self, images: Tensor, labels: Tensor) -> None:
         self._optimizer.zero_grad()
         images = images.contiguous(memory_format=self._layout)
-        count = self._recipe.batch_size / self._ranks if self._shared else len(labels)
-        parts = zip(images.tensor_split(self.splits), labels.tensor_split(self.splits), strict=True)
-        for index, (x, y) in enumerate(parts, 1):
-            with self._shared.no_sync() if self._shared and index < self.splits else contextlib.nullcontext():
-                torch.autograd.backward(self._scaler.scale(self._loss(x, y) / count))
+        count = self._recipe.batch_size / self._ranks if self.shared else len(labels)
+        for x, y in zip(images.tensor_split(self.splits), labels.tensor_split(self.splits), strict=True):
+            torch.autograd.backward(self._scaler.scale(self._loss(x, y) / count))
+        if self.shared:
+            self.shared.collect()
+
+    def update(self) -> None:
         self._scaler.unscale_(self._optimizer)
         if self._recipe.grad_clip:
             nn.utils.clip_grad_norm_(self._optimizer.params, self._recipe.grad_clip, foreach=self._fused or None)
@@ -76,8 +88,8 @@ class Step:
         self._scaler.update()
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        with autocast(self._device, self._dtype):
-            logits, *auxiliary = outputs_of((self._shared or self.model)(images))
+        with autocast(self._device, self.dtype), executing(self.executor):
+            logits, *auxiliary = outputs_of(self.model(images))
         loss = self._criterion(logits.float(), labels)
         right = logits.argmax(1) == (labels if labels.ndim == 1 else labels.argmax(1))
         self.totals += torch.stack([loss.detach(), right.sum()])

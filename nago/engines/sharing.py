@@ -1,0 +1,63 @@
+"""Let the jobs on one GPU overlap, through NVIDIA's Multi-Process Service. Without it, processes only take turns."""
+
+import contextlib
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+from nago import ranks
+
+CONTROL = "nvidia-cuda-mps-control"
+PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+_SECONDS = 20
+log = logging.getLogger(__name__)
+
+
+class SharedGpu:
+    """A service of our own for one GPU. `environment` is that of a job on it, also if the service did not start."""
+
+    def __init__(self, gpu: str) -> None:
+        self.environment = {"CUDA_VISIBLE_DEVICES": gpu}
+        self._keeper: subprocess.Popen[str] | None = None
+        if PIPES in os.environ:  # The site runs a service already.
+            return
+        if not shutil.which(CONTROL):
+            log.warning("The jobs on GPU %s take turns, since %s is not on the PATH.", gpu, CONTROL)
+            return
+        command = [sys.executable, "-P", "-m", __name__]
+        environment = os.environ | self.environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        pipe = subprocess.PIPE
+        self._keeper = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True
+        )
+        assert self._keeper.stdout
+        if folder := self._keeper.stdout.readline().removesuffix("\n"):
+            # The service sees only that GPU, so its clients know it as the first.
+            self.environment = {"CUDA_VISIBLE_DEVICES": "0", PIPES: folder, ranks.SHARED_GPU: gpu}
+        else:
+            log.warning("The jobs on GPU %s take turns, since %s did not start.", gpu, CONTROL)
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.communicate()
+        self._keeper = None
+
+
+def _keep() -> None:
+    """Start the service and print its folder. End it when standard input closes, as it does if the driver is killed."""
+    with tempfile.TemporaryDirectory(prefix="nago-mps-") as folder, contextlib.suppress(subprocess.SubprocessError):
+        environment = os.environ | {PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+        quiet = subprocess.DEVNULL  # The daemon must not hold our pipes open.
+        subprocess.run([CONTROL, "-d"], stdin=quiet, stdout=quiet, env=environment, timeout=_SECONDS, check=True)
+        try:
+            print(folder, flush=True)
+            sys.stdin.read()
+        finally:
+            subprocess.run([CONTROL], input=b"quit\n", stdout=quiet, env=environment, timeout=_SECONDS)
+
+
+if __name__ == "__main__":
+    _keep()
