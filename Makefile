@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DEMO ?= runs/demo
 MARKS ?= not slow
 
-.PHONY: demo install reference test test-gpu
+.PHONY: check-gpu demo install reference test test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/nago auto --dataset digits --max-hours 0.04 --output $(DEMO)/auto
@@ -23,7 +23,10 @@ reference: install
 	$(BIN)/python docs/make_reference.py
 
 test-gpu: install
-	$(BIN)/pytest -m gpu --require gpu
+	$(BIN)/pytest -m "gpu or triton" --require gpu
+
+check-gpu: install
+	$(BIN)/python experiments/on_gpu.py $(GPU_FLAGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

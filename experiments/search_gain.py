@@ -15,6 +15,7 @@ import json
 import math
 import runpy
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -89,13 +90,15 @@ def _rival(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _final(args: argparse.Namespace, study: Any, trial: Any) -> dict[str, Any]:
+    """Searches that pick one config share its final trainings."""
     samples = study.sample(len(SEEDS), trial=trial.id)
-    found = {"config": trial.config, "val_error": trial.metrics["val_error"]}
-    return found | _trained(args, f"{study.folder.name}-{trial.id}", samples)
+    found = {"config": trial.config, "source": trial.source, "val_error": trial.metrics["val_error"]}
+    networks = [arch.to_dict() | {"origin": None} for arch in samples]
+    return found | _trained(args, f"{zlib.crc32(json.dumps(networks).encode()):08x}", samples)
 
 
 def finals(args: argparse.Namespace) -> dict[str, Any]:
-    """Of a front, it trains the most accurate point, and the most accurate one within half of speedrun's FLOPs."""
+    """Of a front, it trains the most accurate point within half of speedrun's FLOPs."""
     args.output.mkdir(parents=True, exist_ok=True)
     result = {"epochs": EPOCHS, "rival": _rival(args), "speedrun": _trained(args, "speedrun", ["speedrun"] * 3)}
     for name in "mf-bo", "random", "front":
@@ -103,13 +106,16 @@ def finals(args: argparse.Namespace) -> dict[str, Any]:
             continue
         trials = {str(budget): sum(trial.budget == budget for trial in study.trials) for budget in study.budgets}
         result[name] = {"hours": study.seconds / 3600, "trials": trials}
+        if name == "random":  # The starts are made by hand, so the best of the random configs is trained too.
+            drawn = next(trial for trial in study.ranking() if trial.source == "random")
+            result[name]["best_drawn"] = _final(args, study, drawn)
         if name != "front":
             result[name]["winner"] = _final(args, study, study.best())
             continue
         front = sorted(study.pareto_front(), key=lambda trial: trial.metrics["val_error"])
         halved = [trial for trial in front if trial.metrics["flops"] <= baseline_flops(args.data) / 2]
         result[name]["points"] = [{key: trial.metrics[key] for key in study.objectives} for trial in front]
-        result[name]["trained"] = [_final(args, study, trial) for trial in front[:1] + halved[:1]]
+        result[name]["trained"] = [_final(args, study, trial) for trial in halved[:1]]
     return result
 
 

@@ -1,4 +1,4 @@
-"""Compare `nago bench` with a textbook implementation in one run: speed, and the memory that activations take.
+"""Compare training with a textbook implementation in one run: its speed, and its memory.
 
 The baseline is a Python file with `build(name)`, which gives an eager float32 NCHW model of a benchmark generator.
 Run with `--batch N --device D`, it prints {"images_per_second": {name: rate}} for its fastest SGD step.
@@ -6,19 +6,28 @@ Run with `--batch N --device D`, it prints {"images_per_second": {name: rate}} f
 
 import argparse
 import json
+import multiprocessing
+import re
 import runpy
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 import weakref
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from common import record, spread
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nago
+
+WARM_UP, STEPS = 2, 20
 
 
 class PeakMemory(TorchDispatchMode):
@@ -52,40 +61,62 @@ def peak_mib(model: torch.nn.Module, images: torch.Tensor) -> float:
     return memory.peak / 2**20 / len(images)
 
 
+def epoch(name: str, batch: int, steps: int, settings: dict[str, Any]) -> dict[str, float]:
+    """Seen from outside `fit`: the speed of `steps` steps and their checkpoint, and the process's peak in MiB."""
+    rng = np.random.default_rng(0)
+    images = rng.integers(256, size=(batch * (WARM_UP + steps), 32, 32, 3), dtype=np.uint8)
+    labels = np.arange(len(images)) % 10
+    data = nago.Dataset(nago.Split(images, labels), nago.Split(images[:2], labels[:2]), list("0123456789"))
+    times = []
+
+    def on_step(done: int, total: int) -> None:
+        if done == WARM_UP:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times.append(time.perf_counter())
+
+    recipe = {"recipe": "paper", "epochs": 1, "batch_size": batch, "learning_rate": 0.01, "augment": "crop"}
+    with tempfile.TemporaryDirectory() as folder:
+        calls = {"on_step": on_step, "on_epoch": lambda _: times.append(time.perf_counter())}
+        nago.fit(nago.BENCHMARK_GENERATORS[name].sample(0), data, output=folder, **calls, **recipe, **settings)
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return {"images_per_second": batch * steps / (times[1] - times[0]), "peak_mib": int(peak[1]) / 1024}
+
+
+def apart(*arguments: Any) -> dict[str, float]:
+    """`epoch` in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(epoch, *arguments).result()
+
+
 def memory(baseline: str) -> dict[str, Any]:
     build, images, result = runpy.run_path(baseline)["build"], torch.randn(16, 3, 32, 32), {}
     for name, generator in nago.BENCHMARK_GENERATORS.items():
         arch, textbook = generator.sample(0), peak_mib(build(name), images)
-        result[name] = {"baseline_mib_per_image": textbook} | {
-            f"{mode}_share": peak_mib(nago.create_model(arch, compile=True, low_memory=low), images) / textbook
-            for mode, low in (("tuned", False), ("low_memory", True))
-        }
+        result[name] = {"baseline_mib_per_image": textbook}
+        for mode, low in ("tuned", False), ("low_memory", True):
+            activations = peak_mib(nago.create_model(arch, compile=True, low_memory=low), images)
+            process = apart(name, 32, 2, {"device": "cpu", "compile": True, "low_memory": low})["peak_mib"]
+            result[name] |= {f"{mode}_share": activations / textbook, f"{mode}_process_mib": process}
     return result
 
 
 def speed(baseline: str, rounds: int, precision: str) -> dict[str, Any]:
     """The baseline draws new graphs each time, and machines are noisy, so it and NAGO take turns."""
     device, batch = ("cuda", 96) if torch.cuda.is_available() else ("cpu", 32)
-    rows, ratios = {}, {}
+    command = [sys.executable, baseline, "--batch", str(batch), "--device", device]
+    theirs, ours = [], []
     for _ in range(rounds):
-        command = [sys.executable, baseline, "--batch", str(batch), "--device", device]
-        rates = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["images_per_second"]
-        found = [{"generator": name, "path": "baseline", "images_per_second": rate} for name, rate in rates.items()]
-        found += nago.bench(batch_size=batch, precision=precision, on_row=print)["rows"]
-        for row in found:
-            rows.setdefault(row["path"], {}).setdefault(row["generator"], []).append(row)
-        for path in rows:
-            shares = (row["images_per_second"] / rates[row["generator"]] for row in found if row["path"] == path)
-            ratios.setdefault(path, []).append(statistics.geometric_mean(shares))
+        theirs.append(json.loads(subprocess.check_output(command))["images_per_second"])
+        settings = {"precision": precision, "compile": True}
+        ours.append({name: apart(name, batch, STEPS, settings)["images_per_second"] for name in theirs[-1]})
+    ratios = [[own[name] / other[name] for name in own] for own, other in zip(ours, theirs, strict=True)]
     means = {
-        key: {
-            path: {name: statistics.fmean(row[key] for row in runs) for name, runs in by_name.items()}
-            for path, by_name in rows.items()
-            if by_name["paper"][0].get(key) is not None
-        }
-        for key in ("images_per_second", "peak_memory", "setup_seconds")
+        side: {name: statistics.fmean(one[name] for one in rates) for name in rates[0]}
+        for side, rates in (("baseline", theirs), ("nago", ours))
     }
-    return {"batch_size": batch, "times_the_baseline": {path: spread(found) for path, found in ratios.items()}} | means
+    result = {"batch_size": batch, "times_the_baseline": spread(list(map(statistics.geometric_mean, ratios)))}
+    return result | {"images_per_second": means}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 import contextlib
 import json
+import sys
 from pathlib import Path
 
+import on_gpu
 import pytest
+from helpers import NAGO
 
 import nago
 from nago.models import native
@@ -48,3 +51,13 @@ def test_a_card_that_the_driver_cannot_use_fails(monkeypatch):
     [failed] = [check for check in nago.doctor()["checks"] if not check["ok"]]
     assert failed["name"] == "driver"
     assert "Update the driver" in failed["detail"]
+
+
+def test_the_check_of_a_gpu_has_commands_that_parse_and_ends_in_ten_minutes(cli, tmp_path):
+    steps = on_gpu.steps("digits", Path("baseline.py"), tmp_path)
+    assert sum(seconds for _, seconds in steps.values()) < 590
+    words = [{"cuda": "cpu", 10: 1, 256: 32}.get(word, word) for word in steps["cifar10"][0][len(NAGO) :]]
+    nago.PlusGenerator(max_params=1e4).sample(0, 8, 1).save(tmp_path / "arch.json")
+    assert "test_accuracy" in json.loads(cli(*words).stdout)
+    assert on_gpu.run([sys.executable, "-c", "print([1])"], 60)["result"] == [1]
+    assert "stopped after" in on_gpu.run([sys.executable, "-c", "import time; time.sleep(60)"], 0.1)["output"]

@@ -20,17 +20,18 @@ pytestmark = pytest.mark.gpu
         {"optimizer": "adamw"},
         {"mixup": 0.2, "class_weights": "balanced"},
         {"drop_path": 0.2, "aux_weight": 0.4},
-        {"compile": True},
+        pytest.param({"compile": True, "backend": "graph"}, marks=pytest.mark.slow),
+        {"backend": "graph"},
         {"low_memory": True},
     ],
 )
 def test_the_step_is_replayed_and_learns(precision, extra):
-    result = nago.fit(DIGITS_ARCH, epochs=8, device="cuda", precision=precision, **extra)
-    assert result.metrics["cuda_graph"]
+    result = nago.fit(DIGITS_ARCH, epochs=8, device="cuda", precision=precision, **{"backend": "triton"} | extra)
+    assert (result.metrics["backend"], result.metrics["cuda_graph"]) == (extra.get("backend", "triton"), True)
     assert result.test_accuracy > 0.9
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_tuned_logits_and_gradients_equal_the_plain_ones(compile):
     arch, found = VARIED.sample(), []
     for options in {"tuned": False}, {"compile": compile}:
@@ -41,19 +42,39 @@ def test_tuned_logits_and_gradients_equal_the_plain_ones(compile):
     torch.testing.assert_close(*found)
 
 
+def test_every_back_end_passes_its_trial():
+    metrics = nago.fit(DIGITS_ARCH, epochs=1, device="cuda").metrics
+    assert [verdict["sound"] for verdict in metrics["backend_verdicts"].values()] == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["paper", "large"])
+def test_the_triton_back_end_is_accepted_on_several_streams_in_a_large_network(name):
+    arch = nago.BENCHMARK_GENERATORS[name].sample(0, image_size=8, channels=1)
+    assert nago.fit(arch, epochs=1, device="cuda", backend="triton", drop_path=0.1).metrics["backend"] == "triton"
+
+
 def test_no_step_waits_for_the_device():
     def on_step(done, total):
         torch.cuda.set_sync_debug_mode("error" if done < total else "default")
 
     try:
-        assert nago.fit(DIGITS_ARCH, epochs=1, augment="crop", cutout=2, device="cuda", on_step=on_step).history
+        assert nago.fit(
+            DIGITS_ARCH, epochs=1, augment="crop", cutout=2, device="cuda", backend="triton", on_step=on_step
+        ).history
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
 def test_a_checkpoint_from_the_gpu_resumes_without_one():
     with pytest.raises(ZeroDivisionError):
-        nago.fit(DIGITS_ARCH, epochs=6, device="cuda", output="run", on_epoch=lambda epoch: 1 / (epoch["epoch"] - 3))
+        nago.fit(
+            DIGITS_ARCH,
+            epochs=6,
+            device="cuda",
+            backend="triton",
+            output="run",
+            on_epoch=lambda epoch: 1 / (epoch["epoch"] - 3),
+        )
     code = "import nago; print(nago.fit('run/architecture.json', epochs=6, output='run').test_accuracy)"
     assert float(python(code, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})) > 0.9
 
@@ -63,7 +84,7 @@ def test_training_goes_on_after_a_capture_has_failed():
         labels[0].item()  # A capture allows no read.
         return torch.nn.functional.cross_entropy(logits, labels)
 
-    result = nago.fit(DIGITS_ARCH, epochs=8, device="cuda", drop_path=0.1, loss=loss)
+    result = nago.fit(DIGITS_ARCH, epochs=8, device="cuda", backend="triton", drop_path=0.1, loss=loss)
     assert not result.metrics["cuda_graph"]
     assert result.test_accuracy > 0.9
 

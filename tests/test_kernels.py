@@ -12,6 +12,7 @@ import nago
 from nago import caching
 from nago.models import native
 from nago.models.kernels import Kernels
+from nago.models.recycling import empty_map, recycling
 
 SHAPES = st.tuples(st.integers(2, 9), st.integers(1, 70), st.integers(1, 18), st.integers(1, 18))
 ACTIVATIONS = st.sampled_from([None, "relu", "silu"])
@@ -201,3 +202,16 @@ def test_training_goes_on_without_a_compiler(monkeypatch, caplog):
         native.load.cache_clear()
     assert result.metrics["compiled"] is False
     assert caplog.text.count("without compiled kernels") == 1
+
+
+def test_a_map_s_memory_is_used_again_only_when_nothing_refers_to_it():
+    with recycling():
+        first = empty_map((4, 24, 16, 16), torch.float32).fill_(1)
+        address, view = first.data_ptr(), first[1:]
+        assert first.is_contiguous(memory_format=torch.channels_last)
+        del first
+        other = empty_map((4, 24, 16, 16), torch.float32).fill_(2)
+        assert view.eq(1).all()
+        del view
+        assert empty_map((4, 48, 16, 16), torch.bfloat16).data_ptr() == address
+    assert other.eq(2).all()

@@ -23,8 +23,10 @@ def shift_and_flip(
     steps = torch.arange(side, device=x.device)
     top, left = torch.randint(2 * pad + 1, (2, len(x), 1), generator=generator, device=x.device)
     columns = left + torch.where(_uniform(x, generator)[:, None] < flip, steps.flip(0), steps)
-    images = torch.arange(len(x), device=x.device)[:, None, None]
-    return F.pad(x, (0, 0, pad, pad, pad, pad), mode)[images, (top + steps)[:, :, None], columns[:, None, :]]
+    padded = F.pad(x.permute(0, 3, 1, 2), (pad,) * 4, mode).permute(0, 2, 3, 1).flatten(2)
+    rows = padded.gather(1, (top + steps)[:, :, None].expand(-1, -1, padded.shape[2]))
+    numbers = (columns[:, :, None] * x.shape[3] + torch.arange(x.shape[3], device=x.device)).view(len(x), 1, -1)
+    return rows.gather(2, numbers.expand(-1, side, -1)).view(x.shape)
 
 
 def cut_out(x: Tensor, length: int, generator: torch.Generator) -> Tensor:

@@ -97,12 +97,17 @@ class Batches:
         margin = (x.shape[1] - self._size) // 2
         return x[:, margin : margin + self._size, margin : margin + self._size]
 
+    def _normalised(self, x: Tensor) -> Tensor:
+        """By whole rows of pixels, since a few channels do not fill a vector."""
+        mean, std = (own.expand(x.shape[2:]).flatten() for own in (self._mean, self._std))
+        return (x.flatten(2) - mean).div_(std).view(x.shape)
+
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """Every image once among all ranks, as (images, channels, height, width), with its label."""
         own = np.arange(len(self._split))[self._rank :: self._ranks]
         if picks := [own[start : start + batch_size] for start in range(0, len(own), batch_size)]:
             for x, labels in self._photos(picks, None, fill=False) if self._split.is_photos else self._arrays(picks):
-                yield ((self._centre(x) - self._mean) / self._std).permute(0, 3, 1, 2), labels
+                yield self._normalised(self._centre(x)).permute(0, 3, 1, 2), labels
 
     def shuffled(self, batch_size: int, kind: str, cutout: int, seed: int) -> Iterator[Batch]:
         """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape.
@@ -134,5 +139,5 @@ class Batches:
                 x = augment.shift_and_flip(self._centre(x), self._size // 8 if kind == "crop" else 0, generator)
             if is_strong:
                 x = trivial_augment(x, generator)
-            x = (x - self._mean).div_(self._std)
+            x = self._normalised(x)
             yield (augment.cut_out(x, cutout, generator) if cutout else x).permute(0, 3, 1, 2), labels

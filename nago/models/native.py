@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from nago import caching
 from nago.errors import ConfigError
 from nago.models.kernels import PLAIN_TENSORS, Kernels
+from nago.models.recycling import empty_map
 from nago.operations.modules import BlurredMaxPool
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -34,7 +35,7 @@ _VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"],
     "AVX2": ["-mavx2", "-mfma"],
 }
-_WINOGRAD_FILTERS = {torch.float32: range(2**19 + 1), torch.bfloat16: range(2**6, 2**14 + 1)}
+_WINOGRAD_FILTERS = {torch.float32: range(2**19 + 1), torch.bfloat16: range(2**6, 2**15 + 1)}
 """The numbers of 3x3 filters in a layer for which Winograd's method is faster than oneDNN."""
 log = logging.getLogger(__name__)
 
@@ -131,7 +132,7 @@ class NativeKernels(Kernels):
     def normalize_backward(self, grad: Tensor, z: Tensor, affine: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not (_readable_maps(z, grad) and _readable([affine], (4, z.shape[1]))):
             return super().normalize_backward(grad, z, affine)
-        results = torch.empty_like(z), affine.new_empty(z.shape[1]), affine.new_empty(z.shape[1])
+        results = empty_map(z.shape, z.dtype), affine.new_empty(z.shape[1]), affine.new_empty(z.shape[1])
         self._library.nago_normalize_backward(_shape(z), *map(_at, (grad, z, affine, *results)))
         return results
 
@@ -140,7 +141,7 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         if not _readable_terms(xs, affines, weights):
             return super().mix(xs, affines, weights, relu, silu)
-        result = torch.empty_like(xs[0])
+        result = empty_map(xs[0].shape, xs[0].dtype)
         self._library.nago_mix(_shape(result), _terms(xs, affines, weights), _at(result), relu, silu)
         return result
 
@@ -156,7 +157,7 @@ class NativeKernels(Kernels):
         maps = [grad] if rectified is None else [grad, rectified]
         if not _readable_terms(xs, affines, weights, *maps):
             return super().mix_backward(grad, rectified, xs, affines, weights, silu)
-        grads = [torch.empty_like(x) for x in xs]
+        grads = [empty_map(x.shape, x.dtype) for x in xs]
         d_weights = torch.empty_like(weights) if weights is not None and weights.requires_grad else None
         self._library.nago_mix_backward(
             _shape(grad), _terms(xs, affines, weights), _at(grad), _at(rectified), _all_at(grads), _at(d_weights), silu
@@ -172,14 +173,14 @@ class NativeKernels(Kernels):
     def pool(self, x: Tensor, blurred: bool) -> Tensor:
         if not _readable_maps(x) or 0 in (size := _pooled_size(x)):
             return super().pool(x, blurred)
-        result = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+        result = empty_map(size, x.dtype)
         self._library.nago_pool(_pool_shape(x, blurred), _at(x), _at(result))
         return result
 
     def pool_backward(self, grad: Tensor, x: Tensor, blurred: bool) -> Tensor:
         if not (_readable_maps(x) and _readable([grad], _pooled_size(x), x.dtype)):
             return super().pool_backward(grad, x, blurred)
-        d_x = torch.empty_like(x)
+        d_x = empty_map(x.shape, x.dtype)
         self._library.nago_pool_backward(_pool_shape(x, blurred), _at(grad), _at(x), _at(d_x))
         return d_x
 
@@ -229,8 +230,9 @@ class NativeKernels(Kernels):
         sizes = images, height, width, inputs, outputs, x.dtype == torch.bfloat16, torch.get_num_threads()
         shape = (ctypes.c_int64 * 11)(*sizes, *strides)
         size = images, outputs, height, width
-        result = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-        scratch = first_tap.new_empty(self._library.nago_convolve_scratch(shape, other is not None))
+        result = empty_map(size, x.dtype)
+        floats = self._library.nago_convolve_scratch(shape, other is not None)
+        scratch = empty_map((1, 2 ** math.ceil(math.log2(floats)), 1, 1), torch.float32)  # So that layers share a few.
         self._library.nago_convolve(shape, *map(_at, (x, first_tap, result, other, d_tap, scratch)))
         return result
 

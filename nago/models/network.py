@@ -1,6 +1,6 @@
 """The network as an nn.Module."""
 
-import contextlib
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
@@ -8,7 +8,6 @@ from typing import Any, cast
 import torch
 import torch.fx
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from nago import values
 from nago.architecture import Architecture
@@ -16,26 +15,11 @@ from nago.architecture.nodes import STEM
 from nago.errors import ConfigError, show
 from nago.models.blocks import NodeModule, auxiliary_head, build, drop_path_scales
 from nago.models.execution import can_compile, choose_execution
-from nago.models.fused import Plain, can_fuse
-from nago.operations.modules import BlurredMaxPool, ChannelsFirstAvgPool2d, SqueezeExcite
+from nago.models.fused import Fused, Plain, can_fuse
+from nago.models.recomputing import recomputed, segments
 
 _POOLED_SCALE = 0.25
 """The maxima of a map are several times its mean, and would make the classifier's steps too large."""
-_DETERMINISTIC = {
-    NodeModule,
-    BlurredMaxPool,
-    ChannelsFirstAvgPool2d,
-    SqueezeExcite,
-    nn.ModuleDict,
-    nn.Sequential,
-    nn.Conv2d,
-    nn.BatchNorm2d,
-    nn.ReLU,
-    nn.SiLU,
-    nn.AvgPool2d,
-    nn.MaxPool2d,
-}
-"""Any other module may draw random numbers, which a repeated forward pass must draw again."""
 
 
 def _initialise(module: nn.Module) -> None:
@@ -171,51 +155,33 @@ class Network(nn.Module):
                     del maps[id]
         return maps
 
+    @functools.cached_property
+    def _segments(self) -> list[range]:
+        return segments(self.arch)
+
     def _run_in_segments(
         self, run: Any, stem: Tensor, keeps: Mapping[int, Tensor], last_use: Mapping[int, int]
     ) -> dict[int, Any]:
         """Keep only the maps between segments. The backward pass computes the others again, a segment at a time."""
 
-        def segment(positions: range, inputs: dict[int, Tensor]) -> dict[int, Tensor]:
-            maps = self._run(run, {id: run.wrap(x) for id, x in inputs.items()}, positions, keeps, last_use)
-            return {id: run.unwrap(value) for id, value in maps.items()}
+        def segment(positions: range, given: list[int], made: list[int], *inputs: Tensor) -> tuple[Tensor, ...]:
+            maps = self._run(run, dict(zip(given, map(run.wrap, inputs), strict=True)), positions, keeps, last_use)
+            return tuple(run.unwrap(maps[id]) for id in made)
 
-        count = len(self.arch.nodes)
         maps = {STEM: stem}
-        for start in range(0, count, math.isqrt(count)):
-            positions = range(start, min(count, start + math.isqrt(count)))
-            nodes = [self.nodes[str(self.arch.nodes[i].id)] for i in positions]
-            modules = [module for node in nodes for module in node.modules()]
-            maps = checkpoint(
-                segment,
-                positions,
-                maps,
-                use_reentrant=False,
-                preserve_rng_state=any(type(module) not in _DETERMINISTIC for module in modules),
-                context_fn=_StatisticsKept(modules).contexts,
+        for positions in self._segments:
+            nodes = [self.arch.nodes[position] for position in positions]
+            given = [id for id in maps if any(id in node.inputs for node in nodes)]
+            made = [node.id for node in nodes if last_use[node.id] >= positions.stop]
+            results = recomputed(
+                functools.partial(segment, positions, given, made),
+                [maps[id] for id in given],
+                [self.nodes[str(node.id)] for node in nodes],
+                lean=type(run) is Fused and stem.is_cpu,
             )
+            maps = {id: x for id, x in maps.items() if last_use[id] >= positions.stop}
+            maps.update(zip(made, results, strict=True))
         return {id: run.wrap(x) for id, x in maps.items()}
-
-
-class _StatisticsKept:
-    """Lets BatchNorms update copies of their statistics, so that a repeated forward pass counts once.
-
-    It is entered anew by each backward pass.
-    """
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._kept = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
-
-    def contexts(self) -> tuple[Any, Any]:
-        return contextlib.nullcontext(), self
-
-    def __enter__(self) -> None:
-        for module, name, buffer in self._kept:
-            setattr(module, name, buffer.clone())
-
-    def __exit__(self, *_: object) -> None:
-        for module, name, buffer in self._kept:
-            setattr(module, name, buffer)
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

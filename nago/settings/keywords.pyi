@@ -39,6 +39,7 @@ class SharedKeywords(TypedDict, total=False):
     compile: bool | str | None
     low_memory: bool | str | None
     workers: float | str | None
+    backend: str | None
 
 class FitKeywords(SharedKeywords, total=False):
     epochs: float | str | None
@@ -179,6 +180,7 @@ class AutoKeywords(TypedDict, total=False):
     compile: bool | str | None
     low_memory: bool | str | None
     workers: float | str | None
+    backend: str | None
     engine: Any
     parallel: float | str | None
     trial_timeout: float | str | None

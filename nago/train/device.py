@@ -14,6 +14,7 @@ import torch
 
 from nago import ranks
 from nago.errors import ConfigError, says_out_of_memory
+from nago.models.recycling import recycling
 from nago.settings import Execution
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
@@ -129,8 +130,10 @@ def prepared(device: torch.device, tuned: bool) -> Iterator[None]:
             stack.callback(torch.cuda.empty_cache)
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = True
-        elif tuned and platform.libc_ver()[0] == "glibc":
-            stack.enter_context(_keeping_freed_memory())
+        elif tuned:
+            stack.enter_context(recycling())
+            if platform.libc_ver()[0] == "glibc":
+                stack.enter_context(_keeping_freed_memory())
         yield
 
 
