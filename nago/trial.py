@@ -55,7 +55,8 @@ class State(StrEnum):
 class Proposal:
     """A config to evaluate for `budget` epochs.
 
-    `source` says what chose it: "random", "model", "promotion", "given", or "fallback" where a model failed.
+    `source` says what chose it: "random", "model", "promotion", "given", or "fallback" where a model failed
+    or was rejected again and again.
     `parent` is the id of the trial that a promotion follows. `predictions` counts the networks that a refinement's
     predictor scored to find it.
     """

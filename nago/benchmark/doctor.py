@@ -77,7 +77,7 @@ def _locks(folder: Path) -> str:
 
 def _backends(device: torch.device) -> Iterator[Check]:
     dtype = devices.pick_dtype(Execution(), device)
-    found = {PLAIN: verdicts.try_apart(PLAIN, device, dtype)}
+    found: dict[str, Any] = {PLAIN: verdicts.try_apart(PLAIN, device, dtype)}
     if device.type == "cuda":
         found |= verdicts.try_all(device, dtype)
     else:

@@ -12,7 +12,9 @@ from nago import ranks
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
-_SECONDS = 20
+CLIENT = [sys.executable, "-P", "-c", "import torch; torch.ones(1, device='cuda').item()"]
+"""A service can start and still turn its clients away, as in some containers. So this must succeed before any job."""
+_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
@@ -27,7 +29,7 @@ class SharedGpu:
         if not shutil.which(CONTROL):
             log.warning("The jobs on GPU %s take turns, since %s is not on the PATH.", gpu, CONTROL)
             return
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-P", "-m", __name__, *CLIENT]
         environment = os.environ | self.environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         pipe = subprocess.PIPE
         self._keeper = subprocess.Popen(
@@ -38,7 +40,7 @@ class SharedGpu:
             # The service sees only that GPU, so its clients know it as the first.
             self.environment = {"CUDA_VISIBLE_DEVICES": "0", PIPES: folder, ranks.SHARED_GPU: gpu}
         else:
-            log.warning("The jobs on GPU %s take turns, since %s did not start.", gpu, CONTROL)
+            log.warning("The jobs on GPU %s take turns, since the service of %s does not work.", gpu, CONTROL)
 
     def close(self) -> None:
         if self._keeper:
@@ -46,13 +48,15 @@ class SharedGpu:
         self._keeper = None
 
 
-def _keep() -> None:
+def _keep(client: list[str]) -> None:
     """Start the service and print its folder. End it when standard input closes, as it does if the driver is killed."""
     with tempfile.TemporaryDirectory(prefix="nago-mps-") as folder, contextlib.suppress(subprocess.SubprocessError):
         environment = os.environ | {PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
         quiet = subprocess.DEVNULL  # The daemon must not hold our pipes open.
         subprocess.run([CONTROL, "-d"], stdin=quiet, stdout=quiet, env=environment, timeout=_SECONDS, check=True)
         try:
+            first = environment | {"CUDA_VISIBLE_DEVICES": "0"}
+            subprocess.run(client, stdin=quiet, capture_output=True, env=first, timeout=_SECONDS, check=True)
             print(folder, flush=True)
             sys.stdin.read()
         finally:
@@ -60,4 +64,4 @@ def _keep() -> None:
 
 
 if __name__ == "__main__":
-    _keep()
+    _keep(sys.argv[1:])

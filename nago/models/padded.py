@@ -39,7 +39,7 @@ class PaddedSteps:
         """Each sum's weights, (inputs, 1), from one sigmoid for them all."""
         if not self._gates:
             return {}
-        gates = list(self._gates.values())
+        gates: list[Tensor] = list(self._gates.values())
         weights = torch.cat(gates).sigmoid()[:, None].split([len(own) for own in gates])
         return dict(zip(self._gates, weights, strict=True))
 

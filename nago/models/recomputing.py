@@ -82,7 +82,7 @@ class _WithoutGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, segment: Segment, kept: _StatisticsKept, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.segment, ctx.kept, ctx.weights = segment, kept, tensors[count:]
-        ctx.autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+        ctx.autocast = {"dtype": torch.get_autocast_dtype("cpu"), "enabled": torch.is_autocast_enabled("cpu")}
         ctx.save_for_backward(*tensors[:count])
         return segment(*tensors[:count])
 
@@ -90,7 +90,7 @@ class _WithoutGraph(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
-        with torch.enable_grad(), torch.autocast("cpu", *ctx.autocast, cache_enabled=False), ctx.kept:
+        with torch.enable_grad(), torch.autocast("cpu", cache_enabled=False, **ctx.autocast), ctx.kept:
             outputs = ctx.segment(*inputs)
         return None, None, None, *torch.autograd.grad(outputs, [*inputs, *ctx.weights], grads, allow_unused=True)
 

@@ -66,7 +66,8 @@ class TritonKernels(Kernels):
     def measure(self, z: Tensor, norm: nn.BatchNorm2d) -> Tensor:
         rows, groups, across = _sizes(z)
         programs, span = _spans(rows)
-        affine, parts = norm.weight.new_empty(4 + 2 * programs, z.shape[1]).tensor_split([4])
+        affine = norm.weight.new_empty(4, z.shape[1])
+        parts = affine.new_empty(2 * programs, z.shape[1])
         state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
         scalars = rows, span, groups, norm.num_features, float(norm.momentum or 0), float(norm.eps)
         launch(kernels.normalize, (programs, across), z, *state, affine, parts, self._counter(z.device), *scalars)
@@ -75,7 +76,8 @@ class TritonKernels(Kernels):
     def normalize_backward(self, grad: Tensor, z: Tensor, affine: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows, groups, across = _sizes(z)
         programs, span = _spans(rows)
-        sums, parts = affine.new_empty(2 + 2 * programs, z.shape[1]).tensor_split([2])
+        sums = affine.new_empty(2, z.shape[1])
+        parts = affine.new_empty(2 * programs, z.shape[1])
         d_z = torch.empty_like(z)
         counter = self._counter(z.device)
         launch(kernels.normalize_sums, (programs, across), grad, z, affine, sums, parts, counter, rows, span, groups)
