@@ -29,7 +29,7 @@ class SharedGpu:
         if not shutil.which(CONTROL):
             log.warning("The jobs on GPU %s take turns, since %s is not on the PATH.", gpu, CONTROL)
             return
-        command = [sys.executable, "-P", "-m", __name__, *CLIENT]
+        command = [sys.executable, "-P", "-c", f"import sys, {__name__} as own; own.keep(sys.argv[1:])", *CLIENT]
         environment = os.environ | self.environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         pipe = subprocess.PIPE
         self._keeper = subprocess.Popen(
@@ -48,7 +48,7 @@ class SharedGpu:
         self._keeper = None
 
 
-def _keep(client: list[str]) -> None:
+def keep(client: list[str]) -> None:
     """Start the service and print its folder. End it when standard input closes, as it does if the driver is killed."""
     with tempfile.TemporaryDirectory(prefix="nago-mps-") as folder, contextlib.suppress(subprocess.SubprocessError):
         environment = os.environ | {PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
@@ -61,7 +61,3 @@ def _keep(client: list[str]) -> None:
             sys.stdin.read()
         finally:
             subprocess.run([CONTROL], input=b"quit\n", stdout=quiet, env=environment, timeout=_SECONDS)
-
-
-if __name__ == "__main__":
-    _keep(sys.argv[1:])

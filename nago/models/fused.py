@@ -161,6 +161,12 @@ def _is_fusable_norm(layer: nn.Module) -> bool:
     return all(part is not None for part in parts)
 
 
+def _has_statistics(value: Pending) -> bool:
+    """Whether it is a map with more than one number a channel."""
+    x = value.terms[0][0]
+    return x.ndim == 4 and x.numel() > x.shape[1]
+
+
 class Fused:
     """Runs modules on pending maps. `dtype` is that of the feature maps."""
 
@@ -205,16 +211,12 @@ class Fused:
 
     def layers(self, layers: Iterable[nn.Module], value: Pending) -> Pending:
         for layer in layers:
-            x = value.terms[0][0]
             if type(layer) in _ACTIVATIONS:
                 value = Pending([(self._computed(value, type(layer)), None)], width=value.width)
-            elif (
-                _is_fusable_norm(layer) and x.ndim == 4 and x.numel() > x.shape[1] >= value.width == layer.num_features
-            ):
+            elif _is_fusable_norm(layer) and _has_statistics(value) and value.width == layer.num_features:
                 z = _dense(self._computed(value), self._dtype)
-                value = Pending(
-                    [_Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)], width=value.width
-                )
+                term = _Normalize.apply(z, layer.weight, layer.bias, layer, self._kernels)
+                value = Pending([term], width=value.width)
             else:
                 value = self._layer(layer, value)
         return value

@@ -1,5 +1,6 @@
 """What lets any nn.Module be trained and scored."""
 
+import contextlib
 import copy
 import hashlib
 import logging
@@ -63,14 +64,14 @@ def memory_format(model: nn.Module, shape: Shape, tuned: bool, device: torch.dev
         return torch.channels_last if model.tuned else torch.contiguous_format
     if not tuned:
         return torch.contiguous_format
+    pools = _PaddedPools()
     try:
-        with _PaddedPools() as pools:
+        with pools if device.type == "cuda" and POOL_IGNORES_PADDING else contextlib.nullcontext():
             _try_step(model, shape, torch.channels_last)
     except RuntimeError:
         log.debug("The module does not run channels-last.", exc_info=True)
         return torch.contiguous_format
-    has_wrong_gradients = pools.seen and device.type == "cuda" and POOL_IGNORES_PADDING
-    return torch.contiguous_format if has_wrong_gradients else torch.channels_last
+    return torch.contiguous_format if pools.seen else torch.channels_last
 
 
 def describe_inputs(model: nn.Module, **attributes: tuple[Any, ...]) -> None:
