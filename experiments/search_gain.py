@@ -5,12 +5,13 @@ DATA has train/<class>/ and test/<class>/. A search reads only the first. Finish
 mf-bo, random: search for --hours, at no more FLOPs than the baseline speedrun has.
 front: search for error against FLOPs.
 finals: train fresh samples of what those found, speedrun and a stand-alone script for it, over three seeds.
-depth: train samples of 9 and of 39 operations.
+depth: train samples of 9 and of 39 operations, dense and separable.
 budgets: train the random search's generators for the smallest budget, and compare the ranks.
 pruning: run the random search again on its stored learning curves, in several orders, with and without pruning.
 """
 
 import argparse
+import itertools
 import json
 import math
 import runpy
@@ -121,12 +122,13 @@ def finals(args: argparse.Namespace) -> dict[str, Any]:
 
 def depth(args: argparse.Namespace) -> dict[str, Any]:
     shape = nago.describe_dataset(args.data).shape
-    limits = {"flops": baseline_flops(args.data)}
+    frame = {"stem": "whiten1x1", "downsample": "blur", "head": "both", "activation": "silu", "residual": True}
+    frame |= {"channel_ratios": (1, 2, 4), "limits": {"flops": baseline_flops(args.data)}}
     result = {}
-    for nodes in 3, 13:
-        generator = nago.PlusGenerator(nago.WS(nodes, 4, 0.5), residual=True, limits=limits)
+    for nodes, (kind, share) in itertools.product((3, 13), {"dense": 0, "separable": 1}.items()):
+        generator = nago.PlusGenerator(nago.WS(nodes, 4, 0.5), separable=share, **frame)
         samples = [generator.sample(seed, **shape) for seed in SEEDS]
-        result[str(3 * nodes)] = _trained(args, f"depth-{nodes}", samples, epochs=4)
+        result[f"{3 * nodes}_{kind}"] = _trained(args, f"depth-{nodes}-{kind}", samples, epochs=4)
     return result
 
 
