@@ -12,7 +12,9 @@ from nago.cli.command import Report
 from nago.errors import printable
 
 
-def check(dataset: Annotated[str, typer.Argument(help="A data set's name, or a folder.")], **settings: Any) -> Report:
+def check(
+    dataset: Annotated[str, typer.Argument(help="A data set's name, folder or file.")], **settings: Any
+) -> Report:
     """Read every image. Show the classes, their counts in each split, the copies, and what is left out."""
     from nago.data.images import CONVERT
     from nago.data.names import NAMED, listed

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def _stem(listing: Listing) -> Path:
     """The start of the names of the files that belong to the folder as it now is."""
     digest = hashlib.sha256(listing.digest.encode() + listing.stamps.tobytes()).hexdigest()[:16]
-    return cache_home(listing.folder, f"{listing.part}, version {listing.version}") / digest
+    return cache_home(listing.folder / listing.source, f"{listing.part}, version {listing.version}") / digest
 
 
 @contextlib.contextmanager
@@ -132,4 +132,5 @@ def decoded(listing: Listing, side: int, whole: bool) -> Split:
     shape = int(kept.sum()), side, side, 3
     images = Reduced(pixels, sizes[kept]) if whole else np.asarray(np.memmap(pixels, np.uint8, "r", shape=shape))
     facts = None if listing.facts is None else listing.facts[kept]
-    return Split(images, listing.labels[kept], facts=facts, facts_of=images)
+    groups = None if listing.groups is None else listing.groups[kept]
+    return Split(images, listing.labels[kept], facts=facts, facts_of=images, groups=groups)

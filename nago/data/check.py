@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nago.data import cifar
 from nago.data.layouts import Catalog, Reading
 from nago.data.listing import Listing
+from nago.data.published import DOWNLOADED
 from nago.data.sources import Place, Source, checked_version, held_out, load_dataset, split_name
 from nago.data.splitting import copy_groups
 from nago.data.survey import survey, warn_of_losses
@@ -35,11 +35,13 @@ def check_dataset(
     place = Place.of(dataset, data_dir)
     version = checked_version(data_version)
     files: dict[str, Any] = {"skipped": {}, "other_images": [], "broken": {}, "unused": [], "copy_groups": []}
-    if place.kind == "digits" or place.kind in cifar.FILES:
+    if place.kind == "digits" or place.kind in DOWNLOADED or place.is_npz:
         data = load_dataset(dataset, data_dir=data_dir, split=split, data_version=version)
         names = data.class_names
         head = {"split": data.split, "image_size": data.image_size}
-        splits = {key: part for key, part in (("train", data.train), ("test", data.test)) if part}
+        splits = {
+            key: part for key, part in (("train", data.train), ("val", data.validation), ("test", data.test)) if part
+        }
         labels = {key: part.labels[part.rows] for key, part in splits.items()}
         copies = [part.copies() for part in splits.values()]
     else:

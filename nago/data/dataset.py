@@ -53,7 +53,8 @@ class Split:
 
     The images of a folder of photographs are no array: they stay on the disk until a batch needs them.
     `origin` says where the images came from. `facts` has the checksums of the files that `facts_of` was decoded
-    from, and is dropped if other `images` take its place.
+    from, and is dropped if other `images` take its place. Images with one number in `groups`, such as a patient's,
+    stay on one side when some are held out for validation.
     """
 
     images: np.ndarray | Photos
@@ -62,6 +63,7 @@ class Split:
     origin: str = ""
     facts: np.ndarray | None = field(default=None, repr=False)
     facts_of: object = field(default=None, repr=False)
+    groups: np.ndarray | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         labels = np.asarray(self.labels)
@@ -73,6 +75,11 @@ class Split:
             values.settle(self, images=images)
         if labels.shape != (len(self.images),) or labels.dtype.kind not in "iu":
             raise ConfigError(f"labels must be {len(self.images)} whole numbers, not {labels.dtype} {labels.shape}.")
+        if self.groups is not None:
+            groups = np.asarray(self.groups)
+            if groups.shape != labels.shape or groups.dtype.kind not in "iu":
+                raise ConfigError(f"groups must be {len(labels)} whole numbers, not {groups.dtype} {groups.shape}.")
+            values.settle(self, groups=groups.astype(np.int64, copy=False))
         rows = np.arange(len(labels)) if self.rows is None else self.rows
         values.settle(self, labels=labels.astype(np.int64, copy=False), rows=rows)
         if self.facts_of is not self.images:
@@ -119,6 +126,8 @@ class Split:
         A copy of a folder has the same one. Of a streamed folder, only a sample of the files is read.
         """
         digest = hashlib.sha256(np.asarray(self.rows, np.int64).tobytes() + self.labels[self.rows].tobytes())
+        if self.groups is not None:
+            digest.update(self.groups[self.rows].tobytes())
         if self.facts is not None:
             digest.update(self.facts["file"][self.rows].tobytes())
         elif isinstance(self.images, Streamed):
@@ -140,7 +149,7 @@ class Split:
 
     def hold_out(self) -> tuple[Self, Self]:
         """Four fifths of each class, and the rest."""
-        kept = four_fifths(self.labels[self.rows])
+        kept = four_fifths(self.labels[self.rows], groups=None if self.groups is None else self.groups[self.rows])
         return replace(self, rows=self.rows[kept]), replace(self, rows=self.rows[~kept])
 
 
@@ -163,7 +172,7 @@ class DataInfo:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Training images, and those that a trained network is scored on. Build one to train on arrays of your own.
+    """Training images, and those that a trained network is scored on. `from_arrays` and `from_torch` make one.
 
     `image_size` is the side that the network sees, by default that of the images. `augment` is the strongest
     augmentation that suits them. `split` says where `test` came from. `fingerprint` tells on resuming whether
@@ -201,6 +210,56 @@ class Dataset:
             augment=self.augment or usual_augment(image_size),
             fingerprint=self.fingerprint or self._hash(),
         )
+
+    @staticmethod
+    def from_arrays(
+        x_train: Any,
+        y_train: Any,
+        x_test: Any = None,
+        y_test: Any = None,
+        *,
+        x_val: Any = None,
+        y_val: Any = None,
+        layout: str | None = None,
+        groups: Any = None,
+        class_names: Sequence[str] | None = None,
+        augment: str = "shift",
+    ) -> "Dataset":
+        """Square images of 8 bits, as 0..255 or 0..1, with labels that are text or any whole numbers.
+
+        `layout` is "nhwc", "nchw" or "nhw", and is needed only where the shape leaves doubt. Without a test split, the
+        validation split takes its place, or else a fifth of the training images. `groups` has an entry for each
+        training image, such as its patient, and no group is divided. With `class_names`, labels index those.
+        `augment` is the strongest augmentation that suits the images: "crop" allows flips.
+        """
+        from nago.data import arrays
+
+        given = dict(zip(arrays.NAMES, (x_train, y_train, x_val, y_val, x_test, y_test), strict=True))
+        return arrays.from_arrays(given, layout=layout, groups=groups, class_names=class_names, augment=augment)
+
+    @staticmethod
+    def from_torch(
+        train: Any,
+        test: Any = None,
+        *,
+        val: Any = None,
+        layout: str | None = None,
+        groups: Any = None,
+        class_names: Sequence[str] | None = None,
+        augment: str = "shift",
+    ) -> "Dataset":
+        """As `from_arrays`, of torch Datasets that give (image, label). An image is a tensor, an array or Pillow's.
+
+        Each item is read once, into memory, so leave out transforms that augment or normalise. `class_names` is by
+        default the `classes` of `train`, if it has those.
+        """
+        from nago.data import arrays
+
+        given = arrays.drawn("train", train)
+        for part, dataset in ("val", val), ("test", test):
+            given |= {} if dataset is None else arrays.drawn(part, dataset)
+        names = getattr(train, "classes", None) if class_names is None else class_names
+        return arrays.from_arrays(given, layout=layout, groups=groups, class_names=names, augment=augment)
 
     def _hash(self) -> str:
         digest = hashlib.sha256(np.ascontiguousarray(self.train.array).data)
@@ -282,6 +341,7 @@ class Dataset:
     def for_search(self, train_size: int | None, val_size: int | None, seed: int) -> Self:
         """Without the test split: `test` holds validation images, from `validation` or else from the training split."""
         val_images = self.info.val_images
+        takes_the_rest = train_size is None
         train_size, val_size = search_sizes(len(self.train), train_size, val_size, val_images)
         left_out = self.left_out
         if self.validation and val_size <= val_images:
@@ -298,13 +358,19 @@ class Dataset:
                 left_out += (f"{val_images:,} validation images, which are fewer than val_size",)
             validation, pool = self._held_for_validation(val_size, seed)
             validation = replace(validation, origin="the training split")
+            if pool.groups is not None and takes_the_rest:  # Whole groups seldom add up to val_size.
+                train_size = len(pool)
         data = replace(self, test=validation, validation=None, split="validation", left_out=left_out)
         return data._training_on(pool, train_size, seed)
 
     def _held_for_validation(self, count: int, seed: int) -> tuple[Split, Split]:
-        if self.version == 1:
+        labels = self.train.labels[self.train.rows]
+        if self.train.groups is not None:
+            held = splitting.whole_groups(labels, self.train.groups[self.train.rows], self.train.copies(), count, seed)
+        elif self.version == 1:
             return self.train.divide(count, seed)
-        held = splitting.validation_split(self.train.labels[self.train.rows], self.train.copies(), count, seed)
+        else:
+            held = splitting.validation_split(labels, self.train.copies(), count, seed)
         return self.train.pick(held), self.train.pick(~held)
 
 

@@ -87,7 +87,7 @@ def _splits(root: Path) -> dict[str, list[Path]]:
         is_most = (len(family) > 1 and 2 * len(members) >= len(tops)) or len(members) == len(tops)
         if is_most or any(folder.name.lower() in _TEST and subfolders(folder) for folder in members):
             tables = [path.name for path in sorted(root.glob("*.csv"))]
-            unread = f" Labels are not read from {listed(tables)}." if tables else ""
+            unread = f" If {listed(tables)} lists them, give that file as --dataset." if tables else ""
             raise ConfigError(
                 f"{printable(root)} has split folders ({names}), but no train/ with a folder for each class in it, "
                 f"so the images have no labels.{unread} {_LAYOUT}"

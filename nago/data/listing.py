@@ -34,7 +34,8 @@ class Listing:
     """`names` are paths within `folder`, and `labels` index `class_names`. `part` tells listings of one folder apart.
 
     `skipped` counts the files that were left out, by kind. `other_images` names those that want converting.
-    `facts` has a row of `survey.FACTS` for each file, once they have been decoded.
+    `facts` has a row of `survey.FACTS` for each file, once they have been decoded. `source` is the CSV file in `folder`
+    that lists them, if any, and `groups` numbers the files that must stay in one split.
     """
 
     folder: Path
@@ -46,6 +47,8 @@ class Listing:
     other_images: Sequence[str] = ()
     version: int = DATA_VERSION
     facts: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    source: str = ""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -63,7 +66,8 @@ class Listing:
     def take(self, rows: np.ndarray, part: str) -> Self:
         names = [self.names[row] for row in rows.tolist()]
         facts = None if self.facts is None else self.facts[rows]
-        return replace(self, names=names, labels=self.labels[rows], part=part, facts=facts)
+        groups = None if self.groups is None else self.groups[rows]
+        return replace(self, names=names, labels=self.labels[rows], part=part, facts=facts, groups=groups)
 
     def sample(self, count: int) -> Self:
         """Up to `count` files, evenly spread."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from nago import values
-from nago.data import cifar, folders, layouts
+from nago.data import cifar, folders, layouts, mnist
 from nago.data.dataset import DataInfo
-from nago.data.listing import subfolders
+from nago.data.listing import holds_images, subfolders
 from nago.errors import ConfigError
 
 
@@ -43,6 +44,18 @@ PUBLISHED = {
         ("cifar-100-python", "cifar-100-binary"),
         lambda folder: cifar.holds(folder, "cifar100"),
     ),
+    "mnist": Published(
+        DataInfo(28, 1, 10, 60_000, mnist.AUGMENTS["mnist"]),
+        "https://yann.lecun.com/exdb/mnist/",
+        ("MNIST/raw", "raw"),
+        mnist.holds,
+    ),
+    "fashion-mnist": Published(
+        DataInfo(28, 1, 10, 60_000, mnist.AUGMENTS["fashion-mnist"]),
+        "https://github.com/zalandoresearch/fashion-mnist",
+        ("FashionMNIST/raw", "raw"),
+        mnist.holds,
+    ),
     "imagenet": Published(
         _photos(1000, 1_281_167),
         "https://image-net.org (ILSVRC 2012) or Kaggle",
@@ -71,6 +84,8 @@ PUBLISHED = {
         _named("event_img"),
     ),
 }
+DOWNLOADED: dict[str, ModuleType] = dict.fromkeys(cifar.FILES, cifar) | dict.fromkeys(mnist.CLASSES, mnist)
+"""The sets that are downloaded if missing and read into memory, each with the module that does so."""
 DIGITS = DataInfo(image_size=8, channels=1, classes=10, train_images=1433, augment="none")
 BUILT_IN = {"digits": DIGITS} | {name: published.info for name, published in PUBLISHED.items()}
 
@@ -98,7 +113,10 @@ def recognise(folder: Path) -> tuple[str, Path] | None:
 
 
 def _is_distinct(name: str, folder: Path, place: Path) -> bool:
-    """Other sets, too, have a train/ and a val/, or a folder called Images."""
+    """Other sets, too, have a train/ and a val/, or a folder called Images. The two MNISTs name their files alike."""
+    if name in mnist.CLASSES:
+        home = folder.resolve().parent if folder.name == "raw" else folder.resolve()
+        return values.find(home.name, [name]) is not None and not holds_images(folder)
     if name == "imagenet":
         return place != folder or layouts.is_imagenet(place)
     if name == "mit67":

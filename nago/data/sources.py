@@ -1,4 +1,4 @@
-"""Load a data set by its name or its folder."""
+"""Load a data set by its name, its folder or its file."""
 
 import hashlib
 import logging
@@ -12,14 +12,14 @@ from PIL import Image
 
 from nago import caching, values
 from nago.architecture.nodes import MAX_IMAGE_SIZE
-from nago.data import cache, cifar, folders, published
+from nago.data import arrays, cache, cifar, folders, mnist, published
 from nago.data.dataset import HELD_OUT, OFFICIAL, SMALL_IMAGE, DataInfo, Dataset, Split, stored_size, usual_augment
 from nago.data.images import SUFFIXES, centre, cropped
-from nago.data.layouts import Catalog, Reading
-from nago.data.listing import DATA_VERSION, Listing, skipped_kinds, subfolders
+from nago.data.layouts import Catalog, Reading, only_split
+from nago.data.listing import DATA_VERSION, Listing, holds_images, skipped_kinds, subfolders
 from nago.data.names import listed
 from nago.data.photos import Streamed
-from nago.data.published import BUILT_IN, PUBLISHED
+from nago.data.published import BUILT_IN, DOWNLOADED, PUBLISHED
 from nago.data.splitting import four_fifths
 from nago.data.survey import warn_of_losses
 from nago.errors import ConfigError, printable, unknown
@@ -29,17 +29,20 @@ CACHED_PIXELS = 2**31
 """Photographs are cached if their number times the square of their stored side is at most this: 32,768 at 224 px."""
 SURVEYED_PHOTOS = 2**16
 """Up to this many photographs are searched for copies before a fifth is held out, whatever size they train at."""
+_LABEL_FILES = (".csv", ".tsv", ".csv.gz")
 _SPLITS = {OFFICIAL: OFFICIAL, HELD_OUT: HELD_OUT, "80-20": HELD_OUT, "nas": HELD_OUT}
 log = logging.getLogger(__name__)
 
 
 def locate(dataset: object) -> str | Path:
-    """A built-in name, or an existing folder. Text that could be either is refused."""
+    """A built-in name, or an existing folder or file. Text that could be either is refused."""
     path, name = values.path("dataset", dataset), values.find(dataset, BUILT_IN)
     if name in PUBLISHED and path.is_dir() and (published.recognise(path) or [None])[0] == name:
         return path
+    if name in mnist.CLASSES and path.is_dir() and holds_images(path):
+        return path
     if name and path.is_dir() and any(file.suffix.lower() in SUFFIXES for file in _samples(path)):
-        if name in PUBLISHED and name not in cifar.FILES:  # These are never downloaded, so the folder is meant.
+        if name in PUBLISHED and name not in cifar.FILES:  # The folder is meant.
             return path
         raise ConfigError(
             f"{dataset} is both a built-in data set and a folder of images here. Write ./{dataset} for the folder, "
@@ -47,11 +50,14 @@ def locate(dataset: object) -> str | Path:
         )
     if name or path.is_dir():
         return name or path
+    if path.is_file() and path.name.lower().endswith((*_LABEL_FILES, ".npz")):
+        return path
     if path.exists():
         raise ConfigError(
-            f"The data set {values.as_typed(path, str(dataset))} is a file. Unpack it, and give the folder."
+            f"The data set {values.as_typed(path, str(dataset))} is a file, but neither a .csv nor an .npz. Convert "
+            "it to one, or unpack it and give the folder."
         )
-    raise unknown("data set", str(dataset), BUILT_IN, f"There is no folder {path.absolute()} either.")
+    raise unknown("data set", str(dataset), BUILT_IN, f"There is no folder or file {path.absolute()} either.")
 
 
 def _samples(path: Path) -> list[Path]:
@@ -68,9 +74,9 @@ def checked_version(data_version: object) -> int:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a data set lies, if anywhere. `kind` is a published layout, or None for class folders.
+    """Where a data set lies, if anywhere. `kind` is a published layout, or None for a user's own data.
 
-    `typed` is `root` as the user gave it.
+    `folder` is the file, if that is what was given. `typed` is `root` as the user gave it.
     """
 
     name: str
@@ -82,6 +88,8 @@ class Place:
     @classmethod
     def of(cls, dataset: Source, data_dir: Source | None) -> "Place":
         if isinstance(source := locate(dataset), Path):
+            if source.is_file():
+                return cls(source.name, None, source, source, dataset)
             kind, folder = published.recognise(source) or (None, source)
             return cls(kind or source.resolve().name, kind, folder, source, dataset)
         root = caching.folder() / "downloads" if data_dir is None else values.path("data_dir", data_dir)
@@ -93,12 +101,20 @@ class Place:
         homes = [home for home in published.places(source, root) if data_dir and home.is_dir()]
         return cls(source, None, next(filter(_has_class_folders, homes), None), root, data_dir or root)
 
+    @property
+    def is_npz(self) -> bool:
+        return self.folder is not None and self.folder.suffix.lower() == ".npz" and self.folder.is_file()
+
     def shown(self, path: Path) -> str:
         return str(values.as_typed(path, self.typed))
 
     def catalog(self, reading: Reading) -> Catalog:
         if self.folder is None:
             raise self.missing()
+        if self.folder.is_file():
+            from nago.data.label_files import label_file  # pandas is slow to import.
+
+            return label_file(self.folder, reading)
         catalog = (PUBLISHED[self.kind].catalog if self.kind else folders.class_folders)(self.folder, reading)
         if catalog.unused:
             instead = "" if catalog.test else " A fifth of the training images is held out for testing."
@@ -125,7 +141,7 @@ def held_out(catalog: Catalog, write: bool) -> Catalog:
     if files.version > 1 and (len(files) <= SURVEYED_PHOTOS or cache.own_size(files, write) <= SMALL_IMAGE):
         files = cache.surveyed(files, write)
         copies = files.copies
-    kept = four_fifths(files.labels, copies)
+    kept = four_fifths(files.labels, copies, files.groups)
     test = files.take(np.flatnonzero(~kept), f"{HELD_OUT} test")
     return replace(catalog, train=files.take(np.flatnonzero(kept), f"{HELD_OUT} train"), test=lambda: test)
 
@@ -161,9 +177,13 @@ def describe_dataset(
         return load_dataset(dataset, image_size=image_size, split=split, data_version=data_version).info
     version = checked_version(data_version)
     place, size, split = Place.of(dataset, data_dir), _size(image_size), split_name(split)
-    if place.folder is None or place.kind in cifar.FILES:
+    if place.is_npz:
+        return load_dataset(dataset, image_size=size, split=split, data_version=version).info
+    if place.folder is None or place.kind in DOWNLOADED:
         _check_split(place.name, split)
-        info = cifar.read(place.folder, place.name, False).info if place.folder else BUILT_IN[place.name]
+        info = (
+            DOWNLOADED[place.name].read(place.folder, place.name, False).info if place.folder else BUILT_IN[place.name]
+        )
         return replace(info, image_size=size or info.image_size)
     parts = held_out(place.catalog(Reading(split, False, version)), write=False).parts(with_test=False)
     train = parts["train"]
@@ -172,7 +192,7 @@ def describe_dataset(
 
 
 def _check_split(name: str, split: str | None) -> None:
-    only = HELD_OUT if name == "digits" else OFFICIAL if name in cifar.FILES else split
+    only = HELD_OUT if name == "digits" else OFFICIAL if name in DOWNLOADED else split
     if split not in (None, only):
         raise ConfigError(f"{name} has only the {only} split, and not {split}. Leave --split out.")
 
@@ -186,9 +206,9 @@ def load_dataset(
     split: str | None = None,
     data_version: int | str | None = None,
 ) -> Dataset:
-    """Load a data set by its name, or from a folder. Without `test`, the test split is left out.
+    """Load a data set by its name, or from a folder, a .csv or an .npz. Without `test`, the test split is left out.
 
-    A named set is looked for in `data_dir`, by default in the cache, and CIFAR is downloaded if it is missing.
+    A named set is looked for in `data_dir`, by default in the cache, where the CIFARs and MNISTs are downloaded.
     `split` is "official" or "80/20", by default the official one where there is one.
     `data_version` 1 reads and splits as older studies and runs did. The default is the newest, or a Dataset's own.
     """
@@ -207,12 +227,16 @@ def load_dataset(
     if place.kind == "digits":
         _check_split(place.name, split)
         return replace(_resized(_load_digits(test), size), version=version)
-    if place.kind in cifar.FILES or (place.name in cifar.FILES and place.folder is None):
+    if place.is_npz:
+        data = arrays.read_npz(place.root)
+        only_split(split, data.split, place.root)
+        return _resized(replace(data, test=data.test if test else None, version=version), size)
+    if place.kind in DOWNLOADED or (place.name in DOWNLOADED and place.folder is None):
         _check_split(place.name, split)
         folder = place.folder or _downloaded(place)
         if version > 1:
-            cifar.check_test_file(folder, place.name)
-        return replace(_resized(cifar.read(folder, place.name, test), size), version=version)
+            DOWNLOADED[place.name].check_test_file(folder, place.name)
+        return replace(_resized(DOWNLOADED[place.name].read(folder, place.name, test), size), version=version)
     return _load_files(place, Reading(split, True, version), size, test)
 
 
@@ -227,7 +251,7 @@ def _load_digits(with_test: bool) -> Dataset:
 
 def _downloaded(place: Place) -> Path:
     try:
-        cifar.download(place.name, place.root)
+        DOWNLOADED[place.name].download(place.name, place.root)
     except (OSError, RuntimeError) as error:
         raise place.missing(f", and downloading it failed ({error})") from error
     if not (folder := published.find(place.name, place.root)):
@@ -238,6 +262,8 @@ def _downloaded(place: Place) -> Path:
 def _resized(dataset: Dataset, size: int | None) -> Dataset:
     if size in (None, dataset.image_size):
         return dataset
+    if dataset.train.channels not in (1, 3):
+        raise ConfigError(f"Images of {dataset.train.channels} channels cannot be resized. Leave image_size out.")
 
     def resize(part: Split) -> Split:
         images = np.empty((len(part), side, side, part.channels), np.uint8)
@@ -245,8 +271,9 @@ def _resized(dataset: Dataset, size: int | None) -> Dataset:
             images[index] = cropped(Image.fromarray(part.array[row].squeeze()), centre(), side)
         return Split(images, part.labels[part.rows], origin=part.origin)
 
-    side, test = size or 0, dataset.test
-    return replace(dataset, train=resize(dataset.train), test=resize(test) if test else None, image_size=side)
+    side = size or 0
+    test, validation = (resize(part) if part else None for part in (dataset.test, dataset.validation))
+    return replace(dataset, train=resize(dataset.train), test=test, validation=validation, image_size=side)
 
 
 def _load_files(place: Place, reading: Reading, size: int | None, with_test: bool) -> Dataset:
@@ -260,13 +287,13 @@ def _load_files(place: Place, reading: Reading, size: int | None, with_test: boo
     def read(part: Listing) -> Split:
         if streams:
             photos = Streamed(part)
-            split = Split(photos, part.labels, facts=part.facts, facts_of=photos)
+            split = Split(photos, part.labels, facts=part.facts, facts_of=photos, groups=part.groups)
         else:
             part = cache.surveyed(part, write=True)
             split = cache.decoded(part, side, whole=is_photo)
         warn_of_losses(part, size)
         how = f"the {catalog.split} split of " if catalog.split in (OFFICIAL, HELD_OUT) else ""
-        return replace(split, origin=how + place.shown(part.folder))
+        return replace(split, origin=how + place.shown(part.folder / part.source))
 
     # Asking a million files for their sizes takes minutes on a network disk.
     sizes = b"" if streams else catalog.train.stamps[:, 0].tobytes()

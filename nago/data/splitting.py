@@ -1,10 +1,11 @@
-"""Choose rows for a test split, a validation split or a subset: seeded, by class, and with copies on one side."""
+"""Choose rows for a test or validation split, or a subset: seeded, by class, with copies and groups on one side."""
 
 import logging
 
 import numpy as np
 
 from nago import seeds
+from nago.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +44,14 @@ def training_subset(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     return _marked(order[:count], len(labels))
 
 
-def four_fifths(labels: np.ndarray, copies: np.ndarray | None = None) -> np.ndarray:
+def four_fifths(labels: np.ndarray, copies: np.ndarray | None = None, groups: np.ndarray | None = None) -> np.ndarray:
     """Marks four fifths of each class, rounded down. No run's seed changes which.
 
-    Images with the same number in `copies` are copies of each other. 0 stands for unknown.
+    Images with the same number in `copies` are copies of each other. 0 stands for unknown. With `groups`, the shares
+    are only as near as whole groups allow.
     """
+    if groups is not None:
+        return ~whole_groups(labels, groups, copies, len(labels) / 5, seed=0)
     order, places, sizes = _class_ranks(labels, 0)
     held = _marked(order[places >= np.maximum(1, sizes * 4 // 5)], len(labels))
     if copies is None:
@@ -75,6 +79,58 @@ def validation_split(labels: np.ndarray, copies: np.ndarray, count: int, seed: i
         needed = _firsts(labels[spare]) & ~np.isin(labels[spare], trained_in_groups)
         held[spare[~needed][::-1][:missing]] = True
     return held
+
+
+def _joined(groups: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
+    """The groups numbered from 0, with those that hold copies of one image as one."""
+    from scipy import sparse
+
+    groups = np.unique(groups, return_inverse=True)[1]
+    if copies is None:
+        return groups
+    known = groups[copies != 0]
+    _, firsts, places = np.unique(copies[copies != 0], return_index=True, return_inverse=True)
+    links = sparse.coo_array((np.ones(len(known)), (known, known[firsts][places])), shape=(groups.max() + 1,) * 2)
+    return np.asarray(sparse.csgraph.connected_components(links, directed=False)[1][groups])
+
+
+def whole_groups(
+    labels: np.ndarray, groups: np.ndarray, copies: np.ndarray | None, count: float, seed: int
+) -> np.ndarray:
+    """Marks about `count` images in whole groups, and never all that a class has.
+
+    In a seeded order, each group is taken if that brings the classes' counts nearer to their shares. Where none does,
+    the one that misses them least is taken.
+    """
+    groups = _joined(groups, copies)
+    sizes = np.bincount(labels)
+    shares = (sizes * count / len(labels)).tolist()
+    members: list[dict[int, int]] = [{} for _ in range(groups.max() + 1)]
+    for group, label in zip(groups.tolist(), labels.tolist(), strict=True):
+        members[group][label] = members[group].get(label, 0) + 1
+    held = [0] * len(sizes)
+
+    def error_added(group: int) -> float:
+        """To the sum of squared differences between the counts and the shares."""
+        if any(held[label] + more == sizes[label] for label, more in members[group].items()):
+            return np.inf
+        return float(sum(more * (more + 2 * (held[label] - shares[label])) for label, more in members[group].items()))
+
+    order = seeds.stream(seed, "split").permutation(len(members)).tolist()
+    taken = []
+    for group in order:
+        if error_added(group) < 0:
+            taken.append(group)
+            for label, more in members[group].items():
+                held[label] += more
+    if not taken and error_added(nearest := min(order, key=error_added)) < np.inf:
+        taken.append(nearest)
+    if not taken:
+        raise ConfigError(
+            f"No group of the {len(members):,} can be held out, since a class would have no training images. Groups "
+            "that hold copies of one image count as one. Give more groups for each class, or splits of your own."
+        )
+    return np.isin(groups, taken)
 
 
 def copy_groups(copies: np.ndarray) -> list[np.ndarray]:

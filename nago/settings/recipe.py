@@ -146,6 +146,8 @@ def _suited_augment(usual: str, epochs: int, is_fast: bool) -> str:
     """A short run has no time to profit from the data's usual augmentation."""
     if usual == "none":
         return usual
+    if usual == "shift":  # These images must not be flipped.
+        return "none" if epochs < 10 else usual
     if is_fast and usual == "crop" and 5 <= epochs < 30:
         return "light"
     return "flip" if epochs < 10 else usual

@@ -38,7 +38,9 @@ class CommonSettings(Group):
 class DataSettings(Group):
     title = "Data"
 
-    dataset: Any = changeable(unchecked, "NAME|FOLDER", "A folder of images, or a name from nago list datasets.")
+    dataset: Any = changeable(
+        unchecked, "NAME|PATH", "A folder of images, a .csv or .npz file, or a name from nago list datasets."
+    )
     data_dir: Path | None = changeable(values.path, "DIR", "Where a named data set lies. Default: the cache.")
     split: str | None = setting(unchecked, "NAME", "official (the default, where there is one) or 80/20.")
     image_size: int | None = setting(whole(1), "N", "The side of the images in pixels. Default: to suit the data.")

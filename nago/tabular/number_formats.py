@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from nago.csv_files import Sheet
 from nago.errors import show
-from nago.tabular.csv_files import Sheet
 
 _FORMATS = {
     ".": re.compile(r"[-+]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?"),

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from nago.csv_files import Sheet
 from nago.errors import show
-from nago.tabular.csv_files import Sheet
 from nago.tabular.rows import Row
 
 _SUMMARY = re.compile(

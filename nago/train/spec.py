@@ -11,6 +11,7 @@ from nago import operations, values
 from nago.architecture import Architecture, count_costs
 from nago.baselines import create_baseline, find_baseline
 from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.data.published import DOWNLOADED
 from nago.errors import ConfigError
 from nago.settings import DataSettings, Execution, OwnCode, Recipe
 from nago.train.run import ARCHITECTURE, BASELINE, Run
@@ -57,13 +58,13 @@ class DataSpec:
 
     @property
     def source(self) -> str | Path | None:
-        """The data set's name or folder. Arrays have none."""
+        """The data set's name or path. Arrays have none."""
         return None if isinstance(self.settings.dataset, Dataset) else self.settings.dataset
 
     @property
     def is_downloaded(self) -> bool:
         """Whether loading may start a download, before which all else should be checked."""
-        return self.source in ("cifar10", "cifar100")
+        return self.source in DOWNLOADED
 
     def _where(self) -> dict[str, Any]:
         return {key: getattr(self.settings, key) for key in ("data_dir", "split", "image_size", "data_version")}
