@@ -98,6 +98,8 @@ def test_whole_numbers_are_classes_in_the_order_of_their_values(rows, form):
         ("path", "images/train/red/00.png", "row 42: .* has another label"),
         ("label", "", "row 7: label is ''"),
         ("label", "NaN", "row 7: label is 'NaN'"),
+        ("group", "#DIV/0!", "row 7: group is '#DIV/0!'"),
+        ("label", "bl\tue", "row 7: .* control characters"),
         ("label", "Blue", "'blue', and elsewhere 'Blue'"),
         ("split", "holdout", "row 7: split is 'holdout'"),
         ("split", "test", "row 7: the group 'train-blue-2' is in test"),

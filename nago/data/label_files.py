@@ -20,7 +20,9 @@ from nago.errors import ConfigError, printable, show
 
 _PATH = ("path", "file", "image")
 _LABEL = ("label", "class")
-_MISSING = ("", "nan", "n/a", "#n/a", "<na>", "null")
+_MISSING = re.compile(r"|nan|#?n/a|<na>|null|#[a-z/0]+[!?]", re.IGNORECASE)
+"""Empty cells as programs write them, and a spreadsheet's errors, such as #REF!."""
+_CONTROL = re.compile(r"[\x00-\x1f]")
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0+)?")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?")
 log = logging.getLogger(__name__)
@@ -43,8 +45,10 @@ def _needed_column(sheet: Sheet, names: Sequence[str]) -> str:
 def _texts(sheet: Sheet, column: str) -> list[str]:
     texts = [text.strip() for text in sheet.texts(column)]
     for index, text in enumerate(texts):
-        if text.lower() in _MISSING:
+        if _MISSING.fullmatch(text):
             raise sheet.error(index, f"{column} is {show(text)}, so it is missing. Fill it in, or remove the row.")
+        if _CONTROL.search(text):
+            raise sheet.error(index, f"{column} is {show(text)}. Remove its line breaks and control characters.")
     return texts
 
 
