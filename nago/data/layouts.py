@@ -55,7 +55,7 @@ class Catalog:
         return {key: part for key, part in parts.items() if part is not None}
 
 
-def only_split(split: str | None, offered: str, place: Path) -> None:
+def only_split(split: str | None, offered: str, place: Path | str) -> None:
     if split not in (None, offered):
         raise ConfigError(f"{place} has only the {offered} split, and not {split}. Leave --split out.")
 

@@ -192,9 +192,10 @@ def describe_dataset(
 
 
 def _check_split(name: str, split: str | None) -> None:
-    only = HELD_OUT if name == "digits" else OFFICIAL if name in DOWNLOADED else split
-    if split not in (None, only):
-        raise ConfigError(f"{name} has only the {only} split, and not {split}. Leave --split out.")
+    if name == "digits":
+        only_split(split, HELD_OUT, name)
+    elif name in DOWNLOADED:
+        only_split(split, OFFICIAL, name)
 
 
 def load_dataset(
