@@ -4,10 +4,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from nago import sizes
 from nago.architecture.layers import count_params
 from nago.architecture.network import Architecture
 from nago.architecture.nodes import STEM, Node
 from nago.operations.layers import Layers
+from nago.sizes import Sides
 
 COSTS = ("params", "flops", "memory", "peak_memory")
 MIB_PER_FLOAT = 4 / 2**20
@@ -32,11 +34,11 @@ class _Map:
     """Stands for one tensor."""
 
     width: int
-    side: int
+    sides: Sides = (1, 1)
 
     @property
     def size(self) -> int:
-        return self.width * self.side**2
+        return self.width * self.sides[0] * self.sides[1]
 
 
 class _Tally:
@@ -52,7 +54,7 @@ class _Tally:
         self._alive: Counter[_Map] = Counter()
         self._alive_size = 0
 
-        image = self._hold(_Map(arch.channels, arch.image_size))
+        image = self._hold(_Map(arch.channels, sizes.sides(arch.image_size)))
         maps = {STEM: self._hold(self._run(arch.frame.stem_layers(arch.widths[0]), image))}
         for position, node in enumerate(arch.nodes):
             self._part = node.stage
@@ -60,9 +62,9 @@ class _Tally:
             self._release([maps[id] for id in node.inputs if arch.last_use[id] == position])
         self._part = "head"
         self._run(arch.frame.head_layers(maps[arch.output].width), maps[arch.output])
-        self._save(_Map(arch.head_width, 1))  # The classifier's input.
+        self._save(_Map(arch.head_width))  # The classifier's input.
         if arch.head != "average":
-            self._save(_Map(arch.head_width, 1))  # Dropout's mask, or the maxima.
+            self._save(_Map(arch.head_width))  # Dropout's mask, or the maxima.
         self.params["head"] += (arch.head_width + 1) * arch.classes
         self.flops["head"] += 2 * arch.head_width * arch.classes
 
@@ -91,8 +93,8 @@ class _Tally:
     def _run(self, layers: Layers, x: _Map) -> _Map:
         self.params[self._part] += count_params(layers)
         for layer in layers:
-            y = _Map(*layer.shape(x.width, x.side))
-            costs = layer.costs(y.width, y.side)
+            y = _Map(*layer.shape(x.width, x.sides))
+            costs = layer.costs(y.width, y.sides)
             self.flops[self._part] += costs.flops
             self.kept[self._part] += costs.kept
             if costs.keeps_input:
@@ -112,19 +114,20 @@ class _Tally:
         result = self._run(plan.body, merged)
         if plan.shortcut is not None:
             terms = [self._hold(result), self._hold(self._run(plan.shortcut, merged))]
-            result = _Map(result.width, result.side)
+            result = _Map(result.width, result.sides)
             self._touch(result)
             self._release(terms)
         self._release([merged])
         return result
 
     def _merge(self, merge: str, inputs: list[_Map]) -> _Map:
-        width, side = inputs[0].width, inputs[0].side
-        result = _Map(sum(x.width for x in inputs) if merge == "concat" else width, side)
+        width = inputs[0].width
+        sides = inputs[0].sides
+        result = _Map(sum(x.width for x in inputs) if merge == "concat" else width, sides)
         if merge in ("sum", "attention"):
             self._save(*inputs)
         if merge == "attention":
-            self._save(_Map(3 * width, side))  # The shifted first input, the mask and the sum of the others.
+            self._save(_Map(3 * width, sides))  # The shifted first input, the mask and the sum of the others.
         scratch = {"concat": 0, "attention": 3}.get(merge, 1)
         self._touch(result, scratch=scratch * inputs[0].size)
         return result
@@ -139,7 +142,7 @@ def count_costs(arch: Architecture) -> Costs:
 
 
 def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
-    """A row for the stem, each stage and the head. `nodes` counts operations, and `size` is a side in pixels."""
+    """A row for the stem, each stage and the head. `nodes` counts operations, and `size` is as `image_size`."""
     tally, last = _Tally(arch), len(arch.widths) - 1
     parts: list[tuple[str | int, int, int]] = [
         ("stem", 0, arch.widths[0]),

@@ -15,7 +15,7 @@ from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.path import Path
 
-from nago import files, values
+from nago import files, sizes, values
 from nago.architecture.levels import Graph, nested_graphs
 from nago.architecture.network import Architecture
 from nago.architecture.nodes import Node
@@ -117,7 +117,7 @@ def _lay_out(arch: Architecture) -> _Sheet:
     sheet.graph(left, 116, cells, one_level, step)
     stages = [node.stage for node in cells.members.values()]
     for stage in sorted(set(stages)):
-        label = f"stage {stage}", f"{arch.frame.stage_size(stage)} px", f"width {arch.widths[stage]}"
+        label = f"stage {stage}", sizes.text(arch.frame.stage_size(stage)), f"width {arch.widths[stage]}"
         for line, words in enumerate(label):
             sheet.text(left - 7 + step * stages.index(stage), 132 + 8 * line, words, 6.5)
     if one_level:

@@ -13,7 +13,9 @@ from nago.operations.layers import (
     Norm,
     Pool,
     Relu,
+    Taps,
     conv_norm,
+    for_signals,
     projection,
     with_activation,
 )
@@ -67,24 +69,34 @@ def _shrink(inputs: int, outputs: int, halvings: int, downsample: str) -> Layers
     return Relu(), *halving(inputs, outputs, downsample), *later
 
 
-def plan_node(node: Node, stage_width: int, sources: Sources, downsample: str) -> NodePlan:
+def plan_node(node: Node, stage_width: int, sources: Sources, downsample: str, taps: Taps | None = None) -> NodePlan:
     # The entry is part of the cache's key, since a plug-in's class may be registered anew.
     entry = OPERATIONS.entries.get(node.op)
-    return _plan_node(node.op, entry, node.separable, node.residual, node.merge, stage_width, sources, downsample)
+    return _plan_node(node.op, entry, node.separable, node.residual, node.merge, stage_width, sources, downsample, taps)
 
 
 @lru_cache(maxsize=8192)
 def _plan_node(
-    op: str, _: object, separable: bool, residual: bool, merge: str, width: int, sources: Sources, downsample: str
+    op: str,
+    _: object,
+    separable: bool,
+    residual: bool,
+    merge: str,
+    width: int,
+    sources: Sources,
+    downsample: str,
+    taps: Taps | None,
 ) -> NodePlan:
     arriving = [width if gap and downsample in WIDENING_DOWNSAMPLES else source for source, gap in sources]
     merged = sum(arriving) if merge == "concat" else max(arriving)
     adapters = tuple(
-        _shrink(source, arrives, gap, downsample) + projection(arrives, arrives if merge == "concat" else merged)
+        for_signals(_shrink(source, arrives, gap, downsample), taps)
+        + projection(arrives, arrives if merge == "concat" else merged)
         for (source, gap), arrives in zip(sources, arriving, strict=True)
     )
     gates = len(sources) if len(sources) > 1 and merge in ("sum", "attention") else 0
     if op == JUNCTION:
         return NodePlan(adapters, gates, (), None, merged)
     shortcut = projection(merged, width) if residual else None
-    return NodePlan(adapters, gates, operation(op).layers(merged, width, separable), shortcut, width)
+    body = for_signals(operation(op).layers(merged, width, separable), taps)
+    return NodePlan(adapters, gates, body, shortcut, width)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import networkx as nx
 
-from nago import files, values
+from nago import files, sizes, values
 from nago.architecture import nodes as terms
 from nago.architecture.frame import Frame
 from nago.architecture.layers import NodePlan, plan_node
@@ -17,18 +17,27 @@ from nago.architecture.nodes import JUNCTION, STEM, Node
 from nago.architecture.wiring import checked_order
 from nago.errors import ConfigError, show, unknown
 from nago.operations import plugged_in
+from nago.sizes import Size
 
 VERSION = 2
+_OF_SIGNALS = ("kernel_size", "dilation")
 _SINCE_VERSION_2 = ("stem", "stem_halvings", "head", "activation")
 """With a node's `residual`. A network that needs none of them is written as version 1, which every release reads."""
 
 
 def checked_shape(image_size: object, channels: object, classes: object) -> dict[str, Any]:
     return {
-        "image_size": values.integer("image_size", image_size, 1, terms.MAX_IMAGE_SIZE),
+        "image_size": sizes.checked("image_size", image_size),
         "channels": values.integer("channels", channels, 1, terms.MAX_CHANNELS),
         "classes": values.integer("classes", classes, 1, terms.MAX_CLASSES),
     }
+
+
+def checked_taps(kernel_size: object, dilation: object) -> dict[str, Any]:
+    length = values.integer("kernel_size", kernel_size, 1, terms.MAX_KERNEL_SIZE)
+    if length % 2 == 0:
+        raise ConfigError(f"kernel_size must be odd, but is {length}. Use {length + 1}.")
+    return {"kernel_size": length, "dilation": values.integer("dilation", dilation, 1, terms.MAX_DILATION)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,10 +48,12 @@ class Architecture:
     one that feeds the auxiliary tower. `origin` notes the generator and seed; nothing is derived from it.
     `stem` is "paper", or one of `PlusGenerator`'s, which halve the resolution `stem_halvings` times. Unless `head` is
     "wide", it is only a global pool, and `head_width` is that of the output node. `activation` is "relu" or "silu".
+    `image_size` is a side, or (height, width), or for signals (1, length). On signals, a 3x3 convolution has the length
+    `kernel_size`, and behind the stem a `dilation`. `classes` is the number of outputs.
     An Architecture that exists is valid, and its `nodes` are in running order.
     """
 
-    image_size: int
+    image_size: Size
     channels: int
     classes: int
     widths: tuple[int, ...]
@@ -56,6 +67,8 @@ class Architecture:
     stem_halvings: int = 0
     head: str = "wide"
     activation: str = "relu"
+    kernel_size: int = terms.KERNEL_SIZE
+    dilation: int = 1
 
     def __post_init__(self) -> None:
         listed = values.items(self.widths)
@@ -66,6 +79,7 @@ class Architecture:
         values.settle(
             self,
             **checked_shape(self.image_size, self.channels, self.classes),
+            **checked_taps(self.kernel_size, self.dilation),
             widths=widths,
             head_width=values.integer("head_width", self.head_width, 1, terms.MAX_WIDTH),
             downsample=downsample,
@@ -90,22 +104,29 @@ class Architecture:
         plugged = plugged_in(self)
         for node in self.nodes:
             if node.op in plugged:  # Measuring runs the user's module, which shows a fault before any training.
-                self.plan(node).body[0].costs(node.width, self.frame.stage_size(node.stage))
+                self.plan(node).body[0].costs(node.width, self.frame.stage_sides(node.stage))
 
     def _check_frame(self) -> None:
         if self.stem == "paper" and self.stem_halvings:
             raise ConfigError("stem_halvings has no effect on the paper's stem. Set it to 0, or choose another stem.")
         if (features := self.frame.features(self.shapes[self.output][0])) != self.head_width:
             raise ConfigError(f"head_width is {self.head_width}, but the head {self.head} has {features}. Use that.")
-        if self.frame.stage_size(len(self.widths) - 1) < 1:
+        if not self.frame.taps and (self.kernel_size, self.dilation) != (terms.KERNEL_SIZE, 1):
+            raise ConfigError("kernel_size and dilation have no effect on images. Leave them out, or choose other ops.")
+        if self.frame.room(len(self.widths) - 1) < 1:
             raise ConfigError(
-                f"Images of {self.image_size} px leave no pixel after this stem and {len(self.widths)} stages. "
-                "Use fewer stages or stem_halvings."
+                f"Inputs of {sizes.text(self.image_size)} leave no pixel after this stem and {len(self.widths)} "
+                "stages. Use fewer stages or stem_halvings."
             )
 
     @cached_property
     def frame(self) -> Frame:
         return Frame(**{spec.name: getattr(self, spec.name) for spec in fields(Frame)})
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """(channels, height, width), or for signals (channels, length)."""
+        return sizes.input_shape(self.channels, self.image_size)
 
     @cached_property
     def shapes(self) -> dict[int, tuple[int, int]]:
@@ -114,7 +135,8 @@ class Architecture:
 
     def plan(self, node: Node) -> NodePlan:
         sources = tuple((self.shapes[id][0], node.stage - self.shapes[id][1]) for id in node.inputs)
-        return plan_node(node, self.widths[node.stage], sources, self.downsample).with_activation(self.activation)
+        plan = plan_node(node, self.widths[node.stage], sources, self.downsample, self.frame.taps)
+        return plan.with_activation(self.activation)
 
     @cached_property
     def last_use(self) -> dict[int, int]:
@@ -144,11 +166,12 @@ class Architecture:
         return graph
 
     def to_dict(self) -> dict[str, Any]:
-        record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name != "nodes"}
+        left_out = "nodes", *(() if self.frame.taps else _OF_SIGNALS)
+        record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name not in left_out}
         nodes = [vars(node) | {"inputs": list(node.inputs)} for node in self.nodes]
         plain = {"widths": list(self.widths), "origin": dict(self.origin), "nodes": nodes}
         is_papers = (self.stem, self.head, self.activation) == ("paper", "wide", "relu")
-        is_papers &= self.downsample in terms.PAPER_DOWNSAMPLES
+        is_papers &= self.downsample in terms.PAPER_DOWNSAMPLES and isinstance(self.image_size, int)
         if not is_papers or any(node.residual for node in self.nodes):
             return files.stamp("architecture", VERSION) | record | plain
         for node in nodes:
@@ -187,7 +210,7 @@ class Architecture:
     def __repr__(self) -> str:
         return (
             f"Architecture({len(self.operations)} operations, widths {list(self.widths)}, {self.params:,} parameters, "
-            f"{self.channels}x{self.image_size}x{self.image_size} to {self.classes} classes)"
+            f"{'x'.join(map(str, self.input_shape))} to {self.classes} classes)"
         )
 
     def _repr_svg_(self) -> str:

@@ -15,6 +15,8 @@ DOWNSAMPLES = PAPER_DOWNSAMPLES + WIDENING_DOWNSAMPLES
 STEMS = ("paper", "conv", "whiten", "whiten1x1")
 HEADS = ("wide", "average", "max", "both")
 ACTIVATIONS = ("relu", "silu")
+KERNEL_SIZE = 9
+"""The default length of a 3x3 convolution on signals, which keeps its number of weights."""
 
 MAX_NODES = 20_000
 MAX_EDGES = 200_000
@@ -22,7 +24,8 @@ MAX_STAGES = 12
 MAX_STEM_HALVINGS = 6
 MAX_WIDTH = 16_384
 MAX_PARAMS = 2_000_000_000
-MAX_IMAGE_SIZE = 4_096
+MAX_KERNEL_SIZE = 1_023
+MAX_DILATION = 1_024
 MAX_CHANNELS = 1_024
 MAX_CLASSES = 1_000_000
 

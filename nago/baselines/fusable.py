@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nago.models.execution import can_compile, choose_execution
 from nago.models.fused import Plain, can_fuse
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
 
 
 class FusableNetwork(nn.Module):
@@ -36,6 +36,8 @@ class FusableNetwork(nn.Module):
         return choose_execution(images, self._weight().dtype, self.compiled, self.can_fuse)
 
     def forward(self, images: Tensor) -> Tensor:
+        if len(self.input_shape) == 2:
+            images = images.unsqueeze(2)
         run = self.execution(images)
         if self.tuned:
             images = images.contiguous(memory_format=torch.channels_last)

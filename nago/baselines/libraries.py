@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nago import sizes
 from nago.baselines.fusable import Shape
 from nago.baselines.names import TIMM
 from nago.baselines.stems import first_convolution, refine_stem, resize_filters
@@ -90,7 +91,7 @@ def _timm_builders(name: str, shape: Shape, classes: int) -> list[Callable[[], n
             refine_stem(model)
         return model
 
-    side = shape[1]
+    side = sizes.of_shape(shape)
     if not _is_small(shape):
         return [partial(build, False, img_size=side), partial(build, False)]
     patched = partial(build, False, img_size=side, patch_size=_small_patch(shape))

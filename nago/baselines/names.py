@@ -6,10 +6,13 @@ from nago import values
 from nago.errors import ConfigError, show, unknown
 
 SPEEDRUN = "speedrun"
+INCEPTION_TIME = "inceptiontime"
 RESNET_DEPTHS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
 TIMM = "timm/"
-_OWN = {SPEEDRUN: "Six convolutions behind a whitening layer, after Jordan's CIFAR-10 speed runs (2024)."} | {
-    name: f"CIFAR's ResNet of {depth} layers (He et al., 2016)." for name, depth in RESNET_DEPTHS.items()
+_OWN = {
+    SPEEDRUN: "Six convolutions behind a whitening layer, after Jordan's CIFAR-10 speed runs (2024). Also for signals.",
+    **{name: f"CIFAR's ResNet of {depth} layers (He et al., 2016)." for name, depth in RESNET_DEPTHS.items()},
+    INCEPTION_TIME: "For signals: one network of InceptionTime's five (Ismail Fawaz et al., 2020).",
 }
 _NO_TIMM = "timm is not installed. For its models, run: pip install timm"
 

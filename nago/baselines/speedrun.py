@@ -13,6 +13,8 @@ _SMALLEST_POOLED = 4
 _TEMPERATURE = 4
 _VARIANCE_FLOOR = 5e-4
 _MOST_PIXELS = 2**21
+_TAPS = 9
+_LONGEST_MAP = 512
 
 
 def whitening_filters(images: Tensor) -> Tensor:
@@ -70,3 +72,36 @@ class Speedrun(FusableNetwork):
         features = run.unwrap(run.layers(self.features, run.wrap(images)))
         logits: Tensor = self.classifier(features.amax((2, 3)))
         return logits / _TEMPERATURE
+
+
+class SignalSpeedrun(FusableNetwork):
+    """`Speedrun` for signals: three groups of two convolutions of length 9, a global average and a linear layer.
+
+    The first convolution strides, so that a long signal leaves fewer than 512 steps.
+    """
+
+    def __init__(self, shape: Shape, classes: int, compiled: bool) -> None:
+        super().__init__(shape, compiled)
+        inputs, length = shape
+        stride = 2 ** (length // _LONGEST_MAP).bit_length()
+        self.features = nn.Sequential()
+        for width in _WIDTHS:
+            reach = max(_TAPS // 2, stride)
+            self.features.append(nn.Conv2d(inputs, width, (1, 2 * reach + 1), (1, stride), (0, reach), bias=False))
+            length = -(-length // stride)
+            if length >= _SMALLEST_POOLED:
+                self.features.append(nn.MaxPool2d((1, 2)))
+                length //= 2
+            second = nn.Conv2d(width, width, (1, _TAPS), padding=(0, _TAPS // 2), bias=False)
+            self.features.extend([nn.BatchNorm2d(width), nn.ReLU(), second, nn.BatchNorm2d(width), nn.ReLU()])
+            inputs = width
+            stride = 1
+        self.classifier = nn.Linear(inputs, classes)
+        self.to(memory_format=torch.channels_last)
+
+    def _sequences(self) -> list[nn.Module]:
+        return [self.features]
+
+    def _logits(self, run: Any, images: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(run.unwrap(run.layers(self.features, run.wrap(images))).mean((2, 3)))
+        return logits

@@ -82,7 +82,7 @@ def _convolutions(arch: Architecture, batch_size: int, steps: int, settings: dic
         if isinstance(layer, nn.Conv2d):
             layer.register_forward_pre_hook(lambda layer, inputs: shapes.update({layer: inputs[0].shape[1:]}))
     with torch.no_grad():
-        model.eval()(torch.zeros(1, arch.channels, arch.image_size, arch.image_size))
+        model.eval()(torch.zeros(1, *arch.input_shape))
     work = [(nn.Sequential(layer), shape) for layer, shape in shapes.items()]
     model.to(device).train()
     inputs = {

@@ -19,7 +19,7 @@ from nago.cli import (
     watching,
 )
 from nago.cli.command import command
-from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, Execution, MethodSettings
+from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, Execution, FileSettings, MethodSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -51,7 +51,7 @@ app.command("cancel")(command(watching.cancel))
 app.command("sample")(command(sampling.sample, sampling.SAMPLE, _PLUGINS))
 app.command("train")(command(training.train, training.TRAIN.settings.values()))
 app.command("eval")(command(training.evaluate, training.EVAL, _PLUGINS))
-app.command("predict")(command(inference.predict, _PLUGINS))
+app.command("predict")(command(inference.predict, FileSettings.settings("layout", "path_column"), _PLUGINS))
 app.command("export")(command(inference.export, _PLUGINS))
 app.command("info")(command(inspecting.info, _PLUGINS))
 app.command("draw")(command(inspecting.draw, _PLUGINS))
@@ -61,7 +61,9 @@ app.command("list")(command(listing.listing, _PLUGINS))
 app.command("check-plugin")(command(listing.check_plugin))
 app.command("import-hpbandster")(command(reporting.import_hpbandster))
 _data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at a data set.")
-_data.command("check")(command(data.check, DataSettings.settings("data_dir", "split", "data_version")))
+_data.command("check")(
+    command(data.check, DataSettings.settings("data_dir", "split", "data_version"), FileSettings.settings())
+)
 app.add_typer(_data, name="data")
 
 

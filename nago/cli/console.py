@@ -80,8 +80,12 @@ def _quoted(word: str) -> str:
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
+def _flag_value(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
 def call(*words: object, **options: object) -> str:
     """A `nago` command that can be pasted into a shell. Options that are None are left out, and lists repeated."""
     listed = {key: value if isinstance(value, list) else [value] for key, value in options.items() if value is not None}
-    flags = [(f"--{key.replace('_', '-')}", str(value)) for key, given in listed.items() for value in given]
+    flags = [(f"--{key.replace('_', '-')}", _flag_value(value)) for key, given in listed.items() for value in given]
     return " ".join(map(_quoted, ["nago", *map(str, words), *(word for flag in flags for word in flag)]))

@@ -6,7 +6,7 @@ import typer
 from rich.console import RenderableType
 
 import nago
-from nago import values
+from nago import sizes, targets, values
 from nago.cli import console
 from nago.cli.command import Report
 from nago.errors import printable
@@ -27,10 +27,14 @@ def check(
     rows = [
         {"label": label, "class": name} | {part: counts[name] for part, counts in found["counts"].items()}
         for label, name in enumerate(found["classes"])
-    ]
+    ] + [{"class": "all"} | found["images"]]
+    if "numbers" in found:
+        rows = [{"number": name} | figures | found["images"] for name, figures in found["numbers"].items()]
+    outputs = targets.counted(found["target"], len(found["classes"]))
     lines = [
         "",
-        f"{found['dataset']}: {len(rows):,} classes, split: {found['split']}. It trains at {found['image_size']} px.",
+        f"{found['dataset']}: {outputs}, split: {found['split']}. It trains at {sizes.text(found['image_size'])}. "
+        f"Channels: {found['channels']:,}.",
         f"Skipped files: {values.text(found['skipped']) or 'none'}. Broken files: {len(found['broken']) or 'none'}.",
         *(f"  {path}: {reason}" for path, reason in found["broken"].items()),
     ]
@@ -43,5 +47,5 @@ def check(
     lines += [f"  {listed(group)}" for group in found["copy_groups"][:NAMED]]
     if len(found["copy_groups"]) > NAMED:
         lines.append("  and more, which --json lists")
-    shown: list[RenderableType] = [console.table([*rows, {"class": "all"} | found["images"]]), *map(printable, lines)]
+    shown: list[RenderableType] = [console.table(rows), *map(printable, lines)]
     return Report(found, shown, console.call("search", "--dry-run", dataset=dataset, **settings))

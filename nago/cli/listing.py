@@ -58,7 +58,8 @@ def _operations() -> Rows:
 def _datasets() -> Rows:
     from nago.data import BUILT_IN
 
-    return [{"name": name} | asdict(info) for name, info in BUILT_IN.items()]
+    keys = "image_size", "channels", "classes", "train_images", "augment", "val_images"
+    return [{"name": name} | {key: getattr(info, key) for key in keys} for name, info in BUILT_IN.items()]
 
 
 def _presets() -> Rows:

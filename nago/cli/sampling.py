@@ -12,7 +12,7 @@ from nago import values
 from nago.cli import console
 from nago.cli.command import Report, load_plugins
 from nago.errors import ConfigError
-from nago.settings import CommonSettings, DataSettings, GeneratorSettings
+from nago.settings import CommonSettings, DataSettings, FileSettings, GeneratorSettings
 from nago.settings.checks import mapping, whole
 from nago.settings.schema import Group, setting, unchecked
 
@@ -34,7 +34,7 @@ class SampleSettings(Group):
 
     preset: str | None = setting(unchecked, "NAME", "A published generator; see nago list presets.")
     channels: int | None = setting(whole(1), "N", "The channels of the images.")
-    classes: int | None = setting(whole(1), "N", "The number of classes.")
+    classes: int | None = setting(whole(1), "N", "The number of classes, labels or numbers.")
     limits: Mapping[str, Any] | None = setting(
         mapping,
         "COST=N",
@@ -48,6 +48,7 @@ SAMPLE = [
     *SampleChoice.settings(),
     *CommonSettings.settings("seed"),
     *DataSettings.settings("dataset", "data_dir", "split", "image_size"),
+    *FileSettings.settings(),
     *SampleSettings.settings(),
     *GeneratorSettings.settings(),
 ]
@@ -71,6 +72,7 @@ def sample(
     source: dict[str, Any] = {key: settings.get(key) for key in ("dataset", "data_dir", "split")}
     if found := nago.load_study(study) if study else None:
         source = found.data_source(**source)
+    source |= FileSettings.checked(source | settings)
     if "dataset" in settings:
         shape = nago.describe_dataset(image_size=shape.get("image_size"), **source).shape | shape
 

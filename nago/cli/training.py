@@ -5,29 +5,32 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import RenderableType
 from rich.progress import Progress
 
 import nago
-from nago import files, values
+from nago import files, targets, values
 from nago.cli import console
 from nago.cli.command import Report, load_plugins
 from nago.cli.sampling import SampleChoice
 from nago.cli.settings_file import read_settings
 from nago.errors import ConfigError
-from nago.settings import FIT_MANY, DataSettings, Execution, GeneratorSettings
+from nago.settings import FIT_MANY, DataSettings, Execution, FileSettings, GeneratorSettings
 from nago.settings.schema import Group, Schema, setting, unchecked
-
-if TYPE_CHECKING:
-    pass
+from nago.targets import CLASS, LABELS, NUMBER
 
 _CHOICE = [*SampleChoice.settings(), *GeneratorSettings.settings("max_params")]
 TRAIN = Schema("training setting", _CHOICE, FIT_MANY.settings.values())
-EVAL = [*DataSettings.settings("dataset", "data_dir", "split"), *Execution.settings("device", "precision")]
+EVAL = [
+    *DataSettings.settings("dataset", "data_dir", "split"),
+    *FileSettings.settings(),
+    *Execution.settings("device", "precision"),
+]
 _CLASSES_SHOWN = 20
+_HEADLINES = {CLASS: ("accuracy", ".2%"), LABELS: ("mean average precision", ".2%"), NUMBER: ("RMSE", ".4g")}
 log = logging.getLogger(__name__)
 
 
@@ -64,12 +67,13 @@ def train(
     following = console.call("eval", runs[0]["output"], plugin=plugins)
     if len(archs) == 1:
         return Report(runs[0], [_score(runs[0]), f"The run is in {runs[0]['output']}."], following)
-    rows = [
-        {key: run[key] for key in ("output", "test_accuracy", "test_top5_accuracy", "train_seconds")} for run in runs
-    ]
-    spread = "" if len(runs) == 1 else f" ± {summary['test_accuracy_std']:.2%}"
+    target = targets.of_metrics(summary)
+    first, second, *_ = (f"test_{name}" for name in targets.FIGURES[target])
+    rows = [{key: run[key] for key in ("output", first, second, "train_seconds")} for run in runs]
+    title, form = _HEADLINES[target]
+    spread = "" if len(runs) == 1 else f" ± {summary[f'{first}_std']:{form}}"
     line = (
-        f"Test accuracy {summary['test_accuracy']:.2%}{spread} (mean and standard deviation of {len(runs)} runs; "
+        f"Test {title} {summary[first]:{form}}{spread} (mean and standard deviation of {len(runs)} runs; "
         f"split: {summary['split']})."
     )
     failed = [f"{name} failed: {error}" for name, error in summary["failed"].items()]
@@ -134,24 +138,40 @@ class _Display:
         self._first = (first, since) if first <= done < total else None  # The next network starts afresh.
 
     def on_epoch(self, epoch: dict[str, Any]) -> None:
-        validation = f"validation error {epoch['val_error']:.2%}, " if "val_error" in epoch else ""
-        console.say(
-            f"Epoch {epoch['epoch']}: loss {epoch['train_loss']:.4f}, accuracy {epoch['train_accuracy']:.2%}, "
-            f"{validation}{epoch['images_per_second']:,.0f} images/s, {self._bars.tasks[0].fields['note']}"
-        )
+        words = [f"loss {epoch['train_loss']:.4f}"]
+        if "train_accuracy" in epoch:
+            words.append(f"accuracy {epoch['train_accuracy']:.2%}")
+        if "val_rmse" in epoch:
+            words.append(f"validation RMSE {epoch['val_rmse']:.4g}")
+        elif "val_error" in epoch:
+            words.append(f"validation error {epoch['val_error']:.2%}")
+        words += [f"{epoch['images_per_second']:,.0f} images/s", self._bars.tasks[0].fields["note"]]
+        console.say(f"Epoch {epoch['epoch']}: {', '.join(words)}")
 
 
 def _score(metrics: dict[str, Any]) -> str:
-    return (
-        f"Test accuracy {metrics['test_accuracy']:.2%} (top-5 {metrics['test_top5_accuracy']:.2%}) on "
-        f"{metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']}). "
-        f"Balanced accuracy {metrics['test_balanced_accuracy']:.2%}."
-        + (f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else "")
-    )
+    target = targets.of_metrics(metrics)
+    where = f"on {metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']})"
+    if target == NUMBER:
+        score = (
+            f"Test RMSE {metrics['test_rmse']:.4g} {where}. MAE {metrics['test_mae']:.4g}, R² {metrics['test_r2']:.3f}."
+        )
+    elif target == LABELS:
+        score = f"Test mean average precision {metrics['test_mean_ap']:.2%} {where}. F1 {metrics['test_f1']:.2%}."
+    else:
+        score = (
+            f"Test accuracy {metrics['test_accuracy']:.2%} (top-5 {metrics['test_top5_accuracy']:.2%}) {where}. "
+            f"Balanced accuracy {metrics['test_balanced_accuracy']:.2%}."
+        )
+    best = f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else ""
+    return score + best
 
 
 def _by_class(metrics: dict[str, Any]) -> list[RenderableType]:
     """The worst classes' figures, and the confusion matrix where it fits a screen."""
+    for kind, key in ("label", "average_precision"), ("number", "r2"):
+        if outputs := [{kind: name} | row for name, row in metrics.get(f"test_per_{kind}", {}).items()]:
+            return [console.table(sorted(outputs, key=lambda row: row[key] or 0)[:_CLASSES_SHOWN]), ""]
     figures = metrics.get("test_per_class", {})
     rows = sorted(({"class": name} | row for name, row in figures.items()), key=lambda row: row["f1"] or 0)
     shown: list[RenderableType] = [console.table(rows[:_CLASSES_SHOWN]), ""] if rows else []

@@ -9,16 +9,18 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from nago import seeds
+from nago import seeds, sizes
 from nago.data import augment
+from nago.data.array_inputs import chunks
 from nago.data.dataset import Split, stored_size, usable_cores, usual_augment
 from nago.data.images import centre
 from nago.data.photos import CROP_DRAWS, Photos, random_window
 from nago.data.trivial_augment import trivial_augment
 from nago.errors import ConfigError
+from nago.sizes import Size
 
 RESIDENT_BYTES = 2**30
-"""Arrays up to this size are held on the device as uint8. Larger ones are read batch by batch."""
+"""Arrays up to this size are held on the device, as uint8 or float32. Larger ones are read batch by batch."""
 _AHEAD = 3
 Batch = tuple[Tensor, Tensor]
 
@@ -29,7 +31,7 @@ class Batches:
     def __init__(
         self,
         split: Split,
-        image_size: int,
+        image_size: Size,
         mean: Sequence[float],
         std: Sequence[float],
         device: torch.device,
@@ -38,10 +40,23 @@ class Batches:
     ) -> None:
         self._split, self._size, self._device = split, image_size, device
         self._workers, (self._rank, self._ranks) = workers or usable_cores(), share
+        self._moments = np.array(mean), np.array(std)
         self._mean, self._std = torch.tensor(mean, device=device), torch.tensor(std, device=device)
         self._labels = torch.from_numpy(split.labels[split.rows]).to(device)
-        fits = not split.is_photos and len(split) * split.array[0].nbytes <= RESIDENT_BYTES
-        self._images = torch.from_numpy(split.array[split.rows]).to(device) if fits else None
+        value_bytes = 1 if split.is_eight_bit else 4
+        fits = not split.is_photos and len(split) * split.array[0].size * value_bytes <= RESIDENT_BYTES
+        self._images = torch.from_numpy(self._read(split.rows)).to(device) if fits else None
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        """uint8 as it is. Other values are normalised before they become float32, which keeps their fine steps."""
+        array = self._split.array
+        if self._split.is_eight_bit:
+            return np.ascontiguousarray(array[rows])
+        mean, std = self._moments
+        result = np.empty((len(rows), *array.shape[1:]), np.float32)
+        for start, part in chunks(result):
+            part[:] = (array[rows[start : start + len(part)]] - mean) / std
+        return result
 
     def _send(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -51,8 +66,8 @@ class Batches:
         on_device = torch.from_numpy(np.concatenate(picks)).to(self._device).split(list(map(len, picks)))
         for chosen, indices in zip(picks, on_device, strict=True):
             held = self._images
-            images = self._send(self._split.array[self._split.rows[chosen]]) if held is None else held[indices]
-            yield images / 255, self._labels[indices]
+            images = self._send(self._read(self._split.rows[chosen])) if held is None else held[indices]
+            yield images / 255 if self._split.is_eight_bit else images, self._labels[indices]
 
     def _photos(self, picks: Iterable[np.ndarray], rng: np.random.Generator | None, fill: bool) -> Iterator[Batch]:
         """Random crops and flips with an `rng`, and else centre crops.
@@ -60,10 +75,11 @@ class Batches:
         A broken file is left out. To `fill` its place, other images of the batch are repeated.
         """
         photos: Photos = self._split.images  # type: ignore[assignment]
-        middle = centre(self._size / stored_size(self._size))
+        side = sizes.side(self._size)
+        middle = centre(side / sizes.side(stored_size(side)))
 
         def load(row: int, draws: list[float] | None) -> np.ndarray | None:
-            pixels = photos.crop(row, random_window(draws[1:]) if draws else middle, self._size)
+            pixels = photos.crop(row, random_window(draws[1:]) if draws else middle, side)
             return (
                 np.asarray(ImageOps.mirror(Image.fromarray(pixels)))
                 if draws and draws[0] < 0.5 and pixels is not None
@@ -94,27 +110,41 @@ class Batches:
             pool.shutdown(cancel_futures=True)
 
     def _centre(self, x: Tensor) -> Tensor:
-        margin = (x.shape[1] - self._size) // 2
-        return x[:, margin : margin + self._size, margin : margin + self._size]
+        height, width = sizes.sides(self._size)
+        top = (x.shape[1] - height) // 2
+        left = (x.shape[2] - width) // 2
+        return x[:, top : top + height, left : left + width]
+
+    def _channels_first(self, x: Tensor) -> Tensor:
+        return x[:, 0].permute(0, 2, 1) if sizes.is_signal(self._size) else x.permute(0, 3, 1, 2)
+
+    def _shifted(self, x: Tensor, kind: str, generator: torch.Generator) -> Tensor:
+        """A signal's ends are repeated, since a step to 0 would be a feature."""
+        share = {"flip": 0, "light": 1 / 16}.get(kind, 1 / 8)
+        height, width = ((round if kind == "light" else int)(share * side) for side in sizes.sides(self._size))
+        mode = "replicate" if sizes.is_signal(self._size) else "reflect" if kind == "light" else "constant"
+        return augment.shift_and_flip(x, (height, width), generator, 0 if kind == "shift" else 0.5, mode)
 
     def _normalised(self, x: Tensor) -> Tensor:
         """By whole rows of pixels, since a few channels do not fill a vector."""
+        if not self._split.is_eight_bit:
+            return x
         mean, std = (own.expand(x.shape[2:]).flatten() for own in (self._mean, self._std))
         return (x.flatten(2) - mean).div_(std).view(x.shape)
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
-        """Every image once among all ranks, as (images, channels, height, width), with its label."""
+        """Every image once among all ranks, with its label. A batch has the shape that a model takes."""
         own = np.arange(len(self._split))[self._rank :: self._ranks]
         if picks := [own[start : start + batch_size] for start in range(0, len(own), batch_size)]:
             for x, labels in self._photos(picks, None, fill=False) if self._split.is_photos else self._arrays(picks):
-                yield self._normalised(self._centre(x)).permute(0, 3, 1, 2), labels
+                yield self._channels_first(self._normalised(self._centre(x))), labels
 
     def shuffled(self, batch_size: int, kind: str, cutout: int, seed: int) -> Iterator[Batch]:
         """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape.
 
         `kind` is none, flip, shift (a padded crop), crop (both), photo (a resized crop, a flip and colour jitter),
-        light (a small shift and a flip), or strong: crop or photo, as is usual for the image size, and then
-        TrivialAugment.
+        light (a small shift and a flip), warp (for signals), or strong: crop or photo, as is usual for the image size,
+        and then TrivialAugment.
         """
         is_strong = kind == "strong"
         if is_strong:
@@ -131,13 +161,11 @@ class Batches:
                 x = augment.colour_jitter(x if is_photos else augment.resized_crop(x, self._size, generator), generator)
             elif kind == "none":
                 x = self._centre(x)
-            elif kind == "light":
-                x = augment.shift_and_flip(self._centre(x), round(self._size / 16), generator, mode="reflect")
-            elif kind == "shift":
-                x = augment.shift_and_flip(self._centre(x), self._size // 8, generator, flip=0)
+            elif kind == "warp":
+                x = augment.warp(self._centre(x), generator)
             else:
-                x = augment.shift_and_flip(self._centre(x), self._size // 8 if kind == "crop" else 0, generator)
+                x = self._shifted(self._centre(x), kind, generator)
             if is_strong:
                 x = trivial_augment(x, generator)
             x = self._normalised(x)
-            yield (augment.cut_out(x, cutout, generator) if cutout else x).permute(0, 3, 1, 2), labels
+            yield self._channels_first(augment.cut_out(x, cutout, generator) if cutout else x), labels

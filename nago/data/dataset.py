@@ -1,4 +1,4 @@
-"""Labelled images in memory or in a mapped file, and seeded splits of them."""
+"""Labelled images or signals in memory or in a mapped file, and seeded splits of them."""
 
 import hashlib
 import logging
@@ -9,14 +9,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from nago import ranks, values
+from nago import ranks, sizes, targets, values
 from nago.data import splitting
+from nago.data.array_inputs import chunks
 from nago.data.images import centre
 from nago.data.listing import DATA_VERSION
 from nago.data.names import listed
 from nago.data.photos import Photos, Streamed
 from nago.data.splitting import four_fifths
 from nago.errors import ConfigError, printable
+from nago.sizes import Size
+from nago.targets import CLASS, LABELS, NUMBER
 
 SMALL_IMAGE = 64
 """Up to this size, images are augmented as CIFAR's are, and above it as photographs."""
@@ -25,6 +28,7 @@ OFFICIAL, HELD_OUT = "official", "80/20"
 _STATISTICS_PIXELS = 2**22
 _STATISTICS_PHOTOS = 256
 _MOST_WORKERS = 32
+Moments = tuple[tuple[float, ...], tuple[float, ...]]
 log = logging.getLogger(__name__)
 
 
@@ -33,13 +37,30 @@ def usable_cores() -> int:
     return min(_MOST_WORKERS, ranks.cores())
 
 
-def stored_size(image_size: int) -> int:
+def is_photo_size(image_size: Size) -> bool:
+    """Large squares are cropped from photographs. Any other size shows the whole image."""
+    return isinstance(image_size, int) and image_size > SMALL_IMAGE
+
+
+def stored_size(image_size: Size) -> Size:
     """Photographs are kept with a margin to crop from: 256 px for 224."""
-    return image_size if image_size <= SMALL_IMAGE else round(image_size * 256 / 224)
+    return round(sizes.side(image_size) * 256 / 224) if is_photo_size(image_size) else image_size
 
 
-def usual_augment(image_size: int) -> str:
-    return "crop" if image_size <= SMALL_IMAGE else "photo"
+def usual_augment(image_size: Size) -> str:
+    return "photo" if is_photo_size(image_size) else "crop"
+
+
+def safe_augment(target: str) -> str:
+    """For data that nothing is known of. A number may be a position, which even a shift would change."""
+    return "none" if target == NUMBER else "shift"
+
+
+def _moments(rows: np.ndarray) -> Moments:
+    """Each column's mean and deviation. A constant one has the deviation 1."""
+    rows = rows.astype(np.float64)
+    deviations = np.where(np.ptp(rows, axis=0) > 0, rows.std(0), 1)
+    return tuple(rows.mean(0).tolist()), tuple(deviations.tolist())
 
 
 def checksum(content: bytes) -> int:
@@ -49,8 +70,10 @@ def checksum(content: bytes) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`images` is uint8 (count, side, side, channels) and `labels` (count,). `rows` picks some without a copy.
+    """`images` is (count, height, width, channels), with a height of 1 for signals. `rows` picks some without a copy.
 
+    uint8 stands for 0..1, and any other type for its own values. `labels` is (count,) indices of classes, or
+    (count, outputs): booleans for several labels, or floats for numbers.
     The images of a folder of photographs are no array: they stay on the disk until a batch needs them.
     `origin` says where the images came from. `facts` has the checksums of the files that `facts_of` was decoded
     from, and is dropped if other `images` take its place. Images with one number in `groups`, such as a patient's,
@@ -69,19 +92,23 @@ class Split:
         labels = np.asarray(self.labels)
         if not self.is_photos:
             images = np.asarray(self.images)
-            if images.dtype != np.uint8 or images.ndim != 4 or images.shape[1] != images.shape[2] or not len(images):
+            if images.dtype.kind not in "biuf" or images.ndim != 4 or not images.size:
                 found = f"{images.dtype} {images.shape}"
-                raise ConfigError(f"images must be uint8 (count, side, side, channels), not {found}.")
+                raise ConfigError(f"images must be numbers of the shape (count, height, width, channels), not {found}.")
             values.settle(self, images=images)
-        if labels.shape != (len(self.images),) or labels.dtype.kind not in "iu":
-            raise ConfigError(f"labels must be {len(self.images)} whole numbers, not {labels.dtype} {labels.shape}.")
+        if labels.shape[:1] != (len(self.images),) or labels.dtype.kind not in {1: "iu", 2: "bf"}.get(labels.ndim, ""):
+            raise ConfigError(
+                f"labels must be {len(self.images)} whole numbers, or rows of booleans or floats, not {labels.dtype} "
+                f"{labels.shape}."
+            )
         if self.groups is not None:
             groups = np.asarray(self.groups)
-            if groups.shape != labels.shape or groups.dtype.kind not in "iu":
+            if groups.shape != labels.shape[:1] or groups.dtype.kind not in "iu":
                 raise ConfigError(f"groups must be {len(labels)} whole numbers, not {groups.dtype} {groups.shape}.")
             values.settle(self, groups=groups.astype(np.int64, copy=False))
         rows = np.arange(len(labels)) if self.rows is None else self.rows
-        values.settle(self, labels=labels.astype(np.int64, copy=False), rows=rows)
+        stored_as = {CLASS: np.int64, LABELS: bool, NUMBER: np.float64}[targets.of_labels(labels)]
+        values.settle(self, labels=labels.astype(stored_as, copy=False), rows=rows)
         if self.facts_of is not self.images:
             values.settle(self, facts=None, facts_of=None)
 
@@ -101,12 +128,21 @@ class Split:
     def channels(self) -> int:
         return 3 if self.is_photos else int(self.array.shape[3])
 
+    @property
+    def is_eight_bit(self) -> bool:
+        return self.is_photos or self.array.dtype == np.uint8
+
+    @property
+    def strata(self) -> np.ndarray:
+        """For each chosen image, the class whose share a split keeps."""
+        return splitting.strata(self.labels[self.rows])
+
     def some_pixels(self) -> np.ndarray:
         """Those of an even share of the images."""
         if isinstance(self.images, np.ndarray):
-            return np.asarray(
-                self.images[self.rows[:: -(-len(self) * self.images.shape[1] ** 2 // _STATISTICS_PIXELS)]]
-            )
+            _, height, width, channels = self.images.shape
+            pixels = len(self) * height * width * max(1, channels // 4)
+            return np.asarray(self.images[self.rows[:: -(-pixels // _STATISTICS_PIXELS)]])
         crops = (self.images.crop(row, centre(), 128) for row in self.rows[:: -(-len(self) // _STATISTICS_PHOTOS)])
         if not (found := [pixels for pixels in crops if pixels is not None]):
             raise ConfigError("No image that was tried can be read. Run nago data check.")
@@ -144,12 +180,12 @@ class Split:
 
     def divide(self, count: int, seed: int) -> tuple[Self, Self]:
         """`count` images in which each class has its share, and the rest."""
-        order = splitting.stratified(self.labels[self.rows], seed)
+        order = splitting.stratified(self.strata, seed)
         return self.pick(order[:count]), self.pick(order[count:])
 
     def hold_out(self) -> tuple[Self, Self]:
         """Four fifths of each class, and the rest."""
-        kept = four_fifths(self.labels[self.rows], groups=None if self.groups is None else self.groups[self.rows])
+        kept = four_fifths(self.strata, groups=None if self.groups is None else self.groups[self.rows])
         return replace(self, rows=self.rows[kept]), replace(self, rows=self.rows[~kept])
 
 
@@ -157,12 +193,19 @@ class Split:
 class DataInfo:
     """What is known of a data set without decoding or downloading it."""
 
-    image_size: int
+    image_size: Size
     channels: int
     classes: int
     train_images: int
     augment: str
     val_images: int = 0
+    target: str = CLASS
+    is_eight_bit: bool = True
+    is_known: bool = True
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return sizes.input_shape(self.channels, self.image_size)
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -174,10 +217,12 @@ class DataInfo:
 class Dataset:
     """Training images, and those that a trained network is scored on. `from_arrays` and `from_torch` make one.
 
-    `image_size` is the side that the network sees, by default that of the images. `augment` is the strongest
+    `image_size` is the size that the network sees, by default that of the images. `augment` is the strongest
     augmentation that suits them. `split` says where `test` came from. `fingerprint` tells on resuming whether
     the data are still the same, and is by default a hash of the training images. A search validates on `validation`, if
     there is one. `version` is the data version that splits them, and `left_out` tells `describe` what is not used.
+    For several labels or numbers, `class_names` names the outputs. Unless the data are of a kind that `is_known`,
+    `augment` is a cautious one, and `auto` tries others.
     """
 
     train: Split
@@ -185,31 +230,54 @@ class Dataset:
     class_names: Sequence[str]
     name: str = "arrays"
     split: str = "given"
-    image_size: int = 0
+    image_size: Size = 0
     augment: str = ""
     fingerprint: str = ""
     validation: Split | None = None
     version: int = DATA_VERSION
     left_out: tuple[str, ...] = ()
+    is_known: bool = True
 
     def __post_init__(self) -> None:
-        image_size = self.image_size or self.train.array.shape[1]
+        image_size = sizes.checked("image_size", self.image_size or self.train.array.shape[1:3])
         for part in filter(None, (self.train, self.validation, self.test)):
-            if not 0 <= part.labels.min() <= part.labels.max() < len(self.class_names):
-                raise ConfigError(f"Labels must lie from 0 to {len(self.class_names) - 1}, one for each class name.")
+            self._check_labels(part.labels)
             if part.is_photos:
                 continue
-            if part.array.shape[1:] != self.train.array.shape[1:] or part.array.shape[1] < image_size:
-                raise ConfigError(f"Training and test images must have one shape, of at least {image_size} px.")
+            shape = part.array.shape[1:]
+            if shape != self.train.array.shape[1:] or np.less(shape[:2], sizes.sides(image_size)).any():
+                raise ConfigError(
+                    f"Training and test images must have one shape, of at least {sizes.text(image_size)}."
+                )
         if len(self.train) < 2:
             raise ConfigError(f"{self.name} has {len(self.train)} training images. BatchNorm needs at least 2.")
+        are_pictures = self.train.is_eight_bit and self.target == CLASS and not sizes.is_signal(image_size)
+        is_known = self.is_known and (bool(self.augment) or are_pictures)
         values.settle(
             self,
             class_names=tuple(map(str, self.class_names)),
             image_size=image_size,
-            augment=self.augment or usual_augment(image_size),
+            augment=self.augment or (usual_augment(image_size) if is_known else safe_augment(self.target)),
             fingerprint=self.fingerprint or self._hash(),
+            is_known=is_known,
         )
+
+    def _check_labels(self, labels: np.ndarray) -> None:
+        outputs = len(self.class_names)
+        if targets.of_labels(labels) != self.target:
+            raise ConfigError(
+                f"The labels of all splits must be of one kind, and the training split has {self.target}."
+            )
+        if self.target == CLASS:
+            if not 0 <= labels.min() <= labels.max() < outputs:
+                raise ConfigError(f"Labels must lie from 0 to {outputs - 1}, one for each class name.")
+        elif labels.shape[1] != outputs or not np.isfinite(labels).all():
+            raise ConfigError(f"Labels must be finite, with a column for each of the {outputs} class names.")
+
+    @property
+    def target(self) -> str:
+        """What is predicted: "class", "labels" or "number"."""
+        return targets.of_labels(self.train.labels)
 
     @staticmethod
     def from_arrays(
@@ -221,21 +289,24 @@ class Dataset:
         x_val: Any = None,
         y_val: Any = None,
         layout: str | None = None,
+        target: str = CLASS,
         groups: Any = None,
         class_names: Sequence[str] | None = None,
-        augment: str = "shift",
+        augment: str | None = None,
     ) -> "Dataset":
-        """Square images of 8 bits, as 0..255 or 0..1, with labels that are text or any whole numbers.
+        """Images or signals of any type of number. uint8 is divided by 255, and all other values stay as they are.
 
-        `layout` is "nhwc", "nchw" or "nhw", and is needed only where the shape leaves doubt. Without a test split, the
-        validation split takes its place, or else a fifth of the training images. `groups` has an entry for each
-        training image, such as its patient, and no group is divided. With `class_names`, labels index those.
-        `augment` is the strongest augmentation that suits the images: "crop" allows flips.
+        `layout` is "nhwc", "nchw" or "nhw", or for signals "ncl", "nlc" or "nl". It is needed only where the shape
+        leaves doubt. `target` is "class", for text or any whole numbers; "labels", for a column of 0 and 1 for each; or
+        "number", for one or a row of them. Without a test split, the validation split takes its place, or else a fifth
+        of the training rows. `groups` has an entry for each training row, such as its patient, and no group is divided.
+        `class_names` names the classes that labels index, or the columns. `augment` is the strongest augmentation that
+        suits the data: "crop" allows flips.
         """
         from nago.data import arrays
 
         given = dict(zip(arrays.NAMES, (x_train, y_train, x_val, y_val, x_test, y_test), strict=True))
-        return arrays.from_arrays(given, layout=layout, groups=groups, class_names=class_names, augment=augment)
+        return arrays.from_arrays(given, "arrays", layout, target, groups, class_names, augment)
 
     @staticmethod
     def from_torch(
@@ -244,11 +315,12 @@ class Dataset:
         *,
         val: Any = None,
         layout: str | None = None,
+        target: str = CLASS,
         groups: Any = None,
         class_names: Sequence[str] | None = None,
-        augment: str = "shift",
+        augment: str | None = None,
     ) -> "Dataset":
-        """As `from_arrays`, of torch Datasets that give (image, label). An image is a tensor, an array or Pillow's.
+        """As `from_arrays`, of torch Datasets that give (input, target). An input is a tensor, an array or Pillow's.
 
         Each item is read once, into memory, so leave out transforms that augment or normalise. `class_names` is by
         default the `classes` of `train`, if it has those.
@@ -258,11 +330,13 @@ class Dataset:
         given = arrays.drawn("train", train)
         for part, dataset in ("val", val), ("test", test):
             given |= {} if dataset is None else arrays.drawn(part, dataset)
-        names = getattr(train, "classes", None) if class_names is None else class_names
-        return arrays.from_arrays(given, layout=layout, groups=groups, class_names=names, augment=augment)
+        names = getattr(train, "classes", None) if class_names is None and target == CLASS else class_names
+        return arrays.from_arrays(given, "arrays", layout, target, groups, names, augment)
 
     def _hash(self) -> str:
-        digest = hashlib.sha256(np.ascontiguousarray(self.train.array).data)
+        digest = hashlib.sha256()
+        for _, chunk in chunks(self.train.array):
+            digest.update(np.ascontiguousarray(chunk).data)
         digest.update(self.train.labels.tobytes() + self.train.rows.tobytes())
         return digest.hexdigest()[:16]
 
@@ -280,14 +354,17 @@ class Dataset:
 
     def describe(self) -> list[str]:
         """Lines for people: the classes, the images of each split and where they came from, and what is left out."""
-        lines = [f"{self.name}: {len(self.class_names):,} classes ({listed(self.class_names)}), {self.image_size} px."]
+        outputs = f"{targets.counted(self.target, len(self.class_names))} ({listed(self.class_names)})"
+        channels = "" if self.train.channels in (1, 3) and len(self.shape) == 3 else f", channels: {self.shape[0]:,}"
+        lines = [f"{self.name}: {outputs}, {sizes.text(self.image_size)}{channels}."]
+        kind = "signals" if sizes.is_signal(self.image_size) else "images"
         for title, part in (
             ("Training", self.train),
             ("Validation", self.validation),
             ("Validation" if self.split == "validation" else "Test", self.test),
         ):
             if part:
-                lines.append(f"{title}: {len(part):,} images{f', from {part.origin}' if part.origin else ''}.")
+                lines.append(f"{title}: {len(part):,} {kind}{f', from {part.origin}' if part.origin else ''}.")
         if self.left_out:
             lines.append(f"Left out: {'; '.join(self.left_out)}.")
         return [printable(line) for line in lines]
@@ -296,22 +373,40 @@ class Dataset:
     def info(self) -> DataInfo:
         val_images = len(self.validation) if self.validation and self.version > 1 else 0
         classes = len(self.class_names)
-        return DataInfo(self.image_size, self.train.channels, classes, len(self.train), self.augment, val_images)
+        return DataInfo(
+            self.image_size,
+            self.train.channels,
+            classes,
+            len(self.train),
+            self.augment,
+            val_images,
+            target=self.target,
+            is_eight_bit=self.train.is_eight_bit,
+            is_known=self.is_known,
+        )
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """The channels, height and width of one image as the network sees it."""
-        return self.train.channels, self.image_size, self.image_size
+    def shape(self) -> tuple[int, ...]:
+        """The channels, height and width of one image as the network sees it, or a signal's channels and length."""
+        return sizes.input_shape(self.train.channels, self.image_size)
 
     @property
     def centre_crop(self) -> float:
         """The share of an image's short side that the network sees in evaluation."""
-        return self.image_size / (stored_size(self.image_size) if self.train.is_photos else self.train.array.shape[1])
+        stored = sizes.sides(stored_size(self.image_size)) if self.train.is_photos else self.train.array.shape[1:3]
+        return float(min(sizes.sides(self.image_size)) / min(stored))
 
     @cached_property
-    def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Each channel's mean and deviation, for pixels in 0..1, over an even share of the training images."""
+    def units(self) -> Moments | None:
+        """The mean and deviation of each number in the training split. Classes and labels have none."""
+        return _moments(self.train.labels[self.train.rows]) if self.target == NUMBER else None
+
+    @cached_property
+    def normalisation(self) -> Moments:
+        """Each channel's mean and deviation over an even share of the training images, with uint8 taken as 0..1."""
         images = self.train.some_pixels()
+        if not self.train.is_eight_bit:
+            return _moments(images.reshape(-1, images.shape[3]))
         counts = [np.bincount(images[..., channel].ravel(), minlength=256) for channel in range(images.shape[3])]
         levels = np.arange(256) / 255
         means = [np.average(levels, weights=count) for count in counts]
@@ -330,8 +425,8 @@ class Dataset:
         if self.version == 1:
             train = pool.divide(count, seed)[0]
         else:
-            train = pool.pick(splitting.training_subset(pool.labels[pool.rows], count, seed))
-        if len(lost := np.setdiff1d(self.train.labels[self.train.rows], train.labels[train.rows])):
+            train = pool.pick(splitting.training_subset(pool.strata, count, seed))
+        if len(lost := np.setdiff1d(self.train.strata, train.strata)):
             names = listed([self.class_names[label] for label in lost])
             log.warning(f"With {len(train):,} training images, these classes have none: {names}. Raise train_size.")
         spare = len(pool) - len(train)
@@ -364,7 +459,7 @@ class Dataset:
         return data._training_on(pool, train_size, seed)
 
     def _held_for_validation(self, count: int, seed: int) -> tuple[Split, Split]:
-        labels = self.train.labels[self.train.rows]
+        labels = self.train.strata
         if self.train.groups is not None:
             held = splitting.whole_groups(labels, self.train.groups[self.train.rows], self.train.copies(), count, seed)
         elif self.version == 1:

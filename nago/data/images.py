@@ -11,6 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from nago import sizes
+from nago.sizes import Size
+
 SUFFIXES = frozenset(
     ".apng .avif .bmp .dib .gif .ico .j2k .jfif .jp2 .jpe .jpeg .jpg .jpx .mpo .pbm .pcx .pgm .png .pnm .ppm .psd "  # noqa: SIM905
     ".qoi .tga .tif .tiff .webp".split()
@@ -27,16 +30,24 @@ _FORMATS = (
 MAX_ASPECT = 4
 """A reduced copy keeps the middle of a longer panorama."""
 
+File = Path | bytes
+"""An image file, or its content."""
 Window = Callable[[int, int], tuple[float, float, float, float]]
 """From an image's width and height to the left, top, right and bottom of a part of it."""
 
 
-@contextlib.contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Given a path, Pillow would map a raw TIFF, and scramble one that is stored on its side."""
-    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+def open_bytes(file: File) -> io.BufferedReader | io.BytesIO:
+    if isinstance(file, bytes):
+        return io.BytesIO(file)
+    if not stat.S_ISREG(file.stat().st_mode):  # Opening a pipe would wait for ever.
         raise OSError("it is a pipe or a device, and not a file")
-    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+    return file.open("rb")
+
+
+@contextlib.contextmanager
+def open_image(path: File) -> Iterator[Image.Image]:
+    """Given a path, Pillow would map a raw TIFF, and scramble one that is stored on its side."""
+    with open_bytes(path) as file, Image.open(file, formats=_FORMATS) as image:
         yield image
 
 
@@ -57,6 +68,11 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return None
 
 
+def is_deep_grey(image: Image.Image) -> bool:
+    """Whether Pillow holds its pixels in 16 bits or more, which it does only for grey."""
+    return image.mode[0] in "IF"
+
+
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip deep grey to 0..255, and not scale it."""
     levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
@@ -70,7 +86,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 def _rgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    image = _eight_bits(image) if image.mode[0] in "IF" else image
+    image = _eight_bits(image) if is_deep_grey(image) else image
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if alpha:
         image = image.convert("L") if image.mode == "LA" else image.convert("RGBA").convert("RGB")
@@ -91,6 +107,21 @@ def centre(share: float = 1.0) -> Window:
     return window
 
 
+def window_for(size: Size, share: float = 1.0) -> Window:
+    """A square size shows the middle of an image, and any other size all of it."""
+    return centre(share) if isinstance(size, int) else lambda width, height: (0, 0, width, height)
+
+
+def resampled(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """(height, width, channels) at another size. uint8 keeps its type, and all others become float32."""
+    box = window_for(size)(pixels.shape[1], pixels.shape[0])
+    planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
+    resized = (
+        Image.fromarray(plane).resize(sizes.sides(size)[::-1], Image.Resampling.BILINEAR, box) for plane in planes
+    )
+    return np.stack(list(map(np.asarray, resized)), 2)
+
+
 def cropped(image: Image.Image, window: Window, side: int) -> np.ndarray:
     """uint8 (side, side, channels)."""
     return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, window(*image.size))).reshape(
@@ -100,7 +131,7 @@ def cropped(image: Image.Image, window: Window, side: int) -> np.ndarray:
 
 def is_deep(image: Image.Image) -> bool:
     """Whether a file has more than 8 bits a channel. Ask before it loads: Pillow shows deep colour as plain RGB."""
-    if image.mode[0] in "IF":
+    if is_deep_grey(image):
         return True
     if image.format == "TIFF":
         return bool(np.max(getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, 1)) > 8)
@@ -123,7 +154,7 @@ def _reading_exif(strict: bool) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if strict else contextlib.suppress(Exception)
 
 
-def _upright_size(image: Image.Image, strict: bool) -> tuple[int, int]:
+def upright_size(image: Image.Image, strict: bool) -> tuple[int, int]:
     if image.format == "PNG":  # Its tag may follow its pixels, whose faults must not pass for the tag's.
         image.load()
     with _reading_exif(strict):
@@ -143,7 +174,7 @@ def shown(image: Image.Image, strict: bool) -> Image.Image:
 
 def _part(image: Image.Image, window: Window, size: tuple[int, int], strict: bool) -> np.ndarray:
     """A window of the image as it is shown. A JPEG decodes no finer than is needed."""
-    width, height = _upright_size(image, strict)
+    width, height = upright_size(image, strict)
     left, top, right, bottom = window(width, height)
     if (spare := min((right - left) / size[0], (bottom - top) / size[1])) >= 2:
         image.draft(None, (math.ceil(image.width / spare), math.ceil(image.height / spare)))
@@ -154,16 +185,31 @@ def _part(image: Image.Image, window: Window, size: tuple[int, int], strict: boo
     return np.asarray(image.resize(size, Image.Resampling.BILINEAR, box))
 
 
-def decode(path: Path, side: int, window: Window | None = None, strict: bool = False) -> np.ndarray:
-    """uint8 (side, side, 3), by default of the centre square. Raises whatever Pillow raises on a broken file."""
+def decode(path: File, size: Size, window: Window | None = None, strict: bool = False) -> np.ndarray:
+    """uint8 (height, width, 3), by default of `window_for(size)`. Raises whatever Pillow raises on a broken file."""
+    height, width = sizes.sides(size)
     with open_image(path) as image:
-        return _part(image, window or centre(), (side, side), strict)
+        return _part(image, window or window_for(size), (width, height), strict)
 
 
-def decode_reduced(path: Path, side: int, strict: bool = False) -> np.ndarray:
+def decode_deep(path: File, size: Size) -> np.ndarray:
+    """float32 (height, width, 1): the very values of a grey file with 16 bits or more."""
+    with open_image(path) as image:
+        if not is_deep_grey(image):
+            raise ValueError("it is no grey image of 16 bits or more, as the training images are")
+        image.load()
+        with _reading_exif(strict=False):
+            ImageOps.exif_transpose(image, in_place=True)
+        levels = np.asarray(image, np.float32)
+    if not np.isfinite(levels).all():
+        raise ValueError("it holds a NaN or an infinity")
+    return resampled(levels[..., None], size)
+
+
+def decode_reduced(path: File, side: int, strict: bool = False) -> np.ndarray:
     """The whole image as uint8 (height, width, 3), shrunk until its short side is at most `side`."""
     with open_image(path) as image:
-        whole = _upright_size(image, strict)
+        whole = upright_size(image, strict)
         width, height = (min(length, MAX_ASPECT * min(whole)) for length in whole)
         left, top, factor = (whole[0] - width) / 2, (whole[1] - height) / 2, min(1, side / min(whole))
         size = round(width * factor), round(height * factor)

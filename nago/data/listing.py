@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from nago import caching, files
-from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES
+from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES, File
 from nago.data.names import listed, match_classes
 from nago.errors import ConfigError, printable, show
 
@@ -34,8 +35,9 @@ class Listing:
     """`names` are paths within `folder`, and `labels` index `class_names`. `part` tells listings of one folder apart.
 
     `skipped` counts the files that were left out, by kind. `other_images` names those that want converting.
-    `facts` has a row of `survey.FACTS` for each file, once they have been decoded. `source` is the CSV file in `folder`
-    that lists them, if any, and `groups` numbers the files that must stay in one split.
+    `facts` has a row of `survey.FACTS` for each file, once they have been decoded. `source` is the table in `folder`
+    that lists them, if any, and `read_with` the settings for that. `groups` numbers the files that must stay in one
+    split. `packed` has the content of those that lie within the table.
     """
 
     folder: Path
@@ -49,9 +51,14 @@ class Listing:
     facts: np.ndarray | None = None
     groups: np.ndarray | None = None
     source: str = ""
+    read_with: str = ""
+    packed: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def file(self, name: str) -> File:
+        return self.packed[name] if name in self.packed else self.folder / name
 
     @property
     def is_strict(self) -> bool:
@@ -97,16 +104,18 @@ class Listing:
     @cached_property
     def digest(self) -> str:
         """Of names and labels, which a copy of the folder keeps."""
-        return hashlib.sha256(os.fsencode("\0".join(self.names)) + self.labels.astype(np.int64).tobytes()).hexdigest()[
-            :16
-        ]
+        labels = self.labels.astype(np.int64) if self.labels.ndim == 1 else self.labels
+        return hashlib.sha256(os.fsencode("\0".join(self.names)) + labels.tobytes()).hexdigest()[:16]
 
     @cached_property
     def stamps(self) -> np.ndarray:
-        """(files, 3): each one's size, mtime and ctime. A missing file is reported when it is decoded."""
+        """(files, 3): each one's size, mtime and ctime, or if packed a checksum. Decoding reports a missing file."""
         found = np.zeros((len(self), 3), np.int64)
         prefix = os.path.join(self.folder, "")
         for row, name in enumerate(self.names):
+            if name in self.packed:
+                found[row, :2] = len(self.packed[name]), zlib.crc32(self.packed[name])
+                continue
             try:
                 status = os.stat(prefix + name)
             except OSError:

@@ -10,23 +10,23 @@ from torch import Tensor
 def mixed(
     images: Tensor, labels: Tensor, classes: int, mixup: float, cutmix: float, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """NCHW `images`, each mixed with the one before it, and their float32 (batch, classes) probabilities.
+    """NCHW `images` or NCL signals, each mixed with the one before it, and their float32 (batch, classes) targets.
 
     `mixup` and `cutmix` are the alpha of a Beta distribution, and 0 turns one off. With both, a batch gets either
     with equal probability. A batch shares one weight and one box. The arguments are left unchanged.
     """
-    probabilities = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+    rows = labels[:, None] == torch.arange(classes, device=labels.device) if labels.ndim == 1 else labels
+    probabilities = rows.float()
     if not (mixup or cutmix):
         return images, probabilities
     partners = images.roll(1, 0)
     if cutmix and (not mixup or rng.random() < 0.5):
-        height, width = images.shape[2:]
-        scale = math.sqrt(rng.beta(cutmix, cutmix))
-        rows = _span(height, scale, rng)
-        columns = _span(width, scale, rng)
+        sides = images.shape[2:]
+        scale = rng.beta(cutmix, cutmix) ** (1 / len(sides))
+        spans = [_span(side, scale, rng) for side in sides]
         images = images.clone()
-        images[:, :, rows, columns] = partners[:, :, rows, columns]
-        share = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
+        images[:, :, *spans] = partners[:, :, *spans]
+        share = math.prod(span.stop - span.start for span in spans) / math.prod(sides)
     else:
         share = float(rng.beta(mixup, mixup))
         images = images.lerp(partners, share)

@@ -46,20 +46,21 @@ class Streamed:
         if len(self) <= _SIZES_UP_TO:
             digest.update(self._listing.stamps[:, 0].tobytes())
         for name in self._listing.sample(_SAMPLED).names:
-            with contextlib.suppress(OSError):  # A broken file is named when it is decoded.
-                if (path := self._listing.folder / name).is_file():
-                    digest.update(path.read_bytes())
+            # A broken file is named when it is decoded.
+            with contextlib.suppress(OSError), images.open_bytes(self._listing.file(name)) as file:
+                digest.update(file.read())
         return digest.digest()
 
     def crop(self, row: int, window: Window, side: int) -> np.ndarray | None:
-        path = self._listing.folder / self._listing.names[row]
+        name = self._listing.names[row]
         try:
-            return images.decode(path, side, window, self._listing.is_strict)
+            return images.decode(self._listing.file(name), side, window, self._listing.is_strict)
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds.
             if row not in self._broken:
                 reason = images.why_broken(error)
+                path = self._listing.folder / name
                 log.warning(printable(f"Left out {path}: {reason}. nago data check finds all such files."))
             self._broken.add(row)
             return None

@@ -10,6 +10,11 @@ from nago.errors import ConfigError
 log = logging.getLogger(__name__)
 
 
+def strata(labels: np.ndarray) -> np.ndarray:
+    """The classes that keep their shares. Rows of several labels or of numbers are all one."""
+    return labels if labels.ndim == 1 else np.zeros(len(labels), np.int64)
+
+
 def _class_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The positions shuffled, each one's rank within its class, and the size of that class."""
     order = seeds.stream(seed, "split").permutation(len(labels))

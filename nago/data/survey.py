@@ -11,10 +11,11 @@ from typing import TypeVar
 import numpy as np
 
 from nago.data import images
-from nago.data.dataset import SMALL_IMAGE, checksum, usable_cores
+from nago.data.dataset import checksum, is_photo_size, usable_cores
 from nago.data.listing import Listing
 from nago.data.names import listed
 from nago.errors import printable
+from nago.sizes import Size
 
 FACTS = np.dtype([("file", "u8"), ("pixels", "u8"), ("aspect", "f4"), ("is_deep", "?"), ("has_frames", "?")])
 """The checksums of a file's bytes and of its whole decoded image, and its long side over its short one. 0 if broken."""
@@ -26,12 +27,12 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
-def decoding(listing: Listing, read: Callable[[Path], Result]) -> Iterator[Result | str]:
+def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterator[Result | str]:
     """What `read` gives for each file, or why it is broken. Threads decode in rounds, and so never run far ahead."""
 
     def attempt(name: str) -> Result | str:
         try:
-            return read(listing.folder / name)
+            return read(listing.file(name))
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds.
@@ -44,13 +45,14 @@ def decoding(listing: Listing, read: Callable[[Path], Result]) -> Iterator[Resul
                 yield from results
 
 
-def _examine(path: Path, strict: bool) -> tuple[int, int, float, bool, bool]:
+def _examine(path: images.File, strict: bool) -> tuple[int, int, float, bool, bool]:
     with images.open_image(path) as image:
         is_deep = images.is_deep(image)
         shown = images.shown(image, strict)
-        pixels = checksum(str(shown.size).encode() + shown.tobytes())
+        exact = image if images.is_deep_grey(image) else shown
+        pixels = checksum(str(shown.size).encode() + exact.tobytes())
         has_frames = images.has_frames(image)
-    with path.open("rb") as file:
+    with images.open_bytes(path) as file:
         content = checksum(hashlib.file_digest(file, "sha256").digest())
     return content, pixels, max(shown.size) / min(shown.size), is_deep, has_frames
 
@@ -69,7 +71,7 @@ def survey(listing: Listing, on_file: Callable[[], object] | None = None) -> tup
     return facts, broken
 
 
-def warn_of_losses(listing: Listing, image_size: int) -> None:
+def warn_of_losses(listing: Listing, image_size: Size, keeps_depth: bool) -> None:
     """Say what the network will not see of the images. A listing that was not surveyed is judged by a sample."""
     among = f"the {len(listing):,}"
     if listing.facts is None:
@@ -80,19 +82,20 @@ def warn_of_losses(listing: Listing, image_size: int) -> None:
     aspects = listing.facts["aspect"]
     if not aspects.any():
         return
-    is_small = image_size <= SMALL_IMAGE
+    is_small = keeps_depth or not is_photo_size(image_size)
     cropped = (
         f"are not square, and {'they are' if is_small else 'in evaluation they are'} cropped to the centre square, "
-        f"which loses up to {1 - 1 / aspects.max():.0%} of an image. If their edges matter, pad them to squares"
+        f"which loses up to {1 - 1 / aspects.max():.0%} of an image. If their edges matter, give --image-size HxW"
     )
     deep = (
         "have more than 8 bits a channel, and are scaled to 256 levels from the full range of their type, so faint "
-        "differences are lost: 12 bits in a 16-bit file keep 17 grey levels. Rescale them to 8 bits as your data need"
+        "differences are lost: 12 bits in a 16-bit file keep 17 grey levels. "
+        "To lose nothing, make all files grey and deep, or give arrays"
     )
     frames = "have several frames or pages, and only the first is used. Save each one that matters as a file"
     for marks, loss in (
-        (aspects > (1 if is_small else LONG_PHOTO), cropped),
-        (listing.facts["is_deep"], deep),
+        ((aspects > (1 if is_small else LONG_PHOTO)) & isinstance(image_size, int), cropped),
+        (listing.facts["is_deep"] & (not keeps_depth), deep),
         (listing.facts["has_frames"], frames),
     ):
         if marks.any():

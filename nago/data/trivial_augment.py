@@ -1,6 +1,6 @@
 """TrivialAugment (Müller and Hutter, 2021) for a whole batch on its device.
 
-Each operation takes (images, side, side, channels) in 0..1, and a strength in -1..1 of the shape (images, 1, 1, 1).
+Each operation takes (images, height, width, channels) in 0..1, and a strength in -1..1 of the shape (images, 1, 1, 1).
 The ranges are the paper's wide ones, except that translation follows the image's size.
 """
 
@@ -19,6 +19,8 @@ def _warp(x: Tensor, entries: dict[tuple[int, int], Tensor]) -> Tensor:
     theta = torch.eye(2, 3, device=x.device).repeat(len(x), 1, 1)
     for (row, column), entry in entries.items():
         theta[:, row, column] = entry.flatten()
+    theta[:, 0, 1] *= x.shape[1] / x.shape[2]  # The grid runs from -1 to 1 along both sides, however long they are.
+    theta[:, 1, 0] *= x.shape[2] / x.shape[1]
     maps = x.permute(0, 3, 1, 2)
     grid = F.affine_grid(theta, list(maps.shape), align_corners=False)
     return F.grid_sample(maps, grid, align_corners=False).permute(0, 2, 3, 1)

@@ -4,25 +4,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from nago import seeds, values
+from nago import seeds, sizes, values
 from nago.architecture import Architecture
 from nago.architecture import nodes as terms
 from nago.architecture.frame import LARGE_IMAGE, Frame
-from nago.architecture.network import checked_shape
+from nago.architecture.network import checked_shape, checked_taps
 from nago.errors import ConfigError, show
 from nago.generators.limits import LimitsLike, checked_limits, fit_to_limits
 from nago.generators.registry import GraphModel, build_model, describe_model, split_spec
 from nago.generators.widths import Skeleton, head_width
 from nago.generators.wiring import Level, Weights, Wiring
 from nago.operations import OPERATIONS, in_fixed_order
+from nago.sizes import Size
 
 LEVELS = ("top", "mid", "bottom")
 Models = GraphModel | str | Sequence[GraphModel | str] | None
 WeightsLike = str | Mapping[str, float] | Weights
 
 
-def default_max_params(image_size: int) -> int:
-    return 4_000_000 if image_size < LARGE_IMAGE else 6_000_000
+def default_max_params(image_size: Size) -> int:
+    return 4_000_000 if sizes.side(image_size) < LARGE_IMAGE else 6_000_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Generator:
     widths (default: doubling). `max_params` defaults to 4 M, and to 6 M for images of 40 px and more. `ops` and the
     merges take one name, or weights such as `{"conv3x3": 3, "pool3x3": 1}`. `separable` is the probability
     that a convolution larger than 1x1 is depthwise-separable. `downsample` is "pool" or "conv". `limits`, such as
-    `{"flops": 1e9}`, narrow each sample that would pass one.
+    `{"flops": 1e9}`, narrow each sample that would pass one. On signals, whose `image_size` is (1, length), a 3x3
+    convolution has the length `kernel_size` and the given `dilation`.
     """
 
     top: GraphModel | str
@@ -51,6 +53,8 @@ class Generator:
     bottom_merge: WeightsLike = "sum"
     downsample: str = "pool"
     limits: LimitsLike = ()
+    kernel_size: int = terms.KERNEL_SIZE
+    dilation: int = 1
 
     def __post_init__(self) -> None:
         stage_ratios = checked_ratios("stage_ratios", self.stage_ratios)
@@ -74,10 +78,11 @@ class Generator:
             **{name: _weights(name, getattr(self, name), terms.MERGES) for name in (f"{x}_merge" for x in LEVELS)},
             downsample=values.choice("downsample", self.downsample, terms.PAPER_DOWNSAMPLES),
             limits=checked_limits(self.limits),
+            **checked_taps(self.kernel_size, self.dilation),
         )
 
     def sample(
-        self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
+        self, seed: int = 0, image_size: Size = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
     ) -> Architecture:
         """Draw one network, as wide as `max_params` and the limits allow. A seed gives the same one in any process."""
         if limits:
@@ -93,6 +98,7 @@ class Generator:
         wiring = Wiring(levels, self.stage_ratios, ops, self.separable, seeds.derive(seed, "wiring"))
         limit = int(self.max_params or default_max_params(shape["image_size"]))
         frame = Frame(**shape, head_width=head_width(limit, shape["classes"]), downsample=self.downsample)
+        frame = with_taps(frame, self.kernel_size, self.dilation)
         skeleton = Skeleton(frame, wiring.output, wiring.aux_input, wiring.nodes)
         widths = skeleton.widest(self.channel_ratios[: wiring.stages], limit)
         arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
@@ -107,15 +113,21 @@ class Generator:
         return cls(**values.keywords("generator setting", record, [spec.name for spec in fields(cls)]))
 
 
+def with_taps(frame: Frame, kernel_size: int, dilation: int) -> Frame:
+    """Only signals take them, so a generator that was searched on signals can also give networks for images."""
+    return replace(frame, kernel_size=kernel_size, dilation=dilation) if frame.taps else frame
+
+
 def generator_record(generator: Any) -> dict[str, Any]:
-    """A built-in generator's fields as JSON. Without limits, it has the keys that the first release knows."""
+    """A built-in generator's fields as JSON. Those that the first release lacks are left out at their defaults."""
     record = {spec.name: getattr(generator, spec.name) for spec in fields(generator)}
     for name, value in record.items():
         if name in LEVELS and value is not None:
             record[name] = list(map(describe_model, value)) if isinstance(value, tuple) else describe_model(value)
         elif isinstance(value, tuple):
             record[name] = list(value) if name.endswith("ratios") else dict(value)
-    return {name: value for name, value in record.items() if name != "limits" or value}
+    unwritten = [("limits", {}), ("kernel_size", terms.KERNEL_SIZE), ("dilation", 1)]
+    return {name: value for name, value in record.items() if (name, value) not in unwritten}
 
 
 def is_left_out(spec: object) -> bool:

@@ -30,6 +30,7 @@ from nago.generators.registry import Range
 from nago.generators.widths import Skeleton, head_width
 from nago.operations.table import OPERATIONS, has_separable_form
 from nago.registry import Registry
+from nago.sizes import Size
 
 _Class = TypeVar("_Class", bound=type)
 GENERATORS: Registry[type] = Registry(
@@ -147,7 +148,7 @@ class PluggedGenerator:
         return nodes
 
     def sample(
-        self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
+        self, seed: int = 0, image_size: Size = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
     ) -> Architecture:
         """Draw one network, as wide as `max_params` and the limits allow."""
         if limits:

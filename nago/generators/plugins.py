@@ -101,7 +101,7 @@ def check_ranges(model: type, spans: Mapping[str, Range], fixed: Mapping[str, An
 def _check_operation(name: str) -> None:
     for inputs, outputs, side in _OPERATION_SIZES:
         for layer in operation(name).layers(inputs, outputs, False):
-            layer.costs(outputs, side)
+            layer.costs(outputs, (side, side))
 
 
 def check_generator(name: str, spans: Mapping[str, Range], points: int) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from nago import seeds, values
+from nago import seeds, sizes, values
 from nago.architecture import Architecture
 from nago.architecture import nodes as terms
-from nago.architecture.frame import WIDTH_STEP, Frame
-from nago.architecture.network import checked_shape
+from nago.architecture.frame import SIGNAL_PATCH, WIDTH_STEP, Frame
+from nago.architecture.network import checked_shape, checked_taps
 from nago.architecture.nodes import JUNCTION, MEAN
 from nago.errors import ConfigError
 from nago.generators.generator import (
@@ -20,15 +20,17 @@ from nago.generators.generator import (
     default_max_params,
     generator_record,
     operation_weights,
+    with_taps,
 )
 from nago.generators.graphs import Chain
 from nago.generators.limits import LimitsLike, checked_limits, fit_to_limits
 from nago.generators.widths import Skeleton, head_width
 from nago.generators.wiring import Level, Wiring
+from nago.sizes import Size
 
 STEMS = ("whiten", "whiten1x1", "conv")
-LARGEST_MAP = 63
-"""A stem halves an image until its side is at most this, and then `stem_halvings` more times."""
+LARGEST_MAP, LONGEST_MAP = 63, 255
+"""A stem halves an image's side or a signal's length down to this, and then `stem_halvings` more times."""
 SMALLEST_MAP = 2
 _MEAN = ((MEAN, 1.0),)
 
@@ -57,6 +59,8 @@ class PlusGenerator:
     head: str = "max"
     activation: str = "relu"
     limits: LimitsLike = ()
+    kernel_size: int = terms.KERNEL_SIZE
+    dilation: int = 1
 
     def __post_init__(self) -> None:
         ratios = checked_ratios("channel_ratios", self.channel_ratios)
@@ -77,10 +81,11 @@ class PlusGenerator:
             head=values.choice("head", self.head, terms.HEADS),
             activation=values.choice("activation", self.activation, terms.ACTIVATIONS),
             limits=checked_limits(self.limits),
+            **checked_taps(self.kernel_size, self.dilation),
         )
 
     def sample(
-        self, seed: int = 0, image_size: int = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
+        self, seed: int = 0, image_size: Size = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
     ) -> Architecture:
         """Draw one network, as wide as `max_params` and the limits allow. A seed gives the same one in any process."""
         if limits:
@@ -98,17 +103,24 @@ class PlusGenerator:
         arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
         return fit_to_limits(arch, dict(checked_limits(self.limits)), WIDTH_STEP)
 
-    def _frame(self, shape: Mapping[str, int], max_params: int) -> tuple[Frame, int]:
+    def _frame(self, shape: Mapping[str, Any], max_params: int) -> tuple[Frame, int]:
         """The frame, and the number of stages that the images have room for."""
         size = shape["image_size"]
-        halvings = min(terms.MAX_STEM_HALVINGS, self.stem_halvings + (size // (LARGEST_MAP + 1)).bit_length())
+        if sizes.is_signal(size):
+            excess = sizes.area(size) // (LONGEST_MAP + 1)
+            can_whiten = sizes.area(size) > SIGNAL_PATCH
+        else:
+            excess = sizes.side(size) // (LARGEST_MAP + 1)
+            can_whiten = min(sizes.sides(size)) > 1
+        halvings = min(terms.MAX_STEM_HALVINGS, self.stem_halvings + excess.bit_length())
         head = -(-head_width(max_params, shape["classes"]) // WIDTH_STEP) * WIDTH_STEP
-        stem = self.stem if size > 1 else "conv"
+        stem = self.stem if can_whiten else "conv"
         frame = Frame(
             size, shape["channels"], shape["classes"], head, self.downsample, stem, halvings, self.head, self.activation
         )
+        frame = with_taps(frame, self.kernel_size, self.dilation)
         stages = len(self.channel_ratios)
-        while frame.stage_size(stages - 1) < SMALLEST_MAP and (frame.stem_halvings or stages > 1):
+        while frame.room(stages - 1) < SMALLEST_MAP and (frame.stem_halvings or stages > 1):
             if frame.stem_halvings:
                 frame = replace(frame, stem_halvings=frame.stem_halvings - 1)
             else:

@@ -39,9 +39,10 @@ class Skeleton:
         found = {STEM: widths[0]}
         stages = {STEM: 0}
         params = 0
+        taps = self.frame.taps
         for node in self.nodes:
             sources = tuple([(found[id], node.stage - stages[id]) for id in node.inputs])
-            plan = plan_node(node, widths[node.stage], sources, self.frame.downsample)
+            plan = plan_node(node, widths[node.stage], sources, self.frame.downsample, taps)
             found[node.id] = plan.width
             stages[node.id] = node.stage
             params += plan.params

@@ -20,7 +20,7 @@ def count_costs(arch: "Architecture | nn.Module", *, shape: Sequence[int] | None
         from nago.models.costs import measure_costs
 
         return measure_costs(arch, shape)
-    own = [arch.channels, arch.image_size, arch.image_size]
+    own = list(arch.input_shape)
     if shape is not None and values.items(shape) != own:
         raise ConfigError(f"shape is {show(shape)}, but the architecture takes {own}. Give create_model(arch) instead.")
     return architecture.count_costs(arch)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from nago import files, ranks, values
+from nago import files, ranks, targets, values
 from nago.engines import Dispatcher, EngineSetup, Outcome
 from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
@@ -36,8 +36,9 @@ def fit_many(
     """Train each network as a run, with the seeds from `seed` on. The same call again resumes.
 
     Each run is a folder of `output` under its name, or `output` itself if there is only one. Returns the mean
-    `test_accuracy`, `test_accuracy_std`, `count`, the metrics of the `runs`, and why others `failed`. `on_epoch` and
-    `on_step` hear only of the inline engine's runs.
+    `test_accuracy`, `test_accuracy_std`, `count`, the metrics of the `runs`, and why others `failed`. Labels have
+    `test_mean_ap` in place of the accuracy, and numbers `test_rmse`. `on_epoch` and `on_step` hear only of the inline
+    engine's runs.
     """
     named = dict(archs) if isinstance(archs, Mapping) else {f"sample-{i}": arch for i, arch in enumerate(archs)}
     if not named or any(Path(name).name != name or name in ("..", files.JOBS, SUMMARY) for name in named):
@@ -113,12 +114,10 @@ def _dispatched(specs: Sequence[TrainingSpec], folder: Path, engine: EngineSetup
 
 
 def _summary(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    accuracies = [run["test_accuracy"] for run in runs]
+    names = [f"test_{name}" for name in targets.FIGURES[targets.of_metrics(runs[0])]]
     return {
-        "test_accuracy": statistics.fmean(accuracies),
-        "test_accuracy_std": statistics.stdev(accuracies) if len(runs) > 1 else None,
-        "test_top5_accuracy": statistics.fmean(run["test_top5_accuracy"] for run in runs),
-        "test_balanced_accuracy": statistics.fmean(run["test_balanced_accuracy"] for run in runs),
+        **{name: statistics.fmean(run[name] for run in runs) for name in names},
+        f"{names[0]}_std": statistics.stdev(run[names[0]] for run in runs) if len(runs) > 1 else None,
         "count": len(runs),
         **{key: runs[0][key] for key in ("test_images", "dataset", "split")},
     }

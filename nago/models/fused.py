@@ -14,7 +14,13 @@ from torch.autograd.function import once_differentiable
 from nago.architecture.nodes import MEAN
 from nago.models.blocks import NodeModule
 from nago.models.kernels import PLAIN_TENSORS, Kernels
-from nago.operations.modules import BlurredMaxPool, ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite
+from nago.operations.modules import (
+    BlurredMaxPool,
+    BlurredMaxPool1d,
+    ChannelsFirstAvgPool2d,
+    CosineFilters,
+    SqueezeExcite,
+)
 
 _ACTIVATIONS: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: torch.relu, nn.SiLU: nn.functional.silu}
 
@@ -133,7 +139,7 @@ def _is_standard_sequence(layers: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def _is_known(layer: nn.Module) -> bool:
-    if type(layer) in (BlurredMaxPool, ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite):
+    if type(layer) in (BlurredMaxPool, BlurredMaxPool1d, ChannelsFirstAvgPool2d, CosineFilters, SqueezeExcite):
         return True
     return type(layer).__module__.startswith("torch.nn.modules.") and not layer._modules
 

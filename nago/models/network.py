@@ -35,6 +35,7 @@ def _initialise(module: nn.Module) -> None:
 class Network(nn.Module):
     """Takes normalised (images, channels, height, width) and gives float32 logits. See `create_model`.
 
+    A network for signals takes (signals, channels, length), and its feature maps have a height of 1.
     A model that was trained carries `class_names`, and the `mean` and `std` of its input, for pixels in 0..1.
     """
 
@@ -51,7 +52,7 @@ class Network(nn.Module):
         self.tuned = tuned
         self.compiled = compiled
         self.low_memory = low_memory
-        self.input_shape = (arch.channels, arch.image_size, arch.image_size)
+        self.input_shape = arch.input_shape
         self.stem = build(arch.frame.stem_layers(arch.widths[0]))
         self.nodes = nn.ModuleDict({str(node.id): NodeModule(node, arch.plan(node)) for node in arch.nodes})
         self.head = build(arch.frame.head_layers(arch.shapes[arch.output][0]))
@@ -124,6 +125,8 @@ class Network(nn.Module):
 
     def _maps(self, run: Any, images: Tensor, wanted: Iterable[int]) -> dict[int, Any]:
         """Run the stem and the nodes. Gives the maps of the output and of the `wanted` ids."""
+        if self.arch.frame.taps:
+            images = images.unsqueeze(2)
         if self.tuned:
             images = images.contiguous(memory_format=torch.channels_last)
         keeps = {}

@@ -12,10 +12,10 @@ from nago.models.filters import PaddedFilters, is_depthwise, padded_width
 from nago.models.fused import Fused, Pending
 from nago.models.kernels import Kernels
 from nago.models.streams import Lanes
-from nago.operations.modules import BlurredMaxPool, ChannelsFirstAvgPool2d, CosineFilters
+from nago.operations.modules import BlurredMaxPool, BlurredMaxPool1d, ChannelsFirstAvgPool2d, CosineFilters
 
 LANES = 4
-_POOLS = (nn.AvgPool2d, nn.MaxPool2d, BlurredMaxPool, ChannelsFirstAvgPool2d)
+_POOLS = (nn.AvgPool2d, nn.MaxPool2d, BlurredMaxPool, BlurredMaxPool1d, ChannelsFirstAvgPool2d)
 """They treat each channel apart, and keep zeros."""
 
 

@@ -1,7 +1,10 @@
 """The kinds of layer, as plain values. Each gives both its costs and its module, so the two cannot drift apart."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+from nago.sizes import Sides
 
 
 class LayerCosts(NamedTuple):
@@ -17,6 +20,17 @@ class LayerCosts(NamedTuple):
     scratch: float = 0
 
 
+class Taps(NamedTuple):
+    """The length and dilation that a 3x3 convolution has on signals."""
+
+    kernel_size: int
+    dilation: int
+
+
+def _strided(sides: Sides, stride: int) -> Sides:
+    return -(-sides[0] // stride), -(-sides[1] // stride)
+
+
 class Layer:
     """One step from a feature map to another. The defaults suit a layer without weights that keeps the shape."""
 
@@ -24,13 +38,17 @@ class Layer:
     def params(self) -> int:
         return 0
 
-    def shape(self, width: int, side: int) -> tuple[int, int]:
-        """The width and side of the output, given those of the input."""
-        return width, side
+    def shape(self, width: int, sides: Sides) -> tuple[int, Sides]:
+        """The width and sides of the output, given those of the input."""
+        return width, sides
 
-    def costs(self, width: int, side: int) -> LayerCosts:
-        """`width` and `side` are those of the output."""
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
+        """`width` and `sides` are those of the output."""
         return LayerCosts()
+
+    def for_signals(self, taps: Taps) -> "Layer":
+        """Its one-dimensional form, for maps of height 1."""
+        return self
 
     def module(self, nn: Any) -> Any:
         """A new module. `nn` is `torch.nn`, which planning a network must not import."""
@@ -55,11 +73,18 @@ class Conv(Layer):
     def params(self) -> int:
         return self.inputs // self.groups * self.outputs * self.kernel[0] * self.kernel[1]
 
-    def shape(self, width: int, side: int) -> tuple[int, int]:
-        return self.outputs, -(-side // self.stride)
+    def shape(self, width: int, sides: Sides) -> tuple[int, Sides]:
+        return self.outputs, _strided(sides, self.stride)
 
-    def costs(self, width: int, side: int) -> LayerCosts:
-        return LayerCosts(flops=2 * self.params * side**2)
+    def for_signals(self, taps: Taps) -> Layer:
+        """A 5x5 convolution reaches twice as far as a 3x3 one, and a 7x7 one three times."""
+        if self.kernel == (1, 1):
+            return self
+        length = 1 + max(self.kernel) // 2 * (taps.kernel_size - 1)
+        return replace(self, kernel=(1, length), dilation=self.dilation * taps.dilation)
+
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
+        return LayerCosts(flops=2 * self.params * math.prod(sides))
 
     def module(self, nn: Any) -> Any:
         padding = self.kernel[0] // 2 * self.dilation, self.kernel[1] // 2 * self.dilation
@@ -82,7 +107,7 @@ class Norm(Layer):
 
 @dataclass(frozen=True)
 class Relu(Layer):
-    def costs(self, width: int, side: int) -> LayerCosts:
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
         return LayerCosts(keeps_input=False, keeps_output=True)
 
     def module(self, nn: Any) -> Any:
@@ -100,6 +125,11 @@ def with_activation(layers: Layers, activation: str) -> Layers:
     return tuple(Silu() if activation == "silu" and layer == Relu() else layer for layer in layers)
 
 
+def for_signals(layers: Layers, taps: Taps | None) -> Layers:
+    """Layers are planned for images. With `taps`, this gives their one-dimensional forms."""
+    return tuple(layer.for_signals(taps) for layer in layers) if taps else layers
+
+
 @dataclass(frozen=True)
 class Pool(Layer):
     """An average pool that keeps the resolution if `stride` is 1, and else divides it, rounding up."""
@@ -107,8 +137,8 @@ class Pool(Layer):
     kernel: int
     stride: int = 1
 
-    def shape(self, width: int, side: int) -> tuple[int, int]:
-        return width, -(-side // self.stride)
+    def shape(self, width: int, sides: Sides) -> tuple[int, Sides]:
+        return width, _strided(sides, self.stride)
 
     def module(self, nn: Any) -> Any:
         from nago.operations import modules
@@ -124,33 +154,46 @@ class MaxPool(Layer):
 
     kernel: int
     stride: int = 1
+    is_1d: bool = False
 
-    def shape(self, width: int, side: int) -> tuple[int, int]:
-        return width, side // self.stride
+    def shape(self, width: int, sides: Sides) -> tuple[int, Sides]:
+        return width, (1 if self.is_1d else sides[0] // self.stride, sides[1] // self.stride)
 
-    def costs(self, width: int, side: int) -> LayerCosts:
-        indices = 2 * width * side**2  # Each has 64 bits.
+    def for_signals(self, taps: Taps) -> Layer:
+        return replace(self, is_1d=True)
+
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
+        indices = 2 * width * math.prod(sides)  # Each has 64 bits.
         return LayerCosts(kept=indices, scratch=indices)
 
     def module(self, nn: Any) -> Any:
-        return nn.MaxPool2d(self.kernel, self.stride, self.kernel // 2 if self.stride == 1 else 0)
+        padding = self.kernel // 2 if self.stride == 1 else 0
+        if self.is_1d:
+            return nn.MaxPool2d((1, self.kernel), (1, self.stride), (0, padding))
+        return nn.MaxPool2d(self.kernel, self.stride, padding)
 
 
 @dataclass(frozen=True)
 class BlurPool(Layer):
     """See `BlurredMaxPool`."""
 
-    def shape(self, width: int, side: int) -> tuple[int, int]:
-        return width, side // 2
+    is_1d: bool = False
 
-    def costs(self, width: int, side: int) -> LayerCosts:
-        maxima = 3 * width * (2 * side) ** 2  # Each has an index of 64 bits. An even side has a row less.
+    def shape(self, width: int, sides: Sides) -> tuple[int, Sides]:
+        return width, (1 if self.is_1d else sides[0] // 2, sides[1] // 2)
+
+    def for_signals(self, taps: Taps) -> Layer:
+        return replace(self, is_1d=True)
+
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
+        # Each has an index of 64 bits. An even side has a row less.
+        maxima = 3 * width * (2 if self.is_1d else 4) * math.prod(sides)
         return LayerCosts(kept=maxima, scratch=maxima)
 
     def module(self, nn: Any) -> Any:
-        from nago.operations.modules import BlurredMaxPool
+        from nago.operations.modules import BlurredMaxPool, BlurredMaxPool1d
 
-        return BlurredMaxPool()
+        return BlurredMaxPool1d() if self.is_1d else BlurredMaxPool()
 
 
 @dataclass(frozen=True)
@@ -159,14 +202,16 @@ class Cosines(Layer):
 
     channels: int
     count: int
-    kernel: int
+    kernel: Sides
     stride: int
 
-    def shape(self, width: int, side: int) -> tuple[int, int]:
-        return 2 * self.count, (side - self.kernel) // self.stride + 1
+    def shape(self, width: int, sides: Sides) -> tuple[int, Sides]:
+        rows, columns = ((side - patch) // self.stride + 1 for side, patch in zip(sides, self.kernel, strict=True))
+        return 2 * self.count, (rows, columns)
 
-    def costs(self, width: int, side: int) -> LayerCosts:
-        return LayerCosts(flops=2 * width * self.channels * self.kernel**2 * side**2, keeps_input=False)
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
+        flops = 2 * width * self.channels * math.prod(self.kernel) * math.prod(sides)
+        return LayerCosts(flops=flops, keeps_input=False)
 
     def module(self, nn: Any) -> Any:
         from nago.operations.modules import CosineFilters
@@ -188,7 +233,7 @@ class Excite(Layer):
     def params(self) -> int:
         return 2 * self.width * self.hidden + self.width + self.hidden
 
-    def costs(self, width: int, side: int) -> LayerCosts:
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
         return LayerCosts(flops=4 * width * self.hidden, kept=2 * width + self.hidden, scratch=width)
 
     def module(self, nn: Any) -> Any:

@@ -29,16 +29,16 @@ class CosineFilters(nn.Module):
 
     filters: Tensor
 
-    def __init__(self, channels: int, count: int, kernel: int, stride: int) -> None:
+    def __init__(self, channels: int, count: int, kernel: tuple[int, int], stride: int) -> None:
         super().__init__()
         self.stride = stride
-        across, along = _cosines(channels), _cosines(kernel)
+        across, down, along = map(_cosines, (channels, *kernel))
         frequencies = sorted(
-            itertools.product(range(channels), range(kernel), range(kernel)),
+            itertools.product(range(channels), *map(range, kernel)),
             key=lambda index: _COLOUR_FREQUENCY * (index[0] > 0) + index[1] + index[2],
         )
         filters = torch.stack(
-            [across[c][:, None, None] * torch.outer(along[y], along[x]) for c, y, x in frequencies[:count]]
+            [across[c][:, None, None] * torch.outer(down[y], along[x]) for c, y, x in frequencies[:count]]
         )
         self.register_buffer("filters", torch.cat([filters, -filters]).to(torch.get_default_dtype()), persistent=False)
 
@@ -65,6 +65,13 @@ class BlurredMaxPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return blurred_max_pool(x)
+
+
+class BlurredMaxPool1d(nn.Module):
+    """`BlurredMaxPool` for maps of height 1."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(F.max_pool2d(x, (1, 2), 1), (1, 2), ceil_mode=True, count_include_pad=False)
 
 
 class SqueezeExcite(nn.Module):

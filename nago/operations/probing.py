@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nago.errors import PluginError, message_of, show
 from nago.operations.layers import LayerCosts
 from nago.operations.measuring import measure
+from nago.sizes import Sides
 
 if TYPE_CHECKING:
     from nago.operations.table import PluggedLayer
@@ -74,10 +75,10 @@ def _check_call(layer: "PluggedLayer", module: nn.Module, x: Tensor) -> None:
 
 
 @functools.lru_cache(2**12)
-def checked_costs(layer: "PluggedLayer", side: int) -> LayerCosts:
-    """The costs on maps of `side` pixels, once the operation has run there as training and evaluation will run it."""
+def checked_costs(layer: "PluggedLayer", sides: Sides) -> LayerCosts:
+    """The costs on maps with these `sides`, once the operation has run there as training and evaluation will run it."""
     module = _build(layer)
-    shape = layer.inputs, side, side
+    shape = layer.inputs, *sides
     with _trying(layer, f"failed on a channels-last map of shape {shape}."):
         module.to(memory_format=torch.channels_last)
         for training, images in (True, 2), (False, 1):

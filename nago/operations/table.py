@@ -18,6 +18,7 @@ from nago.operations.layers import (
     projection,
 )
 from nago.registry import Registry
+from nago.sizes import Sides
 
 if TYPE_CHECKING:
     from nago.architecture import Architecture
@@ -95,13 +96,13 @@ class PluggedLayer(Layer):
 
         return probing.count_params(self)
 
-    def shape(self, width: int, side: int) -> tuple[int, int]:
-        return self.outputs, side
+    def shape(self, width: int, sides: Sides) -> tuple[int, Sides]:
+        return self.outputs, sides
 
-    def costs(self, width: int, side: int) -> LayerCosts:
+    def costs(self, width: int, sides: Sides) -> LayerCosts:
         from nago.operations import probing
 
-        return probing.checked_costs(self, side)
+        return probing.checked_costs(self, sides)
 
     def module(self, nn: Any) -> Any:
         return self.module_class(self.inputs, self.outputs)
@@ -137,7 +138,7 @@ def register_operation(name: str) -> Callable[[_Class], _Class]:
     """Make an nn.Module class known as the operation `name`, for `ops`, edits and generators.
 
     It is built as `Class(inputs, outputs)`, and maps (images, inputs, height, width) to (images, outputs, height,
-    width). NAGO measures its costs, and keeps its initial weights.
+    width). For signals the height is 1. NAGO measures its costs, and keeps its initial weights.
     """
     return OPERATIONS.register(name)
 

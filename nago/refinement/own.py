@@ -9,6 +9,7 @@ import numpy as np
 
 from nago import seeds
 from nago.architecture import Architecture
+from nago.architecture.network import checked_shape
 from nago.architecture.nodes import JUNCTION, MAX_STAGES, MEAN, MERGES
 from nago.generators import PluggedGenerator, generator_from_dict
 from nago.operations import OPERATIONS, PAPER_OPERATIONS
@@ -81,7 +82,7 @@ class OwnNetworks(NetworkSpace):
     @property
     def shape(self) -> dict[str, Any]:
         source = self.record.get("architecture") or self.record["shape"]
-        return {key: source[key] for key in ("image_size", "channels", "classes")}
+        return checked_shape(source["image_size"], source["channels"], source["classes"])
 
     @property
     def starts(self) -> list[Config]:
@@ -176,9 +177,10 @@ class OwnNetworks(NetworkSpace):
                 found.append(self._net_change(config["sample"], draft, [*touched, edit.node]))
         return found
 
-    def model(self, config: Config) -> tuple["nn.Module", tuple[int, int, int]]:
+    def model(self, config: Config) -> tuple["nn.Module", tuple[int, ...]]:
         from nago.models import create_model
 
         arch = self.architecture(config)
-        side = min(arch.image_size, PROXY_SIZE)
-        return create_model(arch, tuned=False), (arch.channels, side, side)
+        channels, *sides = arch.input_shape
+        most = PROXY_SIZE**2 if arch.frame.taps else PROXY_SIZE
+        return create_model(arch, tuned=False), (channels, *(min(side, most) for side in sides))

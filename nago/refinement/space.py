@@ -75,7 +75,7 @@ class NetworkSpace(SearchSpace, ABC):
         """Other networks that are one edit away. The same config always gives the same ones."""
 
     @abstractmethod
-    def model(self, config: Config) -> tuple["nn.Module", tuple[int, int, int]]:
+    def model(self, config: Config) -> tuple["nn.Module", tuple[int, ...]]:
         """The network to compute a proxy on, and the shape of one input."""
 
     @cached_property

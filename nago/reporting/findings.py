@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from nago import files, values
+from nago import files, targets, values
 from nago.errors import ConfigError
 from nago.optimizers.rankings import non_dominated
 from nago.reporting.parts import Drawing, Plot, Section, Series
 from nago.reporting.subjects import Subject, by_objective
+from nago.targets import CLASS
 from nago.train.run import MANIFEST, Run
 from nago.trial import State, Trial
 
@@ -48,7 +49,7 @@ def overview(subjects: Sequence[Subject]) -> Section:
                 "data set": study.manifest.dataset_name,
                 "training images": study.manifest.settings.get("train_size"),
                 "validation images": study.manifest.settings.get("val_size"),
-                "classes": _classes(subject),
+                targets.PLURALS[study.manifest.settings.get("target", CLASS)]: _classes(subject),
             }
         )
     if len({(one.study.manifest.settings.get("dataset"), one.study.budgets[-1]) for one in subjects}) > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from nago import values
+from nago import sizes, values
 from nago.architecture import Architecture
 from nago.errors import ConfigError
 from nago.generators.registry import Range
@@ -32,7 +32,7 @@ class Candidate:
 class Wanted:
     """What a user asks of final samples: the data's `shape`, and perhaps another size or other limits."""
 
-    shape: Mapping[str, int]
+    shape: Mapping[str, Any]
     max_params: float | None
     limits: Limits
 
@@ -68,9 +68,11 @@ class Space(ABC):
     next_command: ClassVar[str] = "status"
     """What a user does with the winner."""
 
-    def __init__(self, record: Mapping[str, Any], shape: Mapping[str, int], seed: int) -> None:
+    def __init__(self, record: Mapping[str, Any], shape: Mapping[str, Any], seed: int) -> None:
         self.record = dict(record)
         self.shape: dict[str, Any] = dict(shape)
+        if "image_size" in shape:  # JSON gives a pair back as a list.
+            self.shape["image_size"] = sizes.checked("image_size", shape["image_size"])
         self.seed = seed
 
     @cached_property

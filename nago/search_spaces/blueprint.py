@@ -57,6 +57,10 @@ class Blueprint:
         for slot, options in self.slots.items():
             name = config.get(f"{slot}_model") or next(iter(options))
             models[slot] = {"model": name} | {field: config[key] for field, key in options[name].items()}
+        if "kernel_size" in self.ranges:
+            fixed["kernel_size"] = config["kernel_size"] | 1  # The next odd length.
+        if "dilation" in self.ranges:
+            fixed["dilation"] = config["dilation"]
         if self.name.startswith(PLUS):
             return _plus(config, models | fixed)
         return self._hierarchical(config, models, fixed)

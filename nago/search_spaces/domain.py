@@ -9,12 +9,14 @@ import ConfigSpace as CS
 import numpy as np
 from ConfigSpace.conditions import Conjunction
 
+from nago import sizes
 from nago.errors import ConfigError, show
 from nago.generators.plugged import AnyGenerator
 from nago.search_spaces.blueprint import Blueprint
 from nago.search_spaces.dimension import Dimension, plain_value
 from nago.search_spaces.named import make_blueprint
 from nago.settings import SPACE
+from nago.sizes import Size
 from nago.trial import Config
 
 _TRIES = 100
@@ -51,9 +53,9 @@ class SearchSpace:
         self.keys = {dimension.name: dimension for dimension in self.dimensions}
 
     @classmethod
-    def named(cls, name: str, image_size: int = 32, **settings: Any) -> Self:
+    def named(cls, name: str, image_size: Size = 32, **settings: Any) -> Self:
         """A space of generators, such as "hnag". `settings` are as for `search`: `pins`, `ranges`, `max_params`, ..."""
-        return cls.of_generators(make_blueprint(name, image_size, SPACE.read(settings)))
+        return cls.of_generators(make_blueprint(name, sizes.checked("image_size", image_size), SPACE.read(settings)))
 
     @classmethod
     def of_generators(cls, blueprint: Blueprint) -> Self:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nago import values
+from nago import sizes, values
 from nago.architecture import COSTS
 from nago.architecture.nodes import MAX_STAGES, MERGES, PAPER_DOWNSAMPLES
 from nago.errors import ConfigError, PluginError
@@ -18,6 +18,7 @@ from nago.search_spaces.blueprint import PLUS, SIZE, Blueprint
 from nago.search_spaces.changes import Changes, pin
 from nago.search_spaces.plus import SMALL_PLUS_PARAMS, plus_blueprint
 from nago.settings import SEARCHABLE, GeneratorSettings
+from nago.sizes import Size
 
 _FAMILIES = {
     "hnag": "the three graphs' eight numbers",
@@ -34,6 +35,7 @@ _DEFAULT_MODELS = {"top": "ws", "mid": "er", "bottom": "ws"}
 _SMALL_NODES = {"top": 5, "mid": 3, "bottom": 4}
 _SMALL_PARAMS = 200_000
 _SIZES = Range(0.1, 1, log=True)
+_OF_SIGNALS = {"kernel_size": Range(3, 41, integer=True, log=True), "dilation": Range(1, 4, integer=True, log=True)}
 _RNAG_NODES = {False: (10, 40), True: (3, 12)}  # By whether the space is small.
 
 
@@ -84,7 +86,7 @@ def _setting_ranges(family: str, levels: Sequence[str], stages: int) -> dict[str
 
 
 def make_blueprint(
-    space: object, image_size: int, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None
+    space: object, image_size: Size, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None
 ) -> Blueprint:
     """The space of that name, changed by the settings in `given`.
 
@@ -99,11 +101,14 @@ def make_blueprint(
     small_params = SMALL_PLUS_PARAMS if is_plus else _SMALL_PARAMS
     settings.setdefault("max_params", small_params if name.endswith("-small") else default_max_params(image_size))
     if is_plus:
-        blueprint = plus_blueprint(name, settings, given.get("stages"), changes)
+        blueprint = plus_blueprint(name, settings, given.get("stages"), changes, sizes.is_signal(image_size))
     elif name in SPACES:
         blueprint = _hierarchical(name, given, settings, changes, earlier)
     else:
         blueprint = _plugged(name, settings | {key: given[key] for key in ["stages"] if key in given}, changes)
+    if name in SPACES and sizes.is_signal(image_size):
+        taps = {key: changes.apply(span, key) for key, span in _OF_SIGNALS.items()}
+        blueprint = replace(blueprint, ranges={**blueprint.ranges, **taps})
     weighs_cost = any(values.find(objective, (*COSTS, "latency")) for objective in given.get("objectives", ()))
     weighs_cost |= any(values.find(cost, ["latency"]) for cost in given.get("limits", ()))
     if SIZE not in blueprint.ranges and (changes.has(SIZE) or (weighs_cost and (not earlier or earlier.scales))):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from nago import values
-from nago.architecture.nodes import ACTIVATIONS, HEADS, MAX_STAGES, WIDENING_DOWNSAMPLES
+from nago.architecture.nodes import ACTIVATIONS, HEADS, KERNEL_SIZE, MAX_STAGES, WIDENING_DOWNSAMPLES
 from nago.errors import ConfigError
 from nago.generators import PlusGenerator
 from nago.generators import registry as models
@@ -41,6 +41,8 @@ _SMALL_RANGES = {
 }
 """What the small form searches, unless the user says otherwise. A pin or a range may still name any value."""
 _SHARED = {"bottom_k": 2, "bottom_p": 0.5, "stages": 3, SIZE: 1.0}
+_SIGNAL_STAGES = Range(2, 5, integer=True)
+_SIGNAL_TAPS = {"kernel_size": KERNEL_SIZE, "dilation": 1}
 _STARTS = (
     {"bottom_n": 1, "op": "conv3x3", "residual": False, "widening": 3.0, "stem": "whiten", "stem_halvings": 1}
     | {"downsample": "max", "head": "max", "activation": "relu"},
@@ -52,7 +54,9 @@ _STARTS = (
 """The baseline `speedrun`, a ResNet, and a smoother `speedrun` that spends less on its stem and more on its end."""
 
 
-def plus_blueprint(name: str, settings: Mapping[str, Any], stages: object, changes: Changes) -> Blueprint:
+def plus_blueprint(
+    name: str, settings: Mapping[str, Any], stages: object, changes: Changes, is_signal: bool
+) -> Blueprint:
     """`settings` are those of the generator that the user gave, with `max_params`."""
     if idle := [key for key in settings if key not in _SETTINGS]:
         raise ConfigError(f"{idle[0]} has no effect on {name}, which has one graph a stage. Remove it.")
@@ -66,6 +70,8 @@ def plus_blueprint(name: str, settings: Mapping[str, Any], stages: object, chang
     elif "bottom_n" in declared:
         declared["bottom_n"] = _RANGES["bottom_n"]
     declared |= {key: span for key, span in _RANGES.items() if key != "bottom_n"}
+    if is_signal:
+        declared["stages"] = _SIGNAL_STAGES
 
     spans = {f"bottom_{field}": pin(value) for field, value in pinned.items()}
     if stages is not None:
@@ -83,4 +89,5 @@ def plus_blueprint(name: str, settings: Mapping[str, Any], stages: object, chang
     if "channel_ratios" in given and stages not in (None, len(record["channel_ratios"])):
         raise ConfigError(f"stages is {stages}, but channel_ratios has {len(record['channel_ratios'])} entries.")
     blueprint = Blueprint(name, spans, {"bottom": {models.name_of(model): fields}}, {key: record[key] for key in given})
-    return replace(blueprint, starts=[_SHARED | start for start in _STARTS])
+    shared = _SHARED | (_SIGNAL_TAPS if is_signal else {})
+    return replace(blueprint, starts=[shared | start for start in _STARTS])

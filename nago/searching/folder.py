@@ -28,6 +28,7 @@ def open_study(request: Request) -> Study:
         request.manifest,
         dataset=refer(request.data.source if request.trains else None, folder),
         data_dir=refer(request.data.settings.data_dir, folder),
+        reading=request.data.reading.given(),
         engine=request.engine.to_dict(lambda path: refer(path, folder)),
         execution=asdict(request.execution)
         | {key: getattr(request.search, key) for key in ("keep_checkpoints", "prune")},

@@ -196,7 +196,8 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
     load_plugins(CommonSettings.among(changes).plugins, manifest, folder)
     searched = SEARCHABLE.keys() & manifest.search_space.domain.keys.keys()
     stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", *searched)}
-    stored |= manifest.execution | {
+    stored |= manifest.reading | manifest.execution
+    stored |= {
         "output": study,
         "space": manifest.search_space,
         "method": changes.get("method") or manifest.method(folder).name,

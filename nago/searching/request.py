@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from nago import files, ranks, values
+from nago import files, ranks, targets, values
 from nago.architecture import COSTS
 from nago.baselines import find_baseline
 from nago.data import BUILT_IN, DataInfo
@@ -23,7 +23,7 @@ from nago.searching.latency import LATENCY, OWN_FUNCTION, Timer
 from nago.searching.pruning import learned_objective
 from nago.searching.spaces import make_space
 from nago.searching.starts import start_configs
-from nago.searching.tasks import TRAINING_METRICS, trial_recipe
+from nago.searching.tasks import TIMED_METRICS, trial_recipe
 from nago.settings import (
     SEARCH,
     SEARCHABLE,
@@ -40,6 +40,7 @@ from nago.settings.recipe import default_recipe
 from nago.settings.search import MAX_TRIALS
 from nago.study.journal import holds_work
 from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, load_plugins
+from nago.targets import CLASS, LABELS, NUMBER
 from nago.train.run import lasting
 from nago.train.spec import BaselineModel, DataSpec
 
@@ -48,6 +49,8 @@ _HIGHER_IS_BETTER = re.compile(
     r"|throughput|fitness)(?![a-z])"
 )
 _LOWER_IS_BETTER = re.compile(r"err|loss|neg|minus|^-|^1.?-")
+_ERRORS = ("val_error", "val_balanced_error", "val_loss", "val_rmse", "val_mae")
+_GAINS = {CLASS: "val_accuracy", LABELS: "val_mean_ap", NUMBER: "val_r2"}
 log = logging.getLogger(__name__)
 
 
@@ -138,7 +141,7 @@ class Request:
 
     def _manifest(self, info: DataInfo) -> Manifest:
         budgets = self._budgets()
-        goal = self._objectives()
+        goal = self._objectives(info)
         self.timer = self._timer(goal)
         if self.search.prune:
             self._check_pruning(goal)
@@ -153,6 +156,7 @@ class Request:
             "seed": self.common.seed,
             "task": TRAINING if self.trains else OWN_TASK,
             "shape": info.shape,
+            **({} if info.target == CLASS else {"target": info.target}),
             "repeats": self.search.repeats,
             "start_from": self.space.starts()
             or start_configs(self.search.start_from, self.space, self.common.seed, earlier),
@@ -236,13 +240,14 @@ class Request:
         budgets = asked.budgets or geometric_budgets(low, asked.max_epochs, asked.eta)
         return budgets if self.method.schedule else budgets[-1:]
 
-    def _objectives(self) -> Objectives:
-        default = ["val_error" if self.trains else "error"]
+    def _objectives(self, info: DataInfo) -> Objectives:
+        default = [targets.default_objective(info.target, info.classes) if self.trains else "error"]
         default += [cost for cost in self.space.costs if cost in self.method.default_costs]
         names = list(self.search.objectives or default)
         if self.trains and not self.known:
-            names = [values.choice("objective", name, TRAINING_METRICS + self.space.costs) for name in names]
-        own = {"val_accuracy": MAXIMIZE} if self.trains else {}
+            metrics = targets.VALIDATION_METRICS[info.target] + TIMED_METRICS + self.space.costs
+            names = [values.choice("objective", name, metrics) for name in names]
+        own = dict.fromkeys(targets.MAXIMIZED, MAXIMIZE) if self.trains else {}
         directions = self.search.directions
         if isinstance(directions, tuple):
             if len(directions) != len(names):
@@ -253,8 +258,8 @@ class Request:
             words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
             if name not in directions and _HIGHER_IS_BETTER.search(words) and not _LOWER_IS_BETTER.search(words):
                 log.warning("%s is minimised. If higher is better, say so by directions=: maximize.", show(name))
-            elif directions.get(name) == MAXIMIZE and name in ("val_error", "val_balanced_error", "val_loss"):
-                log.warning("%s is maximised, which looks for the worst network. Try val_accuracy.", name)
+            elif directions.get(name) == MAXIMIZE and name in _ERRORS:
+                log.warning("%s is maximised, which looks for the worst network. Try %s.", name, _GAINS[info.target])
         return Objectives(tuple(names), tuple(directions.get(name, MINIMIZE) for name in names))
 
     def _limits(self) -> dict[str, float]:

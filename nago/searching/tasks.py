@@ -19,10 +19,11 @@ from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.study.results import Results
 from nago.train.run import Run, lasting
 from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec
+from nago.train.suiting import suited_recipe
 from nago.trial import Trial
 
 OnStep = Callable[[Trial, int, int], object]
-TRAINING_METRICS = ("val_error", "val_accuracy", "val_balanced_error", "val_loss", "train_seconds", "latency")
+TIMED_METRICS = ("train_seconds", "latency")
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +41,7 @@ class Task(Protocol):
 def trial_recipe(given: Mapping[str, Any], epochs: int, info: DataInfo) -> Recipe:
     """The recipe of a trial at the largest budget. Shorter trials get it too, so that they rank as long ones do."""
     given = {**WITHOUT_REGULARIZERS, **given, "epochs": epochs}
-    return Recipe.suited(given, info.augment, info.image_size, info.train_images)
+    return suited_recipe(given, info)
 
 
 class _Pruned(Exception):
@@ -76,12 +77,13 @@ class TrialJob(TrainingJob):
     def _scored(self) -> Outcome:
         earlier = self.run.metrics()
         result = earlier["result"] or self.train()
-        prefix = "val" if "val_accuracy" in result else "test"  # Version 1 stored validation scores as the latter.
+        if "val_error" in result:
+            scores = {key: value for key, value in result.items() if key.startswith("val_")}
+        else:  # Version 1 stored validation scores as those of a test.
+            accuracy = result["test_accuracy"]
+            scores = {"val_error": 1 - accuracy, "val_accuracy": accuracy, "val_loss": result["test_loss"]}
         metrics = {
-            "val_error": 1 - result[f"{prefix}_accuracy"],
-            "val_accuracy": result[f"{prefix}_accuracy"],
-            "val_loss": result[f"{prefix}_loss"],
-            **{key: result[key] for key in ("val_balanced_error", "val_predicts_one_class") if key in result},
+            **scores,
             **self.costs(),
             "train_seconds": result["train_seconds"],
             "batch_splits": result["batch_splits"],

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nago import seeds
+from nago import seeds, sizes
 from nago.architecture import Architecture
 from nago.data import Dataset, Split
 from nago.errors import ConfigError
@@ -26,7 +26,7 @@ _CPU_PIXELS = 16 * 32 * 32
 
 def _image_seconds(arch: Architecture, batch_size: int, optimizer: str, execution: Execution) -> float:
     count, times = batch_size * STEPS, list[float]()
-    images = np.random.default_rng(0).integers(256, size=(count, arch.image_size, arch.image_size, arch.channels))
+    images = np.random.default_rng(0).integers(256, size=(count, *sizes.sides(arch.image_size), arch.channels))
     split = Split(images.astype(np.uint8), np.arange(count) % arch.classes)
     data = Dataset(split, Split(split.array[:1], split.labels[:1]), list(map(str, range(arch.classes))))
 
@@ -48,7 +48,7 @@ def estimate_hours(manifest: Manifest, execution: Execution, epochs: int | None)
     device = pick_device(execution.device)
     on_cpu, batch_size = device.type == "cpu", settings["batch_size"]
     if on_cpu:  # Its speed for each image hardly depends on the batch.
-        batch_size = max(2, min(batch_size, _CPU_PIXELS // settings["shape"]["image_size"] ** 2))
+        batch_size = max(2, min(batch_size, _CPU_PIXELS // sizes.area(space.shape["image_size"])))
     compile = (on_cpu or None) if execution.compile is None else execution.compile
     execution = replace(execution, device=str(device), compile=compile)
     if on_cpu and compile and execution.tuned:

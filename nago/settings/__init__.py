@@ -12,7 +12,15 @@ from nago.settings.search import (
     SpaceSettings,
     StopSettings,
 )
-from nago.settings.training import CommonSettings, DataSettings, EngineSettings, Execution, OwnCode, RunSettings
+from nago.settings.training import (
+    CommonSettings,
+    DataSettings,
+    EngineSettings,
+    Execution,
+    FileSettings,
+    OwnCode,
+    RunSettings,
+)
 
 __all__ = [
     "AUTO",
@@ -28,6 +36,7 @@ __all__ = [
     "DataSettings",
     "EngineSettings",
     "Execution",
+    "FileSettings",
     "GeneratorSettings",
     "MethodSettings",
     "OwnCode",
@@ -43,6 +52,7 @@ FIT = Schema(
     "training setting",
     CommonSettings.settings(),
     DataSettings.settings(),
+    FileSettings.settings(),
     Recipe.settings(),
     RunSettings.settings(),
     OwnCode.settings(),
@@ -54,6 +64,7 @@ SEARCH = Schema(
     "search setting",
     CommonSettings.settings(),
     DataSettings.settings(),
+    FileSettings.settings(),
     SpaceSettings.settings(),
     GeneratorSettings.settings(),
     SearchSettings.settings(),
@@ -71,6 +82,7 @@ AUTO = Schema(
     SearchSettings.settings("limits", "latency"),
     CommonSettings.settings(),
     DataSettings.settings("dataset", "data_dir", "split", "image_size"),
+    FileSettings.settings(),
     Execution.settings(),
     EngineSettings.settings(),
 )

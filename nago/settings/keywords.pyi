@@ -9,10 +9,16 @@ class SharedKeywords(TypedDict, total=False):
     plugins: Any
     data_dir: str | os.PathLike[str] | None
     split: str | None
-    image_size: float | str | None
+    image_size: Any
     train_size: float | str | None
     val_size: float | str | None
     data_version: float | str | None
+    layout: str | None
+    target: str | None
+    path_column: str | None
+    label_column: Any
+    split_column: str | None
+    group_column: str | None
     batch_size: float | str | None
     learning_rate: float | str | None
     warmup_epochs: float | str | None
@@ -173,7 +179,13 @@ class AutoKeywords(TypedDict, total=False):
     plugins: Any
     data_dir: str | os.PathLike[str] | None
     split: str | None
-    image_size: float | str | None
+    image_size: Any
+    layout: str | None
+    target: str | None
+    path_column: str | None
+    label_column: Any
+    split_column: str | None
+    group_column: str | None
     device: str | None
     precision: str | None
     tuned: bool | str | None

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
 
-from nago import values
+from nago import sizes, values
 from nago.errors import ConfigError, show
 from nago.settings import checks
 from nago.settings.checks import non_negative, one_of, whole
 from nago.settings.schema import Group, setting
+from nago.sizes import Size
 
-AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong")
+AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "warp")
 SUITED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
 FAST, PAPER = "fast", "paper"
@@ -71,7 +72,7 @@ class Recipe(Group):
     )
 
     @classmethod
-    def suited(cls, given: Mapping[str, Any], augment: str, image_size: int, images: int) -> Self:
+    def suited(cls, given: Mapping[str, Any], augment: str, image_size: Size, images: int) -> Self:
         """Fill in what is not given, to suit the run's length and data whose usual augmentation is `augment`.
 
         The defaults are those of the recipe that `given` names, or else the paper's.
@@ -88,7 +89,9 @@ class Recipe(Group):
             "optimizer": optimizer,
             "warmup_epochs": 0.0 if is_long else 0.15 * epochs,
             "grad_clip": 5.0,
-            "cutout": image_size // 2 if augment == "crop" and epochs >= (100 if is_fast else 30) else 0,
+            "cutout": min(sizes.sides(image_size)) // 2
+            if augment == "crop" and epochs >= (100 if is_fast else 30)
+            else 0,
             "label_smoothing": 0.1 if augment == "photo" and is_long else 0.0,
             "drop_path": 0.2 if epochs >= 100 else 0.0,
             "aux_weight": 0.4 if epochs >= 100 else 0.0,
@@ -146,7 +149,7 @@ def _suited_augment(usual: str, epochs: int, is_fast: bool) -> str:
     """A short run has no time to profit from the data's usual augmentation."""
     if usual == "none":
         return usual
-    if usual == "shift":  # These images must not be flipped.
+    if usual in ("shift", "warp"):  # These inputs must not be flipped.
         return "none" if epochs < 10 else usual
     if is_fast and usual == "crop" and 5 <= epochs < 30:
         return "light"

@@ -70,14 +70,15 @@ class SearchSettings(Group):
         _objectives,
         "NAME",
         "What to optimise: val_error (the default), val_accuracy, val_balanced_error, val_loss, a cost, "
-        "latency or train_seconds.",
+        "latency or train_seconds. For labels, val_mean_ap (the default) or val_f1. For a number, val_rmse (the "
+        "default), val_mae or val_r2.",
         singular="objective",
         repeats=True,
     )
     directions: tuple[str, ...] | Mapping[str, str] | None = setting(
         _directions,
         "minimize|maximize",
-        "One for each objective. Default: minimize, but maximize for val_accuracy.",
+        "One for each objective. Default: minimize, but maximize for val_accuracy, val_mean_ap, val_f1 and val_r2.",
         singular="direction",
         repeats=True,
     )

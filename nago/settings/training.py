@@ -8,16 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nago import values
+from nago import sizes, values
 from nago.errors import ConfigError, show
 from nago.settings import checks
 from nago.settings.checks import one_of, whole
 from nago.settings.schema import PYTHON_ONLY, SWITCH, Group, setting, unchecked
+from nago.targets import TARGETS
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 PLAIN, GRAPH, TRITON = "plain", "graph", "triton"
 BACKENDS = ("auto", PLAIN, GRAPH, TRITON)
 ENGINES = ("inline", "local", "slurm", "dask", "simulated")
+LAYOUTS = ("nhwc", "nchw", "nhw", "ncl", "nlc", "nl")
 MAX_PARALLEL = 10_000
 MAX_LOCAL = 256
 changeable = partial(setting, may_change=True)
@@ -34,16 +36,51 @@ class CommonSettings(Group):
     )
 
 
+def _column(name: str, value: object) -> str:
+    return str(value).strip()
+
+
+def _columns(name: str, value: object) -> tuple[str, ...]:
+    return tuple(map(str, checks.names(name, value)))
+
+
+@dataclass(frozen=True)
+class FileSettings(Group):
+    """How a data file is understood. A run or a study stores them."""
+
+    title = "Data"
+
+    layout: str | None = setting(
+        one_of(LAYOUTS), "NAME", f"The axes of arrays, where their shape leaves doubt: {', '.join(LAYOUTS)}."
+    )
+    target: str | None = setting(
+        one_of(TARGETS), "NAME", "What to predict: one class (the default), several labels, or a number or several."
+    )
+    path_column: str | None = setting(_column, "NAME", "A table's column of images. Default: path, file or image.")
+    label_column: tuple[str, ...] | None = setting(
+        _columns, "NAME,...", "Its column of targets, or one for each label or number. Default: label or class."
+    )
+    split_column: str | None = setting(_column, "NAME", "Its column of train, val and test. Default: split.")
+    group_column: str | None = setting(_column, "NAME", "Its column of groups, such as patients. Default: group.")
+
+    def given(self) -> dict[str, Any]:
+        return FileSettings.checked(vars(self))
+
+
 @dataclass(frozen=True)
 class DataSettings(Group):
     title = "Data"
 
     dataset: Any = changeable(
-        unchecked, "NAME|PATH", "A folder of images, a .csv or .npz file, or a name from nago list datasets."
+        unchecked, "NAME|PATH", "A folder, a .csv, .parquet, .npz or .npy file, or one of nago list datasets."
     )
     data_dir: Path | None = changeable(values.path, "DIR", "Where a named data set lies. Default: the cache.")
     split: str | None = setting(unchecked, "NAME", "official (the default, where there is one) or 80/20.")
-    image_size: int | None = setting(whole(1), "N", "The side of the images in pixels. Default: to suit the data.")
+    image_size: int | tuple[int, int] | None = setting(
+        sizes.checked,
+        "N|HxW",
+        "The side of the images in pixels, or their height and width. Default: to suit the data.",
+    )
     train_size: int | None = setting(whole(2), "N", "Train on a stratified subset of N images.")
     val_size: int | None = setting(
         whole(1),

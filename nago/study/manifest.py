@@ -32,7 +32,8 @@ class Manifest:
     """The content of study.json. `settings` and `space` decide the results; the rest may change on resuming.
 
     `stop` holds the limits on the search's length, and `limits` those on a network's costs. `chosen` has the settings
-    of the recipe that the user gave, and is None in a study that version 1 began.
+    of the recipe that the user gave, and is None in a study that version 1 began. `reading` has the layout, the target
+    and the columns that the data file was read with.
     """
 
     settings: dict[str, Any]
@@ -48,6 +49,7 @@ class Manifest:
     chosen: dict[str, Any] | None = None
     stop_is_default: bool = False
     baselines: list[str] = field(default_factory=list)
+    reading: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago import files, values
+from nago import files, sizes, values
 from nago.architecture import Architecture
+from nago.architecture.network import checked_shape
 from nago.data.sources import Place, Source, same_split
 from nago.errors import ConfigError, SearchError
 from nago.generators.limits import LimitsLike, checked_limits
@@ -23,7 +24,7 @@ from nago.optimizers.rankings import non_dominated
 from nago.optimizers.schedules import Hyperband
 from nago.search_spaces import Space
 from nago.search_spaces.base import Wanted, breach
-from nago.settings import Recipe
+from nago.settings import FileSettings, Recipe
 from nago.settings.recipe import default_epochs
 from nago.study import baselines, journal
 from nago.study.carrying import carried_recipe
@@ -31,7 +32,7 @@ from nago.study.edges import edges
 from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest, load_plugins
 from nago.study.repeats import merged
-from nago.train.run import ARCHITECTURE, Run, follow
+from nago.train.run import ARCHITECTURE, Run, carried_reading, follow
 from nago.train.spec import DataSpec
 from nago.trial import State, Trial, config_key
 
@@ -235,13 +236,16 @@ class Results:
     ) -> dict[str, Any]:
         """These three settings for training a sample, by default the study's. Arrays and a task of one's own have none.
 
-        On the study's own data set the split stays the same, so that no test image has steered the search.
+        On the study's own data set the split stays the same, so that no test image has steered the search, and so do
+        the layout, the target and the columns.
         """
-        dataset = dataset or follow(self.manifest.dataset, self.folder)
+        own = follow(self.manifest.dataset, self.folder)
+        dataset = dataset or own
         data_dir = data_dir or follow(self.manifest.data_dir, self.folder)
         if dataset and not split:
             split = same_split(dataset, data_dir, self.manifest.dataset_name, self.manifest.settings.get("split"))
-        return {"dataset": dataset, "data_dir": data_dir, "split": split}
+        reading = carried_reading(self.manifest.reading, own, dataset)
+        return {"dataset": dataset, "data_dir": data_dir, "split": split} | reading
 
     def is_own_data(self, source: dict[str, Any]) -> bool:
         """Whether what `data_source` gave is the data set that the study trained on."""
@@ -261,7 +265,7 @@ class Results:
         if is_own or not self.space.has_settings:  # A single network has one size.
             source["image_size"] = self.space.shape["image_size"]
         version = self.manifest.settings.get("data_version") if is_own else None
-        settings = {"data_version": version} | given | source
+        settings = {"data_version": version} | given | source | FileSettings.checked(given)
         settings["image_size"] = given.get("image_size", source.get("image_size"))
         carried = {}
         if self.manifest.trains:
@@ -273,7 +277,8 @@ class Results:
             if "warmup_epochs" in carried:
                 carried["warmup_epochs"] *= epochs / self.budgets[-1]
             if "cutout" in carried:
-                carried["cutout"] = round(carried["cutout"] * info.image_size / self.space.shape["image_size"])
+                growth = sizes.sides(info.image_size)[1] / sizes.sides(self.space.shape["image_size"])[1]
+                carried["cutout"] = round(carried["cutout"] * growth)
         return {key: value for key, value in (carried | settings).items() if value is not None}
 
     def sample(
@@ -284,7 +289,7 @@ class Results:
         trial: int | None = None,
         max_params: float | None = None,
         limits: LimitsLike = None,
-        **shape: int,
+        **shape: Any,
     ) -> list[Architecture]:
         """Networks from the generator of `trial`, by default the best.
 
@@ -296,7 +301,7 @@ class Results:
         seeds = range(seed, seed + values.integer("n", n, 1, MAX_SAMPLES))
         self.load_plugins()
         config = self.picked(trial).config
-        wanted = Wanted(self.space.shape | shape, max_params, dict(checked_limits(limits)))
+        wanted = Wanted(checked_shape(**self.space.shape | shape), max_params, dict(checked_limits(limits)))
         return self.space.sample(config, seeds, wanted, self.manifest.limits)
 
     def epochs_done(self, trial: Trial) -> int | None:

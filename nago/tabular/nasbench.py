@@ -9,8 +9,8 @@ from typing import Any
 from nago import values
 from nago.csv_files import read_sheet
 from nago.errors import ConfigError, show
+from nago.number_formats import with_plain_numbers
 from nago.refinement.cells import EDGES_201, OPS_101, OPS_201, Cells, Cells101, Cells201, Proxies
-from nago.tabular.number_formats import with_plain_numbers
 from nago.tabular.rows import Row, naming_columns
 from nago.trial import Config
 

@@ -12,9 +12,9 @@ import ConfigSpace as CS
 from nago import seeds, values
 from nago.csv_files import read_sheet
 from nago.errors import ConfigError, show
+from nago.number_formats import with_plain_numbers
 from nago.search_spaces.domain import SearchSpace
 from nago.search_spaces.listed import ListedSpace
-from nago.tabular.number_formats import with_plain_numbers
 from nago.tabular.rows import Row, holds_codes, naming_columns
 from nago.tabular.stray_rows import refuse_stray_rows
 from nago.trial import Config

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from nago.errors import ConfigError, show
-from nago.train.modules import noted, outputs_of
+from nago.targets import CLASS, LABELS, NUMBER
+from nago.train.modules import noted, outputs_of, target_of
 
 
 class Ensemble(nn.Module):
-    """Gives the logarithm of its members' mean probabilities. It takes the first member's input and class order."""
+    """Gives the logits of its members' mean probabilities, or their mean numbers, in the first member's terms."""
 
     scales: Tensor
     shifts: Tensor
@@ -23,6 +24,9 @@ class Ensemble(nn.Module):
         self.mean = noted(members[0], "mean")
         self.std = noted(members[0], "std")
         self.input_shape = noted(members[0], "input_shape")
+        self.nago_target = target_of(members[0]) or CLASS
+        if len(set(map(target_of, members))) > 1:
+            raise ConfigError("The runs of an ensemble must have one target: class, labels or number.")
         orders = []
         for member in members:
             names = noted(member, "class_names")
@@ -33,15 +37,23 @@ class Ensemble(nn.Module):
                 )
             places = {name: place for place, name in enumerate(names)}
             orders.append([places[name] for name in self.class_names])
-        means = torch.tensor([noted(member, "mean") for member in members])[:, :, None, None]
-        stds = torch.tensor([noted(member, "std") for member in members])[:, :, None, None]
-        self.register_buffer("scales", stds[0] / stds)
-        self.register_buffer("shifts", (means[0] - means) / stds)
+        shape = len(members), -1, *[1] * (len(self.input_shape[1:]) or 2)
+        means, stds = (
+            torch.tensor([noted(member, name) for member in members], dtype=torch.float64).view(shape)
+            for name in ("mean", "std")
+        )
+        self.register_buffer("scales", (stds[0] / stds).float())
+        self.register_buffer("shifts", ((means[0] - means) / stds).float())
         self.register_buffer("orders", torch.tensor(orders))
 
     def forward(self, images: Tensor) -> Tensor:
         found = []
         for index, member in enumerate(self.members):
             logits = outputs_of(member(images * self.scales[index] + self.shifts[index]))[0]
-            found.append(logits.float().index_select(1, self.orders[index]).log_softmax(1))
-        return torch.stack(found).logsumexp(0).log_softmax(1)
+            found.append(logits.float().index_select(1, self.orders[index]))
+        outputs = torch.stack(found)
+        if self.nago_target == NUMBER:
+            return outputs.mean(0)
+        if self.nago_target == LABELS:
+            return nn.functional.logsigmoid(outputs).logsumexp(0) - nn.functional.logsigmoid(-outputs).logsumexp(0)
+        return outputs.log_softmax(2).logsumexp(0).log_softmax(1)

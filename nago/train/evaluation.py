@@ -2,16 +2,16 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nago import files
+from nago import files, sizes
 from nago.data import Dataset, Split, load_dataset, match_classes
 from nago.data.batches import Batches
 from nago.data.dataset import HELD_OUT, OFFICIAL
@@ -19,14 +19,17 @@ from nago.data.sources import Source, same_split
 from nago.errors import ConfigError, TrainingError, message_of, show
 from nago.models import Network
 from nago.settings import Execution
+from nago.targets import CLASS, NUMBER
 from nago.train import device as devices
-from nago.train.metrics import Scores
-from nago.train.modules import Shape, costs_of, noted, outputs_of
+from nago.train.metrics import AnyScores, LabelScores, NumberScores, Scores
+from nago.train.modules import Shape, costs_of, noted, outputs_of, target_of
 from nago.train.process_group import ProcessGroup
-from nago.train.run import MANIFEST, Run, follow
+from nago.train.run import MANIFEST, Run, carried_reading, follow
 from nago.train.weights import Runs, load_model
 
 Normalisation = tuple[Sequence[float], Sequence[float]]
+_DIVERGED = "Training diverged: the network's outputs are not finite. Lower --learning-rate."
+_UNREADABLE = "No image to score on can be read. Run nago data check."
 log = logging.getLogger(__name__)
 
 
@@ -42,34 +45,58 @@ def inference_batch(model: nn.Module, shape: Shape) -> int:
 
 
 def score(
-    model: nn.Module, split: Split, image_size: int, normalisation: Normalisation, execution: Execution
-) -> Scores:
-    """A model's predictions for a split. Under torchrun, each image is scored by one rank."""
+    model: nn.Module, data: Dataset, split: Split, normalisation: Normalisation, execution: Execution
+) -> AnyScores:
+    """A model's predictions for a split of `data`. Under torchrun, each image is scored by one rank."""
     device = devices.pick_device(execution.device)
     group = ProcessGroup.join(device)
-    batches = Batches(split, image_size, *normalisation, device, execution.workers, group.share)
-    batch_size = inference_batch(model, (split.channels, image_size, image_size))
+    batches = Batches(split, data.image_size, *normalisation, device, execution.workers, group.share)
+    batch_size = inference_batch(model, data.shape)
+    is_tuned = isinstance(model, Network) and model.tuned
+    pairs = (
+        (outputs_of(model(images if is_tuned else images.contiguous()))[0], labels)
+        for images, labels in batches.in_order(batch_size)
+    )
+    dtype = torch.float32 if data.units else devices.pick_dtype(execution, device)  # 16 bits would round numbers.
+    model.to(device).eval()
+    with torch.no_grad(), devices.autocast(device, dtype):
+        if data.target == CLASS:
+            return _class_scores(pairs, group, device)
+        outputs, labels = _gathered(pairs, group)
+    return NumberScores(labels, outputs, data.units[1]) if data.units else LabelScores(labels, outputs)
+
+
+def _gathered(pairs: Iterable[tuple[Tensor, Tensor]], group: ProcessGroup) -> tuple[np.ndarray, np.ndarray]:
+    """The outputs and the labels of all ranks."""
+    own = [(outputs.double().cpu().numpy(), labels.cpu().numpy()) for outputs, labels in pairs]
+    if not (found := [pair for share in group.gathered(own) for pair in share]):
+        raise ConfigError(_UNREADABLE)
+    outputs, labels = map(np.concatenate, zip(*found, strict=True))
+    if not np.isfinite(outputs).all():
+        raise TrainingError(_DIVERGED)
+    return outputs, labels
+
+
+def _class_scores(batches: Iterable[tuple[Tensor, Tensor]], group: ProcessGroup, device: torch.device) -> Scores:
+    """Only the predicted classes are kept, since there may be very many logits."""
     totals = torch.zeros(2, dtype=torch.float64, device=device)
     pairs = [torch.zeros(2, 0, dtype=torch.int64, device=device)]
-    model.to(device).eval()
-    with torch.no_grad(), devices.autocast(device, devices.pick_dtype(execution, device)):
-        for images, labels in batches.in_order(batch_size):
-            logits = outputs_of(model(images if isinstance(model, Network) and model.tuned else images.contiguous()))[0]
-            predictions = logits.argmax(1)
-            near = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) | (predictions == labels)
-            totals += torch.stack([near.sum(), F.cross_entropy(logits.float(), labels, reduction="sum")])
-            pairs.append(torch.stack([labels, predictions]))
+    for logits, labels in batches:
+        predictions = logits.argmax(1)
+        near = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) | (predictions == labels)
+        totals += torch.stack([near.sum(), F.cross_entropy(logits.float(), labels, reduction="sum")])
+        pairs.append(torch.stack([labels, predictions]))
     if not group.total(totals).isfinite().all():
-        raise TrainingError("Training diverged: the network's outputs are not finite. Lower --learning-rate.")
+        raise TrainingError(_DIVERGED)
     truths, predicted = np.hstack(group.gathered(torch.cat(pairs, 1).cpu().numpy()))
     if not len(truths):
-        raise ConfigError("No image to score on can be read. Run nago data check.")
+        raise ConfigError(_UNREADABLE)
     return Scores(truths, predicted, *totals.tolist())
 
 
-def test_metrics(scores: Scores, class_names: Sequence[str]) -> dict[str, Any]:
+def test_metrics(scores: AnyScores, class_names: Sequence[str]) -> dict[str, Any]:
     """All figures on a test split. It warns of a network that has learned only to name one class."""
-    if (label := scores.only_class()) is not None:
+    if isinstance(scores, Scores) and (label := scores.only_class()) is not None:
         log.warning(
             "The network predicts only the class %s, so its accuracy is just that class's share. Train it for longer, "
             "or if that is the commonest class, use --class-weights balanced.",
@@ -88,7 +115,9 @@ def _data_for_runs(
     if len(splits) > 1 and (dataset is None or len({name for name, _ in splits}) < len(splits)):
         raise ConfigError(f"The runs trained on different data or splits, {show(sorted(splits))}. Score each alone.")
     with files.intact(run.folder / MANIFEST):
-        dataset = dataset or follow(manifest["dataset"], run.folder)
+        own = follow(manifest["dataset"], run.folder)
+        dataset = dataset or own
+        options = carried_reading(manifest.get("reading", {}), own, dataset) | options
         data_dir = data_dir or follow(manifest["data_dir"], run.folder)
         name, used = manifest["dataset_name"], manifest["settings"]["split"]
     if dataset is None:
@@ -103,6 +132,8 @@ def _data_for_runs(
 
 def _labelled_as(data: Dataset, known: Sequence[str]) -> Split:
     """The test split, with the labels that a model gives to the same class names."""
+    if data.target == NUMBER and len(known) == len(data.class_names) == 1:
+        return held_out(data)
     matches = match_classes(data.class_names, known)
     if strange := [name for name in data.class_names if name not in matches]:
         raise ConfigError(
@@ -111,7 +142,14 @@ def _labelled_as(data: Dataset, known: Sequence[str]) -> Split:
         )
     places = {name: label for label, name in enumerate(known)}
     labels = np.array([places[matches[name]] for name in data.class_names])
-    return replace(held_out(data), labels=labels[held_out(data).labels])
+    test = held_out(data)
+    if data.target == CLASS:
+        return replace(test, labels=labels[test.labels])
+    if data.target == NUMBER and len(labels) < len(known):
+        raise ConfigError(f"{data.name} has only {show(data.class_names)} of the numbers {show(list(known))}.")
+    columns = np.zeros((len(test.labels), len(known)), test.labels.dtype)
+    columns[:, labels] = test.labels
+    return replace(test, labels=columns)
 
 
 def evaluate(
@@ -122,28 +160,35 @@ def evaluate(
     split: str | None = None,
     device: str = "auto",
     precision: str = "auto",
+    **reading: Any,
 ) -> dict[str, Any]:
     """Score a run, or any nn.Module, on the test split of `dataset`. A run's default is the one it was trained on.
 
     Classes match by name. A module without the `class_names`, `mean`, `std` and `input_shape` that `fit` notes on it
     gets those of the data set. It is left as it was. Several runs, or their folder, are scored as an ensemble.
+    `reading` is `layout`, `target` and the names of columns, as in `load_dataset`.
     """
     execution = Execution(device, precision)
     where = devices.pick_device(execution.device)
     model = copy.deepcopy(run) if isinstance(run, nn.Module) else load_model(run)
-    size = (noted(model, "input_shape") or [None])[-1]
+    size = sizes.of_shape(shape) if (shape := noted(model, "input_shape")) else None
+    target = target_of(model)
+    if target not in (None, CLASS) and not isinstance(dataset, Dataset):
+        reading = {"target": target} | reading
     if not isinstance(run, nn.Module):
-        data = _data_for_runs(Run.all_in(run), dataset, data_dir, split, image_size=size)
+        data = _data_for_runs(Run.all_in(run), dataset, data_dir, split, image_size=size, **reading)
     elif dataset is None:
         raise ConfigError("A module does not know its data. Give the dataset to score it on.")
     else:
-        data = load_dataset(dataset, data_dir=data_dir, split=split, image_size=size)
+        data = load_dataset(dataset, data_dir=data_dir, split=split, image_size=size, **reading)
+    if target not in (None, data.target):
+        raise ConfigError(f"The network's target is {target}, but that of {data.name} is {data.target}.")
     known = noted(model, "class_names") or data.class_names
     test = _labelled_as(data, known)
     _check_outputs(model, data, len(known))
     mean, std = noted(model, "mean"), noted(model, "std")
     with devices.prepared(where, tuned=True):
-        found = score(model, test, data.image_size, (mean, std) if mean and std else data.normalisation, execution)
+        found = score(model, data, test, (mean, std) if mean and std else data.normalisation, execution)
     return test_metrics(found, known) | {"dataset": data.name, "split": data.split}
 
 
@@ -155,7 +200,7 @@ def _check_outputs(model: nn.Module, data: Dataset, classes: int) -> None:
     except Exception as error:  # A user's module raises what it likes.
         raise ConfigError(
             f"The network cannot take the images of {data.name}, which have {data.train.channels} channels and "
-            f"{data.image_size} px: {message_of(error)}. Choose another --dataset."
+            f"{sizes.text(data.image_size)}: {message_of(error)}. Choose another --dataset."
         ) from error
-    if len(shape) != 2 or shape[1] < classes:
+    if len(shape) != 2 or shape[1] < classes or (data.target != CLASS and shape[1] > classes):
         raise ConfigError(f"The network gives {shape} for 2 images, but there are {classes} classes.")

@@ -11,25 +11,27 @@ from typing import TYPE_CHECKING, Any, Unpack
 import torch
 from torch import nn
 
-from nago import files, ranks, seeds
+from nago import files, ranks, seeds, targets
 from nago.architecture import Architecture, count_costs
 from nago.data import Dataset
 from nago.data.sources import Source
 from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
 from nago.models.costs import measure_costs
-from nago.settings import FIT, CommonSettings, Execution, OwnCode, Recipe, RunSettings
+from nago.settings import FIT, CommonSettings, Execution, OwnCode, RunSettings
 from nago.settings.recipe import WITHOUT_REGULARIZERS, default_recipe
 from nago.settings.training import TRITON
+from nago.targets import CLASS
 from nago.train import backends
 from nago.train import device as devices
 from nago.train.evaluation import held_out, score, test_metrics
 from nago.train.loop import Checkpoint, train, weights_of
 from nago.train.losses import criterion
-from nago.train.modules import describe_inputs
+from nago.train.modules import describe_inputs, describe_outputs
 from nago.train.run import MANIFEST, Run
 from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec, model_spec
 from nago.train.storage import Progress, Storage
+from nago.train.suiting import suited_recipe
 from nago.train.warm_start import WarmStart
 
 if TYPE_CHECKING:
@@ -39,6 +41,12 @@ FINE_TUNING_RATE = 0.25
 """The share of the default learning rate that fine-tuning takes."""
 OnEpoch = Callable[[dict[str, Any]], object]
 OnStep = Callable[[int, int], object]
+
+
+def accuracy_in(metrics: Mapping[str, Any]) -> float:
+    if (target := targets.of_metrics(metrics)) != CLASS:
+        raise ConfigError(f"The target {target} has no accuracy. See metrics['test_{targets.FIGURES[target][0]}'].")
+    return float(metrics["test_accuracy"])
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Result:
 
     @property
     def test_accuracy(self) -> float:
-        return float(self.metrics["test_accuracy"])
+        return accuracy_in(self.metrics)
 
     @property
     def test_images(self) -> int:
@@ -106,7 +114,7 @@ def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec |
     run = RunSettings.among(given)
 
     data = DataSpec.of(given, common.seed)
-    if loaded and loaded.settings == data.settings:
+    if loaded and (loaded.settings, loaded.reading) == (data.settings, data.reading):
         data = loaded.with_seed(common.seed)
     elif data.is_downloaded and not run.init_from:
         model.check(data.describe(), str(data.source))
@@ -115,7 +123,7 @@ def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec |
         model = SampledModel(replace(model.architecture, classes=info.classes))
     model.check(info, data.chosen.name)
     held_out(data.chosen)
-    recipe = Recipe.suited(given, info.augment, info.image_size, info.train_images)
+    recipe = suited_recipe(given, info)
     if recipe.batch_size < 2 * ranks.count():
         raise ConfigError(f"batch_size is {recipe.batch_size} for {ranks.count()} ranks, and each needs 2. Raise it.")
     model.check_recipe(recipe, data.chosen.shape)
@@ -150,6 +158,7 @@ def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: O
             data = spec.data.chosen
             mean, std = data.normalisation
             describe_inputs(model, class_names=tuple(data.class_names), mean=mean, std=std, input_shape=data.shape)
+            describe_outputs(model, data.target, data.units)
             metrics, history = dict(stored.result or {}), stored.checkpoint["history"]
             if not stored.is_scored:
                 metrics, history = storage.finish(model, metrics | _scores(model, spec), history)
@@ -172,6 +181,8 @@ def _train(
         spec.warm_start.load_into(model)
     data = spec.data.chosen
     validator = copy.deepcopy(model) if data.validation and (spec.has_curve or not spec.data.for_search) else None
+    if validator is not None:
+        describe_outputs(validator, data.target, data.units)
     checkpoint = start
     best = start.get("best")
     for checkpoint in train(model, data, spec.recipe, spec.execution, spec.seed, start, on_step, spec.own):
@@ -215,22 +226,15 @@ def _validation(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
     data = spec.data.chosen
     if not data.validation:
         return {}
-    scores = score(model, data.validation, data.image_size, data.normalisation, spec.execution)
-    found = scores.summary()
-    return {
-        "val_error": 1 - found["accuracy"],
-        "val_accuracy": found["accuracy"],
-        "val_balanced_error": 1 - found["balanced_accuracy"],
-        "val_loss": found["loss"],
-        "val_predicts_one_class": scores.only_class() is not None,
-    }
+    scores = score(model, data, data.validation, data.normalisation, spec.execution)
+    return {f"val_{name}": value for name, value in scores.validation().items()}
 
 
 def _scores(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
     data = spec.data.chosen
     metrics = _validation(model, spec)
     if data.test:
-        scores = score(model, data.test, data.image_size, data.normalisation, spec.execution)
+        scores = score(model, data, data.test, data.normalisation, spec.execution)
         metrics |= test_metrics(scores, data.class_names)
     arch = spec.model.architecture
     costs = count_costs(arch) if arch else measure_costs(model, data.shape)

@@ -18,12 +18,14 @@ from nago.data.batches import Batches
 from nago.data.mixing import mixed
 from nago.errors import ConfigError, TrainingError
 from nago.settings import Execution, OwnCode, Recipe
+from nago.targets import CLASS
 from nago.train import backends
 from nago.train.device import free_host_memory, is_out_of_memory, pick_device, pick_dtype, seed_torch
-from nago.train.losses import criterion
+from nago.train.losses import NUMBER_WEIGHT, criterion
 from nago.train.modules import costs_of, memory_format
 from nago.train.process_group import ProcessGroup
 from nago.train.step import Step
+from nago.train.units import Units, set_units
 
 Checkpoint = dict[str, Any]
 """All that is needed to go on after an epoch: the `Step`'s state, and the `history` of each epoch's metrics."""
@@ -50,10 +52,13 @@ def train(
     total_steps = recipe.epochs * steps_per_epoch
     batches = Batches(data.train, data.image_size, *data.normalisation, device, execution.workers, group.share)
     layout = memory_format(model, data.shape, execution.tuned, device)
+    set_units(model, None)
+    standardised = Units(*data.units).standardised(device) if data.units else None
     model.to(device).to(memory_format=layout)
     own = own or OwnCode()
     loss_of = criterion(recipe, data, own.loss, device)
     step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.tuned, loss_of)
+    step.loss_weight = NUMBER_WEIGHT if standardised else 1.0
     checkpoint = checkpoint or step.state() | {"history": [], "batch_splits": 1}
     with files.intact("The run's checkpoint"):
         step.restore(checkpoint)
@@ -73,6 +78,8 @@ def train(
             mixing = seeds.stream(epoch_seed, "mixing", group.rank)
             seed_torch(device, seeds.derive(epoch_seed, "transform", group.rank))
             for index, (images, labels) in enumerate(shuffled, first):
+                if labels.ndim == 2:
+                    labels = standardised(labels) if standardised else labels.float()
                 if own.transform:
                     images, labels = _transformed(own.transform, images, labels)
                 if recipe.mixup or recipe.cutmix:
@@ -109,7 +116,7 @@ def train(
         metrics = {
             "epoch": epoch + 1,
             "train_loss": loss,
-            "train_accuracy": accuracy,
+            **({"train_accuracy": accuracy} if data.target == CLASS else {}),
             "learning_rate": recipe.rate_at(first, steps_per_epoch),
             "seconds": seconds,
             "images_per_second": images_seen / seconds,
@@ -142,7 +149,8 @@ def _transformed(transform: Callable[..., Any], images: Tensor, labels: Tensor) 
 @contextlib.contextmanager
 def _quick_statistics(model: nn.Module, total_steps: int) -> Iterator[None]:
     """Raise BatchNorm's momentum in a run of few steps, which must still forget the initial statistics."""
-    own = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d) and norm.momentum}
+    norms = [norm for norm in model.modules() if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d)]
+    own = {norm: norm.momentum for norm in norms if norm.momentum}
     for norm, momentum in own.items():
         norm.momentum = min(1.0, max(momentum, 8 / total_steps))
     try:

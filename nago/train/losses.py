@@ -1,4 +1,4 @@
-"""The training loss: cross-entropy with smoothing and class weights, or the user's own."""
+"""The training loss: cross-entropy for a class or for each label, squared error for numbers, or the user's own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,15 @@ from torch.nn import functional as F
 from nago.data import Dataset
 from nago.errors import ConfigError, show
 from nago.settings import Recipe
+from nago.targets import CLASS, LABELS
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
-"""From logits and targets to the loss, summed over the images. Targets are labels, or probabilities of the classes."""
+"""From logits and targets to the loss, summed over the images.
+
+Targets are indices of classes, or rows of probabilities or of standardised numbers.
+"""
+NUMBER_WEIGHT = 0.05
+"""Squared error curves far more than cross-entropy, and never flattens. With this weight, the same rates suit both."""
 
 
 def cross_entropy(smoothing: float, weights: Tensor | None = None) -> Criterion:
@@ -33,6 +39,18 @@ def cross_entropy(smoothing: float, weights: Tensor | None = None) -> Criterion:
     return summed
 
 
+def binary_cross_entropy(smoothing: float) -> Criterion:
+    def summed(logits: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / 2, reduction="sum")
+
+    return summed
+
+
+def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Its mean over the numbers, so that predicting their means costs 1 an image."""
+    return (outputs - targets).square().mean(1).sum()
+
+
 def _class_weights(recipe: Recipe, data: Dataset) -> np.ndarray:
     """Scaled so that the mean weight of a training image is 1, which leaves the learning rate as it is."""
     counts = np.bincount(data.train.labels[data.train.rows], minlength=len(data.class_names))
@@ -46,6 +64,8 @@ def criterion(recipe: Recipe, data: Dataset, own: Any, device: torch.device) -> 
     """The loss that the recipe asks for, or the user's `own`, which gives a mean or a value for each image."""
     recipe.check_loss(len(data.class_names), is_own=own is not None)
     if own is None:
+        if data.target != CLASS:
+            return binary_cross_entropy(recipe.label_smoothing) if data.target == LABELS else squared_error
         if recipe.class_weights == "none":
             return cross_entropy(recipe.label_smoothing)
         weights = torch.tensor(_class_weights(recipe, data), dtype=torch.float32, device=device)

@@ -14,16 +14,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from nago import targets
 from nago.architecture import Architecture, Costs, count_costs
+from nago.baselines.fusable import FusableNetwork
 from nago.data import DataInfo
+from nago.data.dataset import Moments
 from nago.errors import ConfigError, message_of, show
 from nago.models import Network, create_model
 from nago.models.costs import measure_costs
 from nago.operations.modules import POOL_IGNORES_PADDING
 from nago.settings import Recipe
+from nago.targets import CLASS
 from nago.train.spec import TrainingSpec
+from nago.train.units import Units, set_units
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
 log = logging.getLogger(__name__)
 
 
@@ -60,9 +65,9 @@ class _PaddedPools(TorchFunctionMode):
 
 def memory_format(model: nn.Module, shape: Shape, tuned: bool, device: torch.device) -> torch.memory_format:
     """Channels-last, which is faster, if the module works in it. One that calls `view` on a map does not."""
-    if isinstance(model, Network):
+    if isinstance(model, Network) or (isinstance(model, FusableNetwork) and len(shape) == 2):
         return torch.channels_last if model.tuned else torch.contiguous_format
-    if not tuned:
+    if not tuned or len(shape) == 2:
         return torch.contiguous_format
     pools = _PaddedPools()
     try:
@@ -79,6 +84,16 @@ def describe_inputs(model: nn.Module, **attributes: tuple[Any, ...]) -> None:
     for name, value in attributes.items():
         if isinstance(getattr(model, name, ()), tuple) and not isinstance(getattr(type(model), name, None), property):
             setattr(model, name, value)
+
+
+def describe_outputs(model: nn.Module, target: str, units: Moments | None) -> None:
+    """Note what a trained module predicts, and have it give numbers in the data's own units."""
+    model.nago_target = target  # type: ignore[assignment]
+    set_units(model, units and Units(*units))
+
+
+def target_of(model: nn.Module) -> str | None:
+    return getattr(model, "nago_target", None)
 
 
 def noted(model: nn.Module, name: str) -> tuple[Any, ...]:
@@ -118,7 +133,7 @@ class GivenModel:
         return f"{self} {hashlib.sha256(repr((_layers(self.module), frozen)).encode()).hexdigest()[:12]}"
 
     def check(self, info: DataInfo, name: str) -> None:
-        shape = info.channels, info.image_size, info.image_size
+        shape = info.input_shape
         try:
             if any(map(nn.parameter.is_lazy, self.module.parameters())):
                 with torch.no_grad():
@@ -129,6 +144,11 @@ class GivenModel:
                 f"{self} cannot be trained on the float32 images of {name}, whose shape is {shape}: "
                 f"{type(error).__name__}: {message_of(error)}"
             ) from error
+        if info.target != CLASS and logits.shape != (2, info.classes):
+            raise ConfigError(
+                f"{self} gives {tuple(logits.shape)} for 2 inputs, but {name} needs (2, {info.classes}), as it has "
+                f"{targets.counted(info.target, info.classes)}. Change its last layer."
+            )
         if logits.ndim != 2 or len(logits) != 2 or logits.shape[1] < info.classes:
             raise ConfigError(
                 f"{self} gives {tuple(logits.shape)} for 2 images, but {name} needs (2, {info.classes}): a logit for "

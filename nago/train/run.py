@@ -33,6 +33,12 @@ def follow(reference: Mapping[str, str] | None, folder: Path) -> str | Path | No
     return reference.get("name") or Path(os.path.normpath(folder.resolve() / reference["folder"]))
 
 
+def carried_reading(stored: Mapping[str, Any], own: str | Path | None, dataset: object) -> dict[str, Any]:
+    """The `stored` settings of FileSettings, if `dataset` is the work's `own`. Other files are read afresh."""
+    is_own = isinstance(own, Path) and isinstance(dataset, str | os.PathLike)
+    return dict(stored) if is_own and values.path("dataset", dataset).resolve() == Path(str(own)).resolve() else {}
+
+
 def lasting(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those stored settings of a run or a study that further work on it keeps, unless the user gives others."""
     return {key: settings[key] for key in ("data_version", "recipe") if key in settings}

@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from nago import operations, values
+from nago import operations, sizes, values
 from nago.architecture import Architecture, count_costs
 from nago.baselines import create_baseline, find_baseline
 from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
 from nago.data.published import DOWNLOADED
 from nago.errors import ConfigError
-from nago.settings import DataSettings, Execution, OwnCode, Recipe
+from nago.settings import DataSettings, Execution, FileSettings, OwnCode, Recipe
 from nago.train.run import ARCHITECTURE, BASELINE, Run
 from nago.train.warm_start import WarmStart
 
@@ -39,13 +39,15 @@ class DataSpec:
     for_search: bool = False
     validates: bool = False
     expected: str | None = None
+    reading: FileSettings = field(default_factory=FileSettings)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], seed: int, for_search: bool = False) -> Self:
         dataset = given.get("dataset", "digits")
         source = dataset if isinstance(dataset, Dataset) else locate(dataset)
         settings = replace(DataSettings.among(given), dataset=source)
-        return cls(settings, seed, for_search, for_search or bool(settings.val_size or given.get("keep_best")))
+        validates = for_search or bool(settings.val_size or given.get("keep_best"))
+        return cls(settings, seed, for_search, validates, reading=FileSettings.among(given))
 
     def with_seed(self, seed: int) -> Self:
         """Other subsets of the same images, which are not loaded again."""
@@ -54,7 +56,8 @@ class DataSpec:
         return other
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return DataSpec, (self.settings, self.seed, self.for_search, self.validates, self.expected or self.identity)
+        expected = self.expected or self.identity
+        return DataSpec, (self.settings, self.seed, self.for_search, self.validates, expected, self.reading)
 
     @property
     def source(self) -> str | Path | None:
@@ -67,7 +70,8 @@ class DataSpec:
         return self.source in DOWNLOADED
 
     def _where(self) -> dict[str, Any]:
-        return {key: getattr(self.settings, key) for key in ("data_dir", "split", "image_size", "data_version")}
+        keys = "data_dir", "split", "image_size", "data_version"
+        return {key: getattr(self.settings, key) for key in keys} | self.reading.given()
 
     def describe(self) -> DataInfo:
         return describe_dataset(self.settings.dataset, **self._where())
@@ -108,7 +112,7 @@ class ModelSpec(Protocol):
     def check(self, info: DataInfo, name: str) -> None:
         """Raise ConfigError unless it fits the data set `name`."""
 
-    def check_recipe(self, recipe: Recipe, shape: tuple[int, int, int]) -> None:
+    def check_recipe(self, recipe: Recipe, shape: tuple[int, ...]) -> None:
         """Raise ConfigError if it lacks what the recipe asks for: DropPath, or an auxiliary head."""
 
     def create(self, spec: "TrainingSpec") -> "nn.Module":
@@ -140,9 +144,10 @@ class SampledModel:
                 "nago sample --dataset."
             )
         if arch.image_size != info.image_size:
-            raise ConfigError(f"The network is for {arch.image_size} px, not {info.image_size}. Leave image_size out.")
+            wanted, found = map(sizes.text, (arch.image_size, info.image_size))
+            raise ConfigError(f"The network is for {wanted}, not {found}. Leave image_size out.")
 
-    def check_recipe(self, recipe: Recipe, shape: tuple[int, int, int]) -> None:
+    def check_recipe(self, recipe: Recipe, shape: tuple[int, ...]) -> None:
         """It is built with whatever the recipe asks for."""
 
     def create(self, spec: "TrainingSpec") -> "nn.Module":
@@ -189,9 +194,9 @@ class BaselineModel:
         import torch
 
         with torch.random.fork_rng([]):
-            create_baseline(self.name, (info.channels, info.image_size, info.image_size), info.classes)
+            create_baseline(self.name, info.input_shape, info.classes)
 
-    def check_recipe(self, recipe: Recipe, shape: tuple[int, int, int]) -> None:
+    def check_recipe(self, recipe: Recipe, shape: tuple[int, ...]) -> None:
         if recipe.drop_path or recipe.aux_weight:
             raise ConfigError(f"{self} has no DropPath and no auxiliary head. Set drop_path and aux_weight to 0.")
 
@@ -201,10 +206,10 @@ class BaselineModel:
         from nago.data.batches import Batches
 
         data = spec.data.chosen
-        count = max(2, _SAMPLE_PIXELS // data.image_size**2)
+        count = max(2, _SAMPLE_PIXELS // sizes.area(data.image_size))
         sample = replace(data.train, rows=data.train.rows[:: -(-len(data.train) // count)])
         images, _ = next(Batches(sample, data.image_size, *data.normalisation, torch.device("cpu")).in_order(count))
-        is_long = len(data.train) * spec.recipe.epochs * data.image_size**2 >= COMPILE_FROM_PIXELS
+        is_long = len(data.train) * spec.recipe.epochs * sizes.area(data.image_size) >= COMPILE_FROM_PIXELS
         compile = spec.execution.tuned and spec.compiles(is_long)
         return create_baseline(self.name, data.shape, len(data.class_names), images, compile)
 

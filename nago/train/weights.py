@@ -15,8 +15,9 @@ from nago.architecture import Architecture
 from nago.baselines import create_baseline
 from nago.errors import ConfigError
 from nago.models import Network, create_model
+from nago.targets import CLASS
 from nago.train.ensemble import Ensemble
-from nago.train.modules import describe_inputs
+from nago.train.modules import describe_inputs, describe_outputs
 from nago.train.run import ARCHITECTURE, CHECKPOINT, MANIFEST, VERSION, WEIGHTS, Run
 
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -79,9 +80,9 @@ def baseline_with(state: Mapping[str, Tensor], name: str, shape: Any, classes: i
 def load_model(run: Runs, tuned: bool = True, *, model: nn.Module | None = None) -> Any:
     """The trained network of a run, on the CPU and in evaluation mode.
 
-    It takes `(pixels in 0..1 - model.mean) / model.std` as (images, channels, height, width). A run stores no code: if
-    it trained a module of your own, pass one like it as `model`, which gets the weights. Several runs, or their
-    folder, give an ensemble that averages their probabilities.
+    It takes `(values - model.mean) / model.std`, with uint8 pixels as 0..1, in batches of `model.input_shape`. It gives
+    logits, or numbers in the data's units. A run stores no code: if it trained a module of your own, pass one like it
+    as `model`, which gets the weights. Several runs, or their folder, give an ensemble that averages them.
     """
     runs = Run.all_in(run)
     if len(runs) == 1:
@@ -107,4 +108,5 @@ def _load(stored: Run, tuned: bool, model: nn.Module | None) -> nn.Module:
     with files.intact(stored.folder / MANIFEST):
         notes = ("class_names", "mean", "std", "input_shape")
         describe_inputs(model, **{key: tuple(manifest[key]) for key in notes if key in manifest})
+        describe_outputs(model, manifest.get("target", CLASS), manifest.get("units"))
     return model.cpu().eval()
