@@ -1,9 +1,10 @@
-"""Read a CSV file as text, once a scan has shown that it is within the limits."""
+"""Read a CSV file as text, once a scan has shown that it is within the limits; and write one for spreadsheets."""
 
 import csv
 import io
 import itertools
 import lzma
+import re
 import tarfile
 import zipfile
 import zlib
@@ -11,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -122,8 +123,11 @@ def _parse(path: Path, wanted: Sequence[str]) -> tuple[_Header, np.ndarray]:
     return header, frame.to_numpy(object, copy=True)
 
 
-def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
-    """The rows below the header that names the columns `wanted`, less empty rows and repeats of the header."""
+def read_sheet(path: Path, wanted: Sequence[str], has_several: bool = True) -> Sheet:
+    """The rows below the header that names the columns `wanted`, less empty rows and repeats of the header.
+
+    A file that `has_several` columns is refused if only one is found.
+    """
     try:
         header, cells = _parse(path, wanted)
     except (OSError, ValueError, csv.Error, *_BAD_ARCHIVE) as error:
@@ -133,9 +137,25 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
     kept = np.flatnonzero((cells != "").any(1) & (cells != cells[0]).any(1))
     if not 1 <= len(kept) <= MAX_ROWS:
         raise ConfigError(f"{path} must have a header and 1 to {MAX_ROWS:,} rows.")
-    if len(names) == 1:
+    if len(names) == 1 and has_several:
         raise ConfigError(f"{path} has the one column {show(names[0])}. Separate the columns by commas.")
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ConfigError(f"{path} has two columns named {show(twice[0])}. Rename one.")
     columns = {name: index for index, name in enumerate(names) if name}
     return Sheet(path, header.separator, columns, cells[kept], kept + header.rows_above + 1)
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. A class such as -1 is harmless."""
+    if not isinstance(value, str) or re.fullmatch("-[0-9]+", value):
+        return value
+    return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
+
+
+def for_spreadsheets(rows: pd.DataFrame | list[dict[str, Any]]) -> bytes:
+    """A CSV file's content."""
+    table = pd.DataFrame(rows, dtype=object)
+    texts = [list(map(_as_text, row)) for row in table.to_numpy()]
+    cells = pd.DataFrame(texts, columns=list(map(_as_text, table.columns)), dtype=object)
+    text: str = cells.to_csv(index=False, lineterminator="\r\n")
+    return text.encode("utf-8-sig")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from nago.errors import ConfigError
+
 CLASS, LABELS, NUMBER = "class", "labels", "number"
 TARGETS = (CLASS, LABELS, NUMBER)
 FIGURES = {
@@ -40,6 +42,12 @@ def default_objective(target: str, outputs: int) -> str:
     if target == LABELS:
         return "val_mean_ap"
     return "val_rmse" if target == NUMBER and outputs == 1 else "val_error"
+
+
+def accuracy_in(metrics: Any) -> float:
+    if (target := of_metrics(metrics)) != CLASS:
+        raise ConfigError(f"The target {target} has no accuracy. See metrics['test_{FIGURES[target][0]}'].")
+    return float(metrics["test_accuracy"])
 
 
 def headline(metrics: Any) -> str:

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from nago import files, values
+from nago import files, targets, values
 from nago.automatic.record import RECORD, Record
 from nago.automatic.sizing import Plan
-from nago.automatic.steps import CONFIRMING, FINAL, SEARCH, TIMING, Steps
-from nago.automatic.verdict import BASELINE, verdict, write_report
+from nago.automatic.steps import AUGMENTING, CONFIRMING, FINAL, SEARCH, TIMING, Steps
+from nago.automatic.verdict import BASELINE, augment_verdict, verdict, write_report
 from nago.errors import ConfigError
 from nago.inference.export import export
 from nago.searching.request import Request
 from nago.settings import AUTO, AutoSettings
+from nago.train.suiting import augments_to_try
 from nago.train.weights import load_model
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class AutoResult:
 
     @property
     def test_accuracy(self) -> float:
-        return float(self.metrics["test_accuracy"])
+        return targets.accuracy_in(self.metrics)
 
     @property
     def model(self) -> Any:
@@ -49,6 +50,7 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
 
     It searches `hnag-plus`, and trains its best few again beside the baseline and random samples. The one that
     validates best is trained on all training images, and only that is tested. With too little time, it is the baseline.
+    On data of an unknown kind, it first tries which augmentation suits them.
 
     >>> nago.auto("cifar10", max_hours=1, limits={"flops": 5e7}).test_accuracy
     """
@@ -72,33 +74,37 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
         record = Record(folder, frozen, started)
         steps = Steps(folder, asked, shared, data.info, len(data.test or ()), request.engine.parallel or 1, record)
         contenders = record.step(TIMING, steps.time)
+        augments: dict[str, float] = {}
         if planned := record.step("plan", lambda: steps.plan(contenders)):
             plan = Plan(**planned)
+            if augments_to_try(data.info):
+                augments = record.step(AUGMENTING, lambda: steps.try_augments(plan))
+                steps = replace(steps, shared={**shared, "augment": next(iter(augments), None)})
             configs = record.step(SEARCH, lambda: steps.search(plan))
             contenders = record.step(CONFIRMING, lambda: steps.confirm(plan, configs))
         chosen = record.step("choice", lambda: steps.choose(contenders, has_searched=bool(planned)))
         if planned:
-            lines = verdict(contenders, chosen, chosen["val_size"])
+            lines = augment_verdict(augments, data.target) + verdict(
+                contenders, chosen, chosen["val_size"], data.target
+            )
         else:
             network = f"the baseline {chosen['name']}" if chosen["kind"] == BASELINE else "a sample within your limits"
             lines = [f"max_hours={values.text(asked.max_hours)} is too little for a search, so this is {network}."]
         log.info("%s", " ".join(lines))
         metrics = record.step(FINAL, lambda: steps.train(chosen))
-        lines.append(
-            f"After {chosen['epochs']} epochs on all images, its test accuracy is {metrics['test_accuracy']:.2%}."
-        )
+        lines.append(f"After {chosen['epochs']} epochs on all training data, its test {targets.headline(metrics)}.")
         if can_export:
             export(folder / FINAL, folder / ONNX)
         write_report(folder / REPORT, lines, contenders if planned else [], folder / SEARCH if planned else None)
         seconds = record.step("seconds", lambda: record.seconds)
 
     typed = values.as_typed(folder, AUTO.named(settings).get("output", ""))
-    shown = "name", "val_error", "params", "flops", "budget", "train_size"
+    shown = "name", "val_error", "params", "flops", "budget", "train_size", "val_rmse", "val_mean_ap"
     metrics = metrics | {
         "output": str(typed / FINAL),
         "onnx": str(typed / ONNX) if can_export else None,
         "report": str(typed / REPORT),
-        "baselines": [{key: one[key] for key in shown} for one in contenders if one["kind"] == BASELINE],
+        "baselines": [{key: one[key] for key in shown if key in one} for one in contenders if one["kind"] == BASELINE],
         "searched": bool(planned),
         "verdict": " ".join(lines),
         "seconds": seconds,

@@ -13,6 +13,8 @@ CONFIRMING_SHARE = 0.25
 """Of the time that the final training leaves."""
 WANTED_EPOCHS, MOST_EPOCHS = 40, 600
 """Networks grow beyond the baseline only once their final training has the first number of epochs."""
+_WANTED_IMAGES, _MOST_TRIAL_IMAGES = 200_000, 30_000
+"""On a small data set, epochs have few steps. The final training and the trials then get more of them."""
 _FULL_TRIALS, _FEWEST_IN_TURN = 24, 8
 _FEWEST_TRIAL_EPOCHS, _USUAL_TRIAL_EPOCHS, _MOST_TRIAL_EPOCHS = 4, 12, 30
 _USUAL_IMAGES, _FEWEST_IMAGES, _FEWEST_A_CLASS = 4_000, 500, 10
@@ -43,7 +45,8 @@ def plan(
 ) -> Plan | None:
     """None if `seconds` are too few for a search. `baseline` has its `flops`, `params` and training `image_seconds`."""
     epoch_seconds = info.train_images * baseline["image_seconds"]
-    growth = min(_MOST_GROWTH, max(1.0, FINAL_SHARE * seconds / (max(epochs or 0, WANTED_EPOCHS) * epoch_seconds)))
+    wanted = max(epochs or 0, WANTED_EPOCHS, min(MOST_EPOCHS, _WANTED_IMAGES // info.train_images))
+    growth = min(_MOST_GROWTH, max(1.0, FINAL_SHARE * seconds / (wanted * epoch_seconds)))
     flops = min(growth * baseline["flops"], limits.get("flops", float("inf")))
     slowdown = max(_SLOWEST_GAIN, flops / baseline["flops"])  # A narrow network is not as quick as its FLOPs suggest.
     final = (epochs or MOST_EPOCHS) * epoch_seconds * slowdown
@@ -54,7 +57,8 @@ def plan(
     trial_images = int(trial_seconds / (baseline["image_seconds"] * slowdown))
     available, _ = search_sizes(info.train_images, None, None, info.val_images)
     budget = min(_USUAL_TRIAL_EPOCHS, max(_FEWEST_TRIAL_EPOCHS, trial_images // min(available, _USUAL_IMAGES)))
-    budget = min(epochs or MOST_EPOCHS, max(budget, min(_MOST_TRIAL_EPOCHS, trial_images // available)))
+    most = max(_MOST_TRIAL_EPOCHS, _MOST_TRIAL_IMAGES // available)
+    budget = min(epochs or MOST_EPOCHS, max(budget, min(most, trial_images // available)))
     train_size = min(available, trial_images // budget)
     if train_size < min(available // 2, max(_FEWEST_IMAGES, _FEWEST_A_CLASS * info.classes)):
         return None

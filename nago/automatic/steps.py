@@ -27,9 +27,10 @@ from nago.settings.search import MAX_TRIALS
 from nago.study import baselines
 from nago.study.results import Results
 from nago.train.run import ARCHITECTURE, Run
+from nago.train.suiting import augments_to_try
 from nago.trial import State, Trial, config_key
 
-TIMING, SEARCH, CONFIRMING, FINAL = "timing", "search", "confirming", "final"
+TIMING, AUGMENTING, SEARCH, CONFIRMING, FINAL = "timing", "augmenting", "search", "confirming", "final"
 CONFIRMED = 2
 """How many of the search's best are trained again."""
 _TIMED_IMAGES, _TIMED_VALIDATION = 512, 128
@@ -66,7 +67,7 @@ class Steps:
             if trial.state is not State.RUNNING and is_late(study):
                 study.end()
 
-        given = {**self.shared, "output": self.folder / name, **settings}
+        given = {**self.shared, "output": self.folder / name, "objectives": ["val_error"], **settings}
         return search(on_trial=on_trial, on_step=self.record.note_time, **given)
 
     def time(self) -> list[Contender]:
@@ -82,6 +83,18 @@ class Steps:
         limits = Results(self.folder / TIMING).manifest.limits
         found = sizing.plan(baseline, self.info, self._seconds_left, self.workers, limits, self.asked.epochs)
         return asdict(found) if found else None
+
+    def try_augments(self, plan: sizing.Plan) -> dict[str, float]:
+        """The validation error of one network with each augmentation that may suit the data, the best first."""
+        augments = augments_to_try(self.info)
+        timed = Results(self.folder / TIMING)
+        network = timed.space.domain.complete(timed.space.suggestions()[-1], seeds.stream(0, AUGMENTING))
+        settings = {key: getattr(plan, key) for key in ("max_params", "limits", "train_size")}
+        settings |= {"space": "hnag-plus-small", "method": "random", "budgets": plan.budgets[-1:]}
+        settings |= {"ranges": {"augment": augments}, "start_from": [network | {"augment": name} for name in augments]}
+        study = self._search(AUGMENTING, lambda _: False, trials=len(augments), **settings)
+        done = sorted(filter(study.counts, study.trials), key=lambda one: (one.metrics["val_error"], one.id))
+        return {trial.config["augment"]: trial.metrics["val_error"] for trial in done}
 
     def search(self, plan: sizing.Plan) -> list[dict[str, Any]]:
         """The configs to confirm."""
@@ -140,6 +153,7 @@ class Steps:
         return [
             {"name": name, "kind": kind, "run": run.relative_to(self.folder).as_posix(), "budget": study.budgets[-1]}
             | {key: metrics[key] for key in ("val_error", "val_loss", "params", "flops", "latency")}
+            | {key: metrics[key] for key in ("val_rmse", "val_mean_ap") if key in metrics}
             | {"image_seconds": _image_seconds(run), "keeps_limits": not breach(metrics, limits)}
             | sizes
             for name, kind, metrics, run in found

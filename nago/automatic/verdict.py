@@ -12,14 +12,25 @@ from nago.reporting.parts import Section
 from nago.reporting.subjects import subjects_of
 from nago.reporting.writing import sections_of
 from nago.study.results import Results
+from nago.targets import CLASS, LABELS, NUMBER
 
 FOUND, RANDOM, BASELINE = "search", "random", "baseline"
 """Where a contender comes from."""
 Contender = Mapping[str, Any]
 _COLUMNS = ("name", "val_error", "params", "flops", "latency", "budget", "train_size")
+_ERRORS = {LABELS: "1 minus the mean average precision", NUMBER: "the RMSE over the targets' deviation"}
 
 
-def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int) -> list[str]:
+def augment_verdict(errors: Mapping[str, float], target: str) -> list[str]:
+    """What the error is, and which augmentation was chosen. `errors` has that of each, the best first."""
+    lines = [f"The error is {_ERRORS[target]}."] if target in _ERRORS else []
+    if errors:
+        tried = ", ".join(f"{name} {error:.1%}" for name, error in errors.items())
+        lines.append(f"The augmentation is {next(iter(errors))}, which validated best in one trial each ({tried}).")
+    return lines
+
+
+def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int, target: str = CLASS) -> list[str]:
     """Sentences on contenders that were each trained once, and validated on the same `val_size` images."""
     errors = {
         kind: [one["val_error"] for one in contenders if one["kind"] == kind] for kind in (FOUND, RANDOM, BASELINE)
@@ -33,19 +44,24 @@ def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int) -
         for one in contenders:
             if one["kind"] == BASELINE:
                 over = "" if one["keeps_limits"] else ", which is over your limits"
-                lines.append(_comparison(f"The baseline {one['name']}{over}", one["val_error"], best, val_size))
+                lines.append(_comparison(f"The baseline {one['name']}{over}", one["val_error"], best, val_size, target))
         if errors[RANDOM]:
             subject = f"The mean of {len(errors[RANDOM])} random sample{'s' * (len(errors[RANDOM]) > 1)}"
-            lines.append(_comparison(subject, statistics.fmean(errors[RANDOM]), best, val_size))
+            lines.append(_comparison(subject, statistics.fmean(errors[RANDOM]), best, val_size, target))
     if any(one["val_error"] < chosen["val_error"] and one["keeps_limits"] for one in contenders):
         lines.append("A better network had no time for its final training.")
     return [*lines, f"The final network is {chosen['name']}."]
 
 
-def _comparison(subject: str, error: float, best: float, images: int) -> str:
-    """The noise is twice the standard error of a difference of two error rates. It leaves out that of training."""
-    mean = max((error + best) / 2, 1 / images)
-    noise = 2 * math.sqrt(2 * mean * (1 - mean) / images)
+def _comparison(subject: str, error: float, best: float, images: int, target: str) -> str:
+    """The noise is twice the standard error of a difference of two errors. It leaves out that of training.
+
+    An RMSE's is that of normal errors. A mean average precision is treated as a rate, which is rough.
+    """
+    mean = (error + best) / 2
+    rate = max(mean, 1 / images)
+    variance = mean**2 / 2 if target == NUMBER else rate * (1 - rate)
+    noise = 2 * math.sqrt(2 * variance / images)
     gap = error - best
     if abs(gap) <= noise:
         return f"{subject}: {error:.1%}. That is within the noise of {100 * noise:.1f} points, so no gain is shown."

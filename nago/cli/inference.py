@@ -9,29 +9,40 @@ import nago
 from nago import values
 from nago.cli import console
 from nago.cli.command import Report, load_plugins
+from nago.errors import printable
 
+_ROWS_SHOWN = 20
 RunFolder = Annotated[str, typer.Argument(help="The --output of nago train.")]
 
 
 def predict(
     run: RunFolder,
-    images: Annotated[list[str], typer.Argument(help="Further runs for an ensemble, and then image files or folders.")],
+    images: Annotated[
+        list[str], typer.Argument(help="Further runs for an ensemble, and then images, folders, tables or arrays.")
+    ],
     top: Annotated[str, typer.Option(metavar="N", help="How many classes to give for each image.")] = "5",
     device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="Write all predictions to this .csv file.")] = None,
     **settings: Any,
 ) -> Report:
-    """Classify image files with a trained run, or with an ensemble of several."""
+    """Predict for images or arrays with a trained run, or with an ensemble of several."""
+    from nago.inference.prediction import flat_row
     from nago.train.run import Run
 
     plugins = load_plugins(settings)
     runs = [run, *itertools.takewhile(lambda name: Run(values.path("image", name)).exists, images[:-1])]
-    results = nago.predict(runs, images[len(runs) - 1 :], top=values.integer("top", top, 1), device=device)
+    count = values.integer("top", top, 1)
+    results = nago.predict(runs, images[len(runs) - 1 :], top=count, device=device, output=output, **settings)
+    shown = results[:_ROWS_SHOWN] if output or "row" in results[0] else results
     rows = [
-        {key: result[key] for key in ("image", "class", "probability")}
-        | {"then": dict(list(result["top"].items())[1:])}
-        for result in results
+        flat_row(result | {"top": {}, "probabilities": {}})
+        | ({"then": dict(list(result["top"].items())[1:])} if "top" in result else {})
+        for result in shown
     ]
-    return Report(results, [console.table(rows)], console.call("export", run, plugin=plugins))
+    notes = [f"Wrote {len(results):,} rows to {printable(output)}."] if output else []
+    if len(shown) < len(results) and not output:
+        notes = [f"These are the first of {len(results):,} rows. --output FILE.csv writes them all."]
+    return Report(results, [console.table(rows), *notes], console.call("export", run, plugin=plugins))
 
 
 def export(

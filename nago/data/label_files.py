@@ -49,7 +49,7 @@ class Table:
     class_names: Sequence[str] = ()
 
 
-def find_columns(path: Path, names: Sequence[str], settings: FileSettings) -> Columns:
+def find_columns(path: Path, names: Sequence[str], settings: FileSettings, has_targets: bool) -> Columns:
     """Among the `names` of a table's columns, those that the settings name, or else the usual ones."""
 
     def column(given: str | None, usual: tuple[str, ...]) -> str | None:
@@ -70,6 +70,8 @@ def find_columns(path: Path, names: Sequence[str], settings: FileSettings) -> Co
             raise ConfigError(printable(f"{lack}. Or name one with --{usual[0]}-column."))
         return found
 
+    if not has_targets:
+        return Columns(needed(settings.path_column, _PATH), [], None, None)
     columns = Columns(
         needed(settings.path_column, _PATH),
         list(dict.fromkeys(needed(given, _LABEL) for given in settings.label_column or [None])),
@@ -82,13 +84,15 @@ def find_columns(path: Path, names: Sequence[str], settings: FileSettings) -> Co
     return columns
 
 
-def read_csv(path: Path, settings: FileSettings) -> Table:
+def read_csv(path: Path, settings: FileSettings, has_targets: bool) -> Table:
     named = [settings.path_column, *(settings.label_column or ()), settings.split_column, settings.group_column]
-    sheet = read_sheet(path, [*_PATH, *_LABEL, *_ALSO[_PATH], *_ALSO[_LABEL], "split", "group", *filter(None, named)])
-    return Table(sheet, find_columns(path, list(sheet.columns), settings))
+    sheet = read_sheet(
+        path, [*_PATH, *_LABEL, *_ALSO[_PATH], *_ALSO[_LABEL], "split", "group", *filter(None, named)], has_targets
+    )
+    return Table(sheet, find_columns(path, list(sheet.columns), settings, has_targets))
 
 
-def _paths(table: Table, folder: Path) -> list[str]:
+def image_paths(table: Table, folder: Path) -> list[str]:
     """Relative to `folder`, with forward slashes."""
     names = []
     for index, text in enumerate(filled_texts(table.sheet, table.columns.path)):
@@ -174,7 +178,7 @@ def table_catalog(table: Table, reading: Reading, settings: FileSettings) -> Cat
     if not (roles == "train").any():
         raise ConfigError(printable(f"{path} has no row whose split is train. Add some, or remove that column."))
     folder = (path if path.is_dir() else path.parent).resolve()
-    paths = _paths(table, folder)
+    paths = image_paths(table, folder)
     labels, class_names = _targets(table, settings.target)
     rows = _rows_of_images(table, paths, labels, roles)
     groups = _groups(sheet, table.columns.group, roles) if table.columns.group else None

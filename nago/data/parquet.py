@@ -58,7 +58,7 @@ def _rows(file: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
         yield from batch.to_pylist()
 
 
-def read_table(path: Path, settings: FileSettings) -> Table:
+def read_parquet(path: Path, settings: FileSettings, has_targets: bool) -> Table:
     """The cells as text, and the images' bytes, which stay in memory."""
     import pyarrow
     from pyarrow import parquet
@@ -73,14 +73,14 @@ def read_table(path: Path, settings: FileSettings) -> Table:
     shard = next(iter(shards))
     try:
         names = parquet.read_schema(shard).names
-        columns = find_columns(path, names, settings)
+        columns = find_columns(path, names, settings, has_targets)
         has_split = columns.split or not any(shards.values())
         for shard, role in shards.items():
             shown = shard.relative_to(folder)
             with parquet.ParquetFile(shard) as file:
                 if len(cells) + file.metadata.num_rows > MAX_ROWS:
                     raise ValueError(f"there are more than {MAX_ROWS:,} rows")
-                class_names.append(_class_names(file.schema_arrow, columns.labels[0]))
+                class_names.append(_class_names(file.schema_arrow, (columns.labels or [""])[0]))
                 for index, row in enumerate(_rows(file, columns.used)):
                     places.append(f"{index} of {shown}" if shard != path else str(index))
                     image = row[columns.path]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -38,12 +38,15 @@ from nago.settings import FileSettings
 from nago.sizes import Size
 from nago.targets import CLASS
 
+if TYPE_CHECKING:
+    from nago.data.label_files import Table
+
 Source = str | os.PathLike[str]
 CACHED_PIXELS = 2**31
 """Photographs are cached if their number times the square of their stored side is at most this: 32,768 at 224 px."""
 SURVEYED_PHOTOS = 2**16
 """Up to this many photographs are searched for copies before a fifth is held out, whatever size they train at."""
-_LABEL_FILES = (".csv", ".tsv", ".csv.gz", ".parquet")
+TABLES = (".csv", ".tsv", ".csv.gz", ".parquet")
 _COLUMNS = ("path_column", "label_column", "split_column", "group_column")
 _SPLITS = {OFFICIAL: OFFICIAL, HELD_OUT: HELD_OUT, "80-20": HELD_OUT, "nas": HELD_OUT}
 log = logging.getLogger(__name__)
@@ -65,7 +68,7 @@ def locate(dataset: object) -> str | Path:
         )
     if name or path.is_dir():
         return name or path
-    if path.is_file() and path.name.lower().endswith((*_LABEL_FILES, *array_files.SUFFIXES)):
+    if path.is_file() and path.name.lower().endswith((*TABLES, *array_files.SUFFIXES)):
         return path
     if path.exists():
         raise ConfigError(
@@ -85,6 +88,13 @@ def split_name(split: object) -> str | None:
 
 def file_settings(reading: Mapping[str, Any]) -> FileSettings:
     return FileSettings.among(values.keywords("data setting", reading, vars(FileSettings())))
+
+
+def read_table(path: Path, settings: FileSettings, has_targets: bool = True) -> "Table":
+    from nago.data import label_files, parquet  # pandas is slow to import.
+
+    is_parquet = path.is_dir() or path.suffix.lower() == ".parquet"
+    return (parquet.read_parquet if is_parquet else label_files.read_csv)(path, settings, has_targets)
 
 
 def checked_version(data_version: object) -> int:
@@ -156,11 +166,9 @@ class Place:
         if self.folder is None:
             raise self.missing()
         if self.is_table:
-            from nago.data import label_files, parquet  # pandas is slow to import.
+            from nago.data.label_files import table_catalog
 
-            is_parquet = self.folder.is_dir() or self.folder.suffix.lower() == ".parquet"
-            table = (parquet.read_table if is_parquet else label_files.read_csv)(self.folder, self.settings)
-            return label_files.table_catalog(table, reading, self.settings)
+            return table_catalog(read_table(self.folder, self.settings), reading, self.settings)
         catalog = (PUBLISHED[self.kind].catalog if self.kind else folders.class_folders)(self.folder, reading)
         if catalog.unused:
             instead = "" if catalog.test else " A fifth of the training images is held out for testing."

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from torch.jit._trace import TracerWarning
 from nago import files, values
 from nago.errors import ConfigError, need
 from nago.models.copies import input_shape, working_copy
+from nago.targets import CLASS
+from nago.train.modules import target_of
 from nago.train.run import Run
 from nago.train.weights import load_model
 
@@ -65,9 +68,10 @@ def export(
 ) -> Path:
     """Write a run, or any module as it is in evaluation mode, as a float32 ONNX file that takes any number of images.
 
-    Its input `images` is the normalised NCHW tensor that the model takes, and its output is `logits`. `shape` is that
-    of one image, by default the model's `input_shape`. The metadata hold `mean`, `std`, `class_names` and, for a run,
-    `centre_crop`, each as JSON. `class_names` is empty unless the model has one for each logit.
+    Its input `images` is the normalised NCHW or NCL tensor that the model takes. Its output `logits` holds numbers, in
+    the data's units, if that is the target. `shape` is that of one input, by default the model's `input_shape`. The
+    metadata hold `mean`, `std`, `class_names`, a `target` other than class and, for a run, `centre_crop`, each as JSON.
+    `class_names` is empty unless the model has one for each output.
     """
     need("onnx", "Export", extra="onnx")
     import onnx
@@ -87,9 +91,11 @@ def export(
 
     # In a module of the user's own, these names may be buffers or methods that mean something else.
     found = {key: getattr(model, key, ()) for key in ("mean", "std", "class_names")}
-    notes = {key: value if isinstance(value, tuple | list) else () for key, value in found.items()}
+    notes: dict[str, Any] = {key: value if isinstance(value, tuple | list) else () for key, value in found.items()}
     if logits_shape[:1] != (len(notes["class_names"]),):
         notes["class_names"] = ()
+    if target_of(model) not in (None, CLASS):
+        notes["target"] = target_of(model)
     if not isinstance(run, nn.Module):
         notes["centre_crop"] = Run.all_in(run)[0].manifest()["centre_crop"]
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in notes.items()})

@@ -1,80 +1,116 @@
-"""Classify image files with a trained run."""
+"""Predict with a trained run: a class, several labels, or numbers."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from torch import Tensor
 
 from nago import files, values
-from nago.data import images
-from nago.data.listing import list_images
 from nago.errors import ConfigError
-from nago.settings import Execution
+from nago.inference.inputs import Inputs, reader_for
+from nago.settings import Execution, FileSettings
+from nago.targets import LABELS, NUMBER
 from nago.train.device import pick_device
 from nago.train.evaluation import inference_batch
+from nago.train.modules import outputs_of, target_of
 from nago.train.run import MANIFEST, Run
 from nago.train.weights import Runs, load_model
 
+_FAR = 10
+"""Inputs whose root mean square, once normalised, is above this are unlike those of the training split."""
+Row = dict[str, Any]
+log = logging.getLogger(__name__)
 
-def _files(given: object) -> list[Path]:
-    """The image files, spelled as they were given."""
-    found: list[Path] = []
-    for entry in [given] if isinstance(given, str) else values.items(given):
-        if (path := values.path("image", entry)).is_dir():
-            found += [values.as_typed(path, entry) / name for name in list_images(path, write=False, flat=True).names]
-        elif path.exists():
-            found.append(values.as_typed(path, entry))
-        else:
-            raise ConfigError(f"There is no image {path}. Check the path.")
-    return found
+
+def _rows(outputs: Tensor, target: str | None, names: Sequence[str], top: int) -> Iterator[Row]:
+    if target == NUMBER:
+        for numbers in outputs.tolist():
+            yield {"numbers": dict(zip(names, numbers, strict=True))}
+    elif target == LABELS:
+        for probabilities in outputs.sigmoid().tolist():
+            named = dict(zip(names, probabilities, strict=True))
+            yield {"labels": [name for name in names if named[name] > 0.5], "probabilities": named}
+    else:
+        best = outputs.softmax(1).topk(min(top, len(names)))
+        for probabilities, labels in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+            named = {names[label]: probability for label, probability in zip(labels, probabilities, strict=True)}
+            yield {"class": names[labels[0]], "label": labels[0], "probability": probabilities[0], "top": named}
+
+
+def _outputs(model: Any, inputs: Inputs, device: torch.device) -> Iterator[Tensor]:
+    size = inference_batch(model, model.input_shape)
+    squares = 0.0
+    for start in range(0, len(inputs.keys), size):
+        normalised = (inputs.read(slice(start, start + size)) - np.array(model.mean)) / np.array(model.std)
+        squares += np.square(normalised).mean() * len(normalised)
+        x = torch.from_numpy(normalised).float().permute(0, 3, 1, 2).reshape(-1, *model.input_shape)
+        with torch.no_grad():
+            outputs = outputs_of(model(x.contiguous().to(device)))[0]
+        yield outputs
+    if (distance := (squares / len(inputs.keys)) ** 0.5) > _FAR:
+        log.warning(f"These inputs lie {distance:,.0f} deviations from the training split's mean. Check their scale.")
+
+
+def flat_row(result: Row) -> Row:
+    """A prediction as the cells of a table."""
+    row = {key: value for key, value in result.items() if key in ("image", "file", "row", "class", "probability")}
+    if "labels" in result:
+        row["labels"] = ";".join(result["labels"])
+    for place, (name, probability) in enumerate(list(result.get("top", {}).items())[1:], 2):
+        row |= {f"class_{place}": name, f"probability_{place}": probability}
+    outputs = result.get("numbers") or result.get("probabilities", {})
+    return row | {f"predicted {name}" if name in row else name: value for name, value in outputs.items()}
+
+
+def _checked_output(output: object, given: Any) -> Path:
+    path = values.path("output", output)
+    if path.is_dir() or path.suffix.lower() != ".csv":
+        raise ConfigError(f"The output must be a file that ends in .csv, but is {path}.")
+    entries = given if isinstance(given, list | tuple) else [given]
+    if any(
+        isinstance(one, str | os.PathLike) and values.path("image", one).resolve() == path.resolve() for one in entries
+    ):
+        raise ConfigError(f"{path} is also an input. Choose another output.")
+    return path
 
 
 def predict(
     run: Runs,
-    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    paths: Any,
     *,
     top: int = 5,
     device: str = "auto",
-) -> list[dict[str, Any]]:
-    """For each image file, or each one below a folder: its likeliest `class`, and the `top` classes' probabilities.
+    output: str | os.PathLike[str] | None = None,
+    layout: str | None = None,
+    path_column: str | None = None,
+) -> list[Row]:
+    """A dict for each `image`, or each `row` of an array. With `output`, they are also written to that CSV file.
 
-    Images are prepared as those of the test split were. Several runs, or their folder, predict as an ensemble.
+    `paths` is an array, or image files, folders, tables of images, or .npy and .npz files. They are prepared as the
+    test split was. A dict has the likeliest `class` and the `top` classes' probabilities; or the `labels` that are
+    likelier than not and all `probabilities`; or the `numbers`. Several runs, or their folder, are an ensemble.
     """
     where = pick_device(Execution(device).device)
     top = values.integer("top", top, 1)
-    found = _files(paths)
+    table = None if output is None else _checked_output(output, paths)
     model = load_model(run).to(where)
     stored = Run.all_in(run)[0]
+    manifest = stored.manifest()
     with files.intact(stored.folder / MANIFEST):
-        window = images.centre(stored.manifest()["centre_crop"])
-    channels, side, _ = model.input_shape
-    mean = torch.tensor(model.mean, device=where)
-    std = torch.tensor(model.std, device=where)
-    if channels not in (1, 3):
-        raise ConfigError(f"The network takes {channels} channels, and image files have 1 or 3. Use load_model.")
+        values.positive("centre_crop", manifest["centre_crop"])
+    reader = reader_for(manifest, model.input_shape, FileSettings(layout, path_column=path_column))
+    results: list[Row] = []
+    for inputs in list(reader.all_of(paths)):
+        batches = _outputs(model, inputs, where)
+        rows = [row for outputs in batches for row in _rows(outputs, target_of(model), model.class_names, top)]
+        results += (key | row for key, row in zip(inputs.keys, rows, strict=True))
+    if table:
+        from nago.csv_files import for_spreadsheets
 
-    def read(path: Path) -> np.ndarray:
-        try:
-            pixels = images.decode(path, side, window)
-        except Exception as error:  # Pillow's decoders raise many kinds.
-            raise ConfigError(f"Cannot read {path}: {images.why_broken(error)}. Replace it or leave it out.") from error
-        return pixels if channels == 3 else np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
-
-    results, size = [], inference_batch(model, model.input_shape)
-    for batch in (found[start : start + size] for start in range(0, len(found), size)):
-        x = torch.from_numpy(np.stack(list(map(read, batch)))).to(where) / 255
-        with torch.no_grad():
-            best = (
-                model(((x - mean) / std).permute(0, 3, 1, 2).contiguous())
-                .softmax(1)
-                .topk(min(top, len(model.class_names)))
-            )
-        for path, chances, labels in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
-            names = [model.class_names[label] for label in labels]
-            first = {"image": str(path), "class": names[0], "label": labels[0], "probability": chances[0]}
-            results.append(first | {"top": dict(zip(names, chances, strict=True))})
+        files.write_bytes(table, for_spreadsheets(list(map(flat_row, results))))
     return results

@@ -9,6 +9,7 @@ import pandas as pd
 
 from nago import files, values
 from nago.architecture.drawing import render
+from nago.csv_files import for_spreadsheets
 from nago.errors import ConfigError, printable
 from nago.reporting import evidence, findings
 from nago.reporting.figures import figure
@@ -48,20 +49,6 @@ class Report:
     notes: list[str]
 
 
-def _as_text(value: object) -> object:
-    """A cell of a CSV file. A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
-        return value
-    return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
-
-
-def _csv(table: pd.DataFrame) -> bytes:
-    rows = [list(map(_as_text, row)) for row in table.astype(object).to_numpy()]
-    cells = pd.DataFrame(rows, columns=list(map(_as_text, table.columns)), dtype=object)
-    text: str = cells.to_csv(index=False, lineterminator="\r\n")
-    return text.encode("utf-8-sig")
-
-
 def sections_of(subjects: Sequence[Subject]) -> list[Section]:
     """Those that have something to say."""
     sections = (section(subjects) for section in SECTIONS)
@@ -97,7 +84,7 @@ def report(
     tables |= {section.key: pd.DataFrame(section.rows) for section in sections if section.rows}
     contents = {path: page(f"NAGO report: {', '.join(one.name for one in subjects)}", sections).encode()}
     if "csv" in wanted:
-        contents |= {folder / f"{name}.csv": _csv(table) for name, table in tables.items()}
+        contents |= {folder / f"{name}.csv": for_spreadsheets(table) for name, table in tables.items()}
     for format in sorted({"pdf", "png"}.intersection(wanted)):
         for section in sections:
             for number, plot in enumerate(section.plots, 1):

@@ -21,7 +21,6 @@ from nago.models.costs import measure_costs
 from nago.settings import FIT, CommonSettings, Execution, OwnCode, RunSettings
 from nago.settings.recipe import WITHOUT_REGULARIZERS, default_recipe
 from nago.settings.training import TRITON
-from nago.targets import CLASS
 from nago.train import backends
 from nago.train import device as devices
 from nago.train.evaluation import held_out, score, test_metrics
@@ -43,12 +42,6 @@ OnEpoch = Callable[[dict[str, Any]], object]
 OnStep = Callable[[int, int], object]
 
 
-def accuracy_in(metrics: Mapping[str, Any]) -> float:
-    if (target := targets.of_metrics(metrics)) != CLASS:
-        raise ConfigError(f"The target {target} has no accuracy. See metrics['test_{targets.FIGURES[target][0]}'].")
-    return float(metrics["test_accuracy"])
-
-
 @dataclass(frozen=True)
 class Result:
     """A finished training. `metrics` describe `model`, which is on the CPU, and `history` has an entry an epoch."""
@@ -60,7 +53,7 @@ class Result:
 
     @property
     def test_accuracy(self) -> float:
-        return accuracy_in(self.metrics)
+        return targets.accuracy_in(self.metrics)
 
     @property
     def test_images(self) -> int:

@@ -21,7 +21,7 @@ from nago.settings import Execution, OwnCode, Recipe
 from nago.targets import CLASS
 from nago.train import backends
 from nago.train.device import free_host_memory, is_out_of_memory, pick_device, pick_dtype, seed_torch
-from nago.train.losses import NUMBER_WEIGHT, criterion
+from nago.train.losses import criterion
 from nago.train.modules import costs_of, memory_format
 from nago.train.process_group import ProcessGroup
 from nago.train.step import Step
@@ -58,7 +58,6 @@ def train(
     own = own or OwnCode()
     loss_of = criterion(recipe, data, own.loss, device)
     step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.tuned, loss_of)
-    step.loss_weight = NUMBER_WEIGHT if standardised else 1.0
     checkpoint = checkpoint or step.state() | {"history": [], "batch_splits": 1}
     with files.intact("The run's checkpoint"):
         step.restore(checkpoint)

@@ -18,8 +18,6 @@ Criterion = Callable[[Tensor, Tensor], Tensor]
 
 Targets are indices of classes, or rows of probabilities or of standardised numbers.
 """
-NUMBER_WEIGHT = 0.05
-"""Squared error curves far more than cross-entropy, and never flattens. With this weight, the same rates suit both."""
 
 
 def cross_entropy(smoothing: float, weights: Tensor | None = None) -> Criterion:

@@ -19,8 +19,7 @@ class Step:
     """One update of a model's weights. `totals` sums the loss and the right answers, and a batch has `splits` parts.
 
     With several `ranks`, each is given its own share of the batch, and the gradients are averaged between
-    `backward` and `update`. An `executor` takes the place of the model's own choice of fused steps. `loss_weight`
-    scales the gradients, and not the loss in `totals`.
+    `backward` and `update`. An `executor` takes the place of the model's own choice of fused steps.
     """
 
     def __init__(
@@ -38,7 +37,6 @@ class Step:
         self.dtype = dtype
         self.executor: Executor | None = None
         self.splits = 1
-        self.loss_weight = 1.0
         self.most_splits = recipe.batch_size // ranks // 2
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._recipe = recipe
@@ -78,7 +76,7 @@ class Step:
         images = images.contiguous(memory_format=self._layout if images.ndim == 4 else torch.contiguous_format)
         count = self._recipe.batch_size / self._ranks if self.shared else len(labels)
         for x, y in zip(images.tensor_split(self.splits), labels.tensor_split(self.splits), strict=True):
-            torch.autograd.backward(self._scaler.scale(self._loss(x, y) / (count / self.loss_weight)))
+            torch.autograd.backward(self._scaler.scale(self._loss(x, y) / count))
         if self.shared:
             self.shared.collect()
 
