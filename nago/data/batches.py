@@ -143,8 +143,8 @@ class Batches:
         """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape.
 
         `kind` is none, flip, shift (a padded crop), crop (both), photo (a resized crop, a flip and colour jitter),
-        light (a small shift and a flip), warp (for signals), or strong: crop or photo, as is usual for the image size,
-        and then TrivialAugment.
+        light (a small shift and a flip), or strong: crop or photo, as is usual for the image size, and then
+        TrivialAugment. For signals it may also be mask (the cutout alone) or warp.
         """
         is_strong = kind == "strong"
         if is_strong:
@@ -159,7 +159,7 @@ class Batches:
         for x, labels in self._photos(picks, crops, fill=True) if is_photos else self._arrays(picks):
             if kind == "photo":
                 x = augment.colour_jitter(x if is_photos else augment.resized_crop(x, self._size, generator), generator)
-            elif kind == "none":
+            elif kind in ("none", "mask"):
                 x = self._centre(x)
             elif kind == "warp":
                 x = augment.warp(self._centre(x), generator)

@@ -12,7 +12,7 @@ from nago.settings.checks import non_negative, one_of, whole
 from nago.settings.schema import Group, setting
 from nago.sizes import Size
 
-AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "warp")
+AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "mask", "warp")
 SUITED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
 FAST, PAPER = "fast", "paper"
@@ -46,7 +46,12 @@ class Recipe(Group):
     weight_decay: float = setting(non_negative, "X", "The optimizer's weight decay.", SUITED)
     grad_clip: float = setting(non_negative, "X", "The largest norm of the gradient; 0 turns clipping off.", SUITED)
     augment: str = setting(one_of(AUGMENTS), "NAME", f"The augmentation: {', '.join(AUGMENTS)}.", SUITED)
-    cutout: int = setting(whole(0, 4096), "N", "The side of the square that is cut out, in pixels.", SUITED)
+    cutout: int = setting(
+        whole(0, sizes.MAX_LENGTH),
+        "N",
+        "The side of the square, or the length of the stretch, that is cut out.",
+        SUITED,
+    )
     label_smoothing: float = setting(values.rate, "X", "The share of a label that is spread over all classes.", SUITED)
     drop_path: float = setting(values.rate, "X", "The rate that DropPath rises to.", SUITED)
     aux_weight: float = setting(non_negative, "X", "The weight of the auxiliary head's loss.", SUITED)
@@ -89,9 +94,7 @@ class Recipe(Group):
             "optimizer": optimizer,
             "warmup_epochs": 0.0 if is_long else 0.15 * epochs,
             "grad_clip": 5.0,
-            "cutout": min(sizes.sides(image_size)) // 2
-            if augment == "crop" and epochs >= (100 if is_fast else 30)
-            else 0,
+            "cutout": _suited_cutout(augment, image_size, is_long=epochs >= (100 if is_fast else 30)),
             "label_smoothing": 0.1 if augment == "photo" and is_long else 0.0,
             "drop_path": 0.2 if epochs >= 100 else 0.0,
             "aux_weight": 0.4 if epochs >= 100 else 0.0,
@@ -149,11 +152,18 @@ def _suited_augment(usual: str, epochs: int, is_fast: bool) -> str:
     """A short run has no time to profit from the data's usual augmentation."""
     if usual == "none":
         return usual
-    if usual in ("shift", "warp"):  # These inputs must not be flipped.
+    if usual in ("shift", "mask", "warp"):  # These inputs must not be flipped.
         return "none" if epochs < 10 else usual
     if is_fast and usual == "crop" and 5 <= epochs < 30:
         return "light"
     return "flip" if epochs < 10 else usual
+
+
+def _suited_cutout(augment: str, image_size: Size, is_long: bool) -> int:
+    """Half an image's side in a long run. Any augmentation of a signal masks an eighth of it."""
+    if sizes.is_signal(image_size):
+        return 0 if augment == "none" else sizes.area(image_size) // 8
+    return min(sizes.sides(image_size)) // 2 if augment == "crop" and is_long else 0
 
 
 def default_recipe(given: Mapping[str, Any]) -> dict[str, str]:

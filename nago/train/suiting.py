@@ -14,11 +14,13 @@ _OF_COLOURS = ("photo", "strong")
 
 def suited_recipe(given: Mapping[str, Any], info: DataInfo) -> Recipe:
     """Raises ConfigError for a setting that these data cannot take."""
-    defaults = {} if info.target == CLASS else {"label_smoothing": 0.0, "cutout": 0}
+    defaults: dict[str, Any] = {}
+    if info.target != CLASS:  # What is cut out may be all that shows a label.
+        defaults = {"label_smoothing": 0.0} | ({} if given.get("augment") == "mask" else {"cutout": 0})
     recipe = Recipe.suited(defaults | Recipe.checked(given), info.augment, info.image_size, info.train_images)
     is_signal = sizes.is_signal(info.image_size)
-    if recipe.augment == "warp" and not is_signal:
-        raise ConfigError("augment is warp, which is for signals. For images, use shift or crop.")
+    if recipe.augment in ("mask", "warp") and not is_signal:
+        raise ConfigError(f"augment is {recipe.augment}, which is for signals. For images, use shift or crop.")
     if recipe.augment in _OF_COLOURS and (is_signal or not info.is_eight_bit):
         raise ConfigError(f"augment is {recipe.augment}, which changes the colours of 8-bit images. Use shift or crop.")
     if info.target != CLASS and recipe.class_weights != "none":
@@ -33,5 +35,5 @@ def augments_to_try(info: DataInfo) -> list[str]:
     if info.is_known:
         return []
     if sizes.is_signal(info.image_size):
-        return ["none", "shift", "warp"]
+        return [*([] if info.target == CLASS else ["none"]), "mask", "shift", "warp"]
     return ["none", "shift", "crop", *(["strong"] if info.is_eight_bit else [])]
