@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import onnxruntime
 import pytest
 from helpers import image_folder
@@ -129,3 +130,23 @@ def test_the_verdict_claims_only_a_gain_beyond_the_noise(error, said):
     found = {"name": "ours", "kind": "search", "val_error": 0.1, "keeps_limits": True}
     baseline = found | {"name": "speedrun", "kind": "baseline", "val_error": error}
     assert said in verdict([found, baseline], found, 1000)[1]
+
+
+@pytest.mark.slow
+def test_on_unknown_arrays_it_tries_flips_and_leaves_them_out_where_they_harm(clock):
+    """The number is the slope of a ramp, which a flip reverses."""
+    rng = np.random.default_rng(0)
+    slopes = rng.uniform(-1, 1, 120)
+    images = slopes[:, None, None] * np.arange(-3.5, 4) + rng.normal(0, 0.1, (120, 8, 8))
+    data = nago.Dataset.from_arrays(images, slopes, target="number")
+    result = nago.auto(data, max_hours=0.1, limits={"params": 10_000}, device="cpu", output="a")
+    errors = {trial.config["augment"]: trial.metrics["val_error"] for trial in nago.load_study("a/augmenting").trials}
+    assert list(errors) == ["none", "shift", "crop"]
+    chosen = min(errors, key=errors.get)
+    assert chosen != "crop"
+    assert f"The augmentation is {chosen}" in result.verdict
+    assert json.loads(Path("a/final/run.json").read_text())["settings"]["augment"] == chosen
+    assert nago.load_study("a/search").manifest.chosen == {"augment": chosen}
+    assert result.metrics["test_r2"] > 0.9
+    assert "its test RMSE" in result.verdict
+    assert clock.now == pytest.approx(360, rel=0.1)

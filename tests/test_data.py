@@ -48,7 +48,7 @@ def test_odd_images_get_their_right_colours_and_broken_ones_are_named(tmp_path, 
 
 def test_a_folder_is_decoded_once_outside_itself_and_again_when_it_changes(tmp_path, monkeypatch):
     root, decoded, decode = image_folder(tmp_path / "images"), [], cache.decode
-    monkeypatch.setattr(cache, "decode", lambda path, side: decoded.append(path) or decode(path, side))
+    monkeypatch.setattr(cache, "decode", lambda path, size, strict: decoded.append(path) or decode(path, size))
     before = sorted(root.rglob("*"))
     nago.load_dataset(root), nago.load_dataset(root)
     assert (len(decoded), sorted(root.rglob("*"))) == (20, before)

@@ -1,11 +1,14 @@
 import gzip
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torchvision
@@ -14,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import nago
-from nago.data import arrays, published, splitting
+from nago.data import parquet, published, splitting
 
 CLASSES = ("blue", "green", "red")
 HEADER = "path,label,split,group\n"
@@ -44,6 +47,17 @@ def arrays_of(rows):
     return found
 
 
+def write_parquet(rows, path, names=CLASSES):
+    """As the library `datasets` stores an Image and a ClassLabel."""
+    images = [{"bytes": Path(name).read_bytes(), "path": Path(name).name} for name in rows.path]
+    labels = [names.index(name) if name in names else name for name in rows.label]
+    table = pa.table({"image": images, "label": labels} | rows.drop(columns=["path", "label"]).to_dict("list"))
+    label = {"names": names, "_type": "ClassLabel"}
+    features = {"image": {"_type": "Image"}, "label": [label] if isinstance(labels[0], list) else label}
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})}), path)
+
+
 def batches(source):
     data = nago.load_dataset(source)
     train, test = (nago.Batches(part, 8, *data.normalisation, torch.device("cpu")) for part in (data.train, data.test))
@@ -56,7 +70,15 @@ def test_the_same_images_give_the_same_batches_from_every_source(rows):
     given = arrays_of(rows)
     np.savez("data.npz", **given)
     planes = {key: torch.tensor(x).permute(0, 3, 1, 2) / 255 if key[0] == "x" else list(x) for key, x in given.items()}
-    sources = ["labels.csv", "data.npz", nago.Dataset.from_arrays(**given), nago.Dataset.from_arrays(**planes)]
+    Path("arrays").mkdir()
+    for key, array in given.items():
+        np.save(f"arrays/{key}.npy", array)
+    write_parquet(rows.sample(frac=1, random_state=1), "all.parquet")
+    for split, part in rows.drop(columns="group").groupby("split"):
+        for shard in 0, 1:
+            write_parquet(part[shard::2].drop(columns="split"), f"hub/data/{split}-0000{shard}-of-00002.parquet")
+    sources = ["all.parquet", "hub", "arrays", "arrays/x_train.npy"]
+    sources += ["labels.csv", "data.npz", nago.Dataset.from_arrays(**given), nago.Dataset.from_arrays(**planes)]
     for transform in None, torchvision.transforms.ToTensor():
         folders = (torchvision.datasets.ImageFolder(f"images/{split}", transform) for split in ("train", "test"))
         sources.append(nago.Dataset.from_torch(*folders))
@@ -135,7 +157,7 @@ def test_a_csv_that_cannot_be_trained_on_is_refused(rows, change, cause):
 def test_a_column_of_patients_that_is_not_used_is_pointed_out(rows, caplog):
     rows.rename(columns={"group": "patient"}).to_csv("labels.csv", index=False)
     nago.load_dataset("labels.csv")
-    assert re.search("unused: patient.*name that column group", caplog.text)
+    assert re.search("unused: patient.*--group-column", caplog.text)
 
 
 def test_validation_rows_validate_and_alone_they_test(rows):
@@ -197,10 +219,11 @@ def test_two_files_in_one_folder_keep_their_own_caches(rows, caplog):
     assert "Decoding" not in caplog.text
 
 
-@pytest.mark.parametrize("source", ["labels.csv", "data.npz"])
+@pytest.mark.parametrize("source", ["labels.csv", "data.npz", "all.parquet"])
 def test_a_file_goes_from_a_search_to_a_prediction(rows, cli, source):
     rows.to_csv("labels.csv", index=False)
     np.savez("data.npz", **arrays_of(rows))
+    write_parquet(rows, "all.parquet")
     cli("data", "check", source)
     study = nago.search(source, space="hnag-plus-small", max_params=2e4, budgets=[1], trials=1, output="study")
     assert study.best().metrics["val_error"] <= 1
@@ -210,76 +233,95 @@ def test_a_file_goes_from_a_search_to_a_prediction(rows, cli, source):
         "none" if "npz" in source else "light"
     )
     assert "red" in cli("predict", "run", "images/test/red/00.png").stdout.replace("test/red", "")
+    cli("predict", "run", source, "--output", "found.csv")
+    assert pd.read_csv("found.csv")["class"].tolist() == rows.label.tolist()[60 if "npz" in source else 0 :]
 
 
-X = np.random.default_rng(0).integers(256, size=(10, 6, 6, 3), dtype=np.uint8)
-Y = np.arange(10) % 2
+def test_parquet_keeps_its_order_of_classes_and_leaves_an_unlabelled_test_split_out(rows, caplog):
+    rows = rows.drop(columns=["split", "group"])
+    write_parquet(rows[:60], "hub/train.parquet", names=CLASSES[::-1])
+    write_parquet(rows[60:].assign(label=-1), "hub/test.parquet", names=CLASSES[::-1])
+    data = nago.load_dataset("hub")
+    assert (data.class_names, data.split, len(data.train)) == (CLASSES[::-1], "80/20", 48)
+    assert data.train.images[data.train.labels == 0].mean((0, 1, 2)).argmax() == 0
+    assert "12 test rows" in caplog.text
 
 
-def with_pixel(images, value):
-    images[7, 1, 1, 1] = value
-    return images
+def test_parquet_holds_lists_of_labels_and_streams_as_photographs(rows, monkeypatch):
+    monkeypatch.setattr(nago.data.sources, "CACHED_PIXELS", 0)
+    write_parquet(rows.assign(label=[[], [2], [0, 2]] * 24), "all.parquet")
+    data = nago.load_dataset("all.parquet", target="labels", image_size=72)
+    images, labels = next(nago.Batches(data.test, 72, *data.normalisation, torch.device("cpu")).in_order(12))
+    assert (data.class_names, images.shape, labels.sum(0).tolist()) == (("blue", "red"), (12, 3, 72, 72), [4, 8])
+
+
+def test_a_parquet_file_that_is_damaged_too_large_or_short_of_a_label_is_refused(rows, monkeypatch):
+    write_parquet(rows.assign(label=rows.label.where(rows.index != 5, -1)), "unlabelled.parquet")
+    Path("damaged.parquet").write_bytes(Path("unlabelled.parquet").read_bytes()[:900])
+    for name, cause in {"unlabelled": "row 5: the label '-1' names no class", "damaged": "cannot be read"}.items():
+        with pytest.raises(nago.ConfigError, match=cause):
+            nago.load_dataset(f"{name}.parquet")
+    monkeypatch.setattr(parquet, "MAX_BYTES", 1000)
+    with pytest.raises(nago.ConfigError, match="its images pass"):
+        nago.load_dataset("unlabelled.parquet")
+
+
+def test_flags_name_the_columns_and_a_study_and_its_run_remember_them(rows, cli):
+    renamed = {"path": "scan", "label": "finding", "split": "fold", "group": "patient"}
+    rows.rename(columns=renamed).assign(label="other").to_csv("labels.csv", index=False)
+    flags = [word for key, name in renamed.items() for word in (f"--{key}-column", name.upper())]
+    assert json.loads(cli("data", "check", "labels.csv", *flags, "--json").stdout)["classes"] == list(CLASSES)
+    small = "--space=hnag-plus-small", "--max-params=20k", "--budgets=1", "--trials=1", "--no-compile"
+    cli("search", "--dataset", "labels.csv", *flags, *small, "--output", "study")
+    cli("search", "study", "--trials=2")
+    following = shlex.split(cli("sample", "study").stdout.split("Next: nago ")[1])
+    cli(*following, "--epochs=1")
+    assert nago.evaluate("runs/study-final")["test_images"] == 12
+    assert len(nago.predict("runs/study-final", "labels.csv")) == 72
+    for source, settings in ("images", {"label_column": "x"}), ("labels.csv", {"layout": "nhw"}):
+        with pytest.raises(nago.ConfigError, match="has no effect"):
+            nago.load_dataset(source, **settings)
+    with pytest.raises(nago.ConfigError, match="has classes"):
+        nago.load_dataset("images", target="number")
+
+
+def table_targets(text, **settings):
+    Path("labels.csv").write_text(text.replace("@", "images/train/red/0"))
+    data = nago.load_dataset("labels.csv", **settings)
+    return data.class_names, data.train.labels.tolist()
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"x_train": with_pixel(X / 255, np.nan)}, r"x_train\[7\] holds nan"),
-        ({"x_train": with_pixel(X * 1.0, np.nan)}, r"x_train\[7\] holds nan"),
-        ({"x_train": with_pixel(X.astype(np.uint16), 4000)}, r"x_train\[7\] holds 4000"),
-        ({"x_train": X / 100 - 1}, "without normalising"),
-        ({"x_train": X[:, :3, :3]}, "first or last"),
-        ({"x_train": X[:, :5]}, "5x6 px"),
-        ({"x_train": X.reshape(10, -1)}, r"\(10, 108\), which does not hold images"),
-        ({"y_train": Y[:9]}, r"y_train has the shape \(9,\)"),
-        ({"y_train": np.eye(2)[Y]}, "argmax"),
-        ({"y_train": Y / 2}, r"y_train\[1\] is 0.5"),
-        ({"y_train": Y * 0}, "only the class 0"),
-        ({"x_test": X}, "y_test is missing"),
-        ({"x_test": X, "y_test": Y + 1}, r"y_test\[1\] is 2, but the classes are 0, 1"),
-        ({"x_test": X, "y_test": Y.astype(str)}, "y_test must hold whole numbers"),
-        ({"x_test": X / 255, "y_test": Y}, r"x_test\[0\] holds"),
-        ({"x_val": X[:, :5, :5], "y_val": Y}, r"x_val has the shape \(10, 5, 5, 3\)"),
-    ],
+    "cells",
+    [["a;b", "b", ""], ['"b, a"', "b", ""], ["a|b", "b|", ""], ["a b", "b", ""], ["\"['a', 'b']\"", "['b']", "[]"]],
 )
-def test_a_bad_array_is_named(changes, cause):
-    np.savez("data.npz", **{"x_train": X, "y_train": Y} | changes)
-    with pytest.raises(nago.ConfigError, match=f"data.npz: .*{cause}"):
-        nago.load_dataset("data.npz")
+def test_several_labels_are_read_however_they_are_listed(rows, cells):
+    text = "path,labels,split\n" + "".join(f"@{row}.png,{cell},train\n" for row, cell in enumerate(cells))
+    assert table_targets(f"{text}@3.png,a,test", target="labels") == (("a", "b"), [[1, 1], [0, 1], [0, 0]])
 
 
-class Touches:
-    def __reduce__(self):
-        return Path.touch, (Path("touched"),)
+def test_several_labels_may_have_a_column_or_a_row_each(rows):
+    expected = ("a", "b"), [[1, 1], [0, 1]]
+    wide = "path,a,b,split\n@0.png,1,TRUE,train\n@1.png,0.0,yes,train\n@2.png,1,0,test"
+    assert table_targets(wide, target="labels", label_column="a,b") == expected
+    long = "path,label,split\n@0.png,a,train\n@1.png,b,train\n@0.png,b,train\n@2.png,a,test"
+    assert table_targets(long, target="labels") == expected
+    with pytest.raises(nago.ConfigError, match=r"row 3: a is '2'\. Write 1 or 0"):
+        table_targets(wide.replace("0.0", "2"), target="labels", label_column="a,b")
+    with pytest.raises(nago.ConfigError, match="row 3: label is 'a;b', which may be several labels"):
+        table_targets("path,label\n@0.png,a\n@1.png,a;b")
 
 
-def test_an_npz_that_is_pickled_damaged_misnamed_or_too_large_is_refused(monkeypatch):
-    np.savez("pickled.npz", x_train=X, y_train=np.array([Touches()] * 10))
-    np.savez("misnamed.npz", images=X, labels=Y)
-    np.savez_compressed("large.npz", x_train=np.zeros((10**4, 6, 6)), y_train=Y)
-    Path("damaged.npz").write_bytes(Path("misnamed.npz").read_bytes()[:500])
-    monkeypatch.setattr(arrays, "MAX_NPZ_BYTES", 10**6)
-    causes = {"pickled": "Object arrays", "misnamed": "holds images, labels", "large": "unpacks", "damaged": "zip"}
-    for name, cause in causes.items():
-        with pytest.raises(nago.ConfigError, match=cause):
-            nago.load_dataset(f"{name}.npz")
-    assert not Path("touched").exists()
-
-
-@given(st.sampled_from(["nhwc", "nchw"]), st.integers(1, 7), st.sampled_from(["u1", "i8", "f2", "f4", "f8"]))
-def test_a_named_layout_keeps_every_pixel(layout, channels, kind):
-    images = np.random.default_rng(0).integers(256, size=(4, 5, 5, channels), dtype=np.uint8)
-    x = (images / 255 if kind[0] == "f" else images).astype(kind)
-    x = x.transpose(0, 3, 1, 2) if layout == "nchw" else x
-    data = nago.Dataset.from_arrays(x, Y[:4], x, Y[:4], layout=layout)
-    np.testing.assert_array_equal(data.train.images, images)
-
-
-def test_an_item_of_a_torch_dataset_that_does_not_fit_is_named():
-    with pytest.raises(nago.ConfigError, match=r"train\[1\] has the shape \(5, 5, 3\)"):
-        nago.Dataset.from_torch([(X[0], 0), (X[1, :5, :5], 1)])
-    with pytest.raises(nago.ConfigError, match=r"test\[0\] must be a pair"):
-        nago.Dataset.from_torch(torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y)), [{"image": X[0]}])
+def test_numbers_are_read_with_either_decimal_mark_and_a_bad_one_is_named(rows):
+    text = "path;x;y;split\n@0.png;1.5;-2;train\n@1.png;0.25;1e3;train\n@2.png;3;4;test"
+    settings = {"target": "number", "label_column": ["y", "x"]}
+    for saved in text.replace(";", ","), text.replace("1.5", "1,5").replace("0.25", "0,25"):
+        assert table_targets(saved, **settings) == (("y", "x"), [[-2, 1.5], [1000, 0.25]])
+    assert nago.describe_dataset("labels.csv", **settings) == nago.load_dataset("labels.csv", **settings).info
+    assert nago.load_dataset("labels.csv", **settings).augment == "none"
+    for cell in "12 kg", "NaN", "inf", "":
+        with pytest.raises(nago.ConfigError, match=f"row 3: y is '{cell}'"):
+            table_targets(text.replace("1e3", cell), **settings)
 
 
 def idx_files(folder, seed):

@@ -149,7 +149,7 @@ def test_a_residual_node_whose_operation_gives_zero_passes_its_input_on(tuned):
 
 def test_the_whitening_filters_are_the_cosine_transform_and_decorrelate_a_photograph():
     patch = torch.randn(1, 3, 2, 2, generator=torch.Generator().manual_seed(0))
-    layer = CosineFilters(3, 12, 2, 1)
+    layer = CosineFilters(3, 12, (2, 2), 1)
     transform = torch.from_numpy(scipy.fft.dctn(patch.numpy(), norm="ortho")).flatten()
     torch.testing.assert_close(layer(patch).flatten().sort()[0], torch.cat([transform, -transform]).sort()[0])
 
