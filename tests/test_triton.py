@@ -123,6 +123,19 @@ def test_a_replayed_run_equals_the_uncaptured_one_and_resumes_on_another_back_en
     torch.testing.assert_close(replayed.model.state_dict(), eager.model.state_dict(), rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "target"), [((2, 20), "number"), ((1, 5, 9), "labels")])
+def test_other_shapes_and_targets_pass_the_checks_of_the_kernels_and_of_the_replay(monkeypatch, shape, target):
+    x = torch.randn(20, *shape, generator=torch.Generator().manual_seed(0))
+    data = nago.Dataset.from_arrays(x, x.flatten(1)[:, :2] > 0, target=target)
+    generator = nago.PlusGenerator(max_params=4000, channel_ratios=(1, 1), downsample="blur", dilation=2)
+    capture = replay.capture_cuda if DEVICE == "cuda" else functools.partial(capture_on_tape, launches=True)
+    monkeypatch.setattr(replay, "capture_for", lambda device: capture)
+    arch = generator.sample(0, **data.info.shape)
+    metrics = nago.fit(arch, data, epochs=1, batch_size=8, backend="triton", device=DEVICE).metrics
+    assert (metrics["backend"], metrics["cuda_graph"]) == ("triton", True)
+
+
 def test_a_failure_of_any_kind_falls_back_with_a_warning(monkeypatch, caplog):
     monkeypatch.setattr("nago.models.triton_steps.launch", lambda *_: {}["ptxas"])
     result = nago.fit(DIGITS_ARCH, backend="triton", device=DEVICE, **SHORT)
