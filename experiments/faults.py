@@ -7,6 +7,7 @@ MiB; otherwise a trial raises its error. Only processes of this run are killed. 
 
 import argparse
 import contextlib
+import functools
 import json
 import random
 import signal
@@ -16,6 +17,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,11 @@ def task(config, budget, seed):
 
 nago.search(space=ConfigSpace.ConfigurationSpace({"x": (0.0, 1.0)}), task=task, budgets=[1, 2, 4], **settings)
 """
+IDLE_DRIVER = """
+import json, sys, time, ConfigSpace, nago
+space = ConfigSpace.ConfigurationSpace({"x": (0.0, 1.0)})
+nago.search(space=space, task=lambda *_: time.sleep(3600), **json.loads(sys.argv[1]))
+"""
 
 
 @contextlib.contextmanager
@@ -67,7 +74,7 @@ def dask_cluster(**options: Any) -> Iterator[Any]:
     loopback |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False}}
     with (
         dask.config.set(quiet),
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **loopback, **options) as cluster,
+        distributed.LocalCluster(**{"n_workers": 2, "threads_per_worker": 1} | loopback | options) as cluster,
     ):
         yield cluster
 
@@ -160,6 +167,7 @@ def run(engine: str, count: int, seed: int = 0, small_disk: Path | None = None) 
         settings |= {"trial_timeout": 4 if engine == "local" else 8} | (
             {"address": cluster.scheduler_address} if cluster else {}
         )
+        settings |= {"poll_interval": 5} if engine == "slurm" else {}
         (notes / "calls").touch()
         trouble, struck, seen = Trouble(notes, settings, seed, cluster, small_disk), Counter[str](), {}
         stack.callback(lambda: trouble.driver.kill())
@@ -172,28 +180,49 @@ def run(engine: str, count: int, seed: int = 0, small_disk: Path | None = None) 
         trouble.driver.kill(), trouble.driver.wait()
         settings["trials"] = len(nago.load_study(output).trials) + 2
         status = trouble.start().wait(600)
-        trials, events = nago.load_study(output).trials, (output / "trials.jsonl").read_text().splitlines()
-        ends = Counter(json.loads(line)["id"] for line in events if '"state": "running"' not in line)
-        returns = Counter(seed for word, seed, _ in trouble.calls() if word == "end")
-        return {
-            "faults": dict(struck),
-            "trials": dict(Counter(str(trial.state) for trial in trials)),
-            "ended": status == 0 and len(trials) == settings["trials"],
-            "lost": sum(trials[id] != trial for id, trial in seen.items()),
-            "repeated": sum(times - 1 for times in returns.values()),
-            "counted_twice": sum(times - 1 for times in ends.values()),
-            "mixed_up": sum(trial.metrics.get("seed") != trial.seed for trial in trials),
-            "processes_left": len(trouble.live()),
-        }
+        return {"faults": dict(struck), "ended": status == 0, "processes_left": len(trouble.live())} | audit(
+            output, trouble.calls(), seen, settings["trials"]
+        )
+
+
+def audit(output: Path, calls: list[list[str]], seen: dict[int, nago.Trial], wanted: int) -> dict[str, Any]:
+    """Hold a study against the `calls` that its task noted, and the finished trials that were `seen` on the way."""
+    trials = nago.load_study(output).trials
+    events = (output / "trials.jsonl").read_text().splitlines()
+    ends = Counter(json.loads(line)["id"] for line in events if '"state": "running"' not in line)
+    returns = Counter(seed for word, seed, _ in calls if word == "end")
+    return {
+        "trials": dict(Counter(str(trial.state) for trial in trials)),
+        "missing": wanted - len(trials),
+        "lost": sum(trials[id] != trial for id, trial in seen.items()),
+        "repeated": sum(times - 1 for times in returns.values()),
+        "counted_twice": sum(times - 1 for times in ends.values()),
+        "mixed_up": sum(trial.metrics.get("seed") != trial.seed for trial in trials),
+    }
+
+
+def added(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """The sums over several searches. `ended` then counts them."""
+    return {
+        key: dict(sum((Counter(one[key]) for one in results), Counter()))
+        if isinstance(first, dict)
+        else sum(one[key] for one in results)
+        for key, first in results[0].items()
+    }
 
 
 if __name__ == "__main__":
-    from common import record
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=list(FAULTS))
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--small-disk", type=Path)
+    parser.add_argument("--count", type=int, default=100, help="The faults of each search.")
+    parser.add_argument("--searches", type=int, default=1, help="How many run at once, each with its own seed.")
+    parser.add_argument("--small-disk", type=Path, help="It has a file system for each search: 0, 1 and so on.")
     args = parser.parse_args()
-    found = run(args.engine, args.count, small_disk=args.small_disk)
-    record(f"faults_{args.engine}", found | {"the_disk_really_filled": bool(args.small_disk)})
+    disks = [args.small_disk and args.small_disk / str(seed) for seed in range(args.searches)]
+    with ProcessPoolExecutor(args.searches) as pool:
+        found = list(pool.map(functools.partial(run, args.engine, args.count), range(args.searches), disks))
+
+    from common import record
+
+    summary = {"searches": args.searches} | added(found) | {"the_disk_really_filled": bool(args.small_disk)}
+    record(f"faults_{args.engine}", summary)

@@ -6,7 +6,7 @@ import os
 import socket
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -197,9 +197,19 @@ def writing_to(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def is_held(folder: Path) -> bool:
-    """Whether a writer has `folder`, or had it when it was killed. This takes no lock."""
-    return (folder / _HOLDER).exists()
+def is_held(folder: Path, by: int | None = None) -> bool:
+    """Whether a writer, or the process with the id `by`, has `folder` or had it when it was killed. Takes no lock."""
+    try:
+        return (folder / _HOLDER).read_text().startswith("" if by is None else f"process {by} ")
+    except OSError:
+        return False
+
+
+def forget_dead_holders(*folders: Path) -> None:
+    """So that `is_held` no longer speaks of a writer that was killed."""
+    for folder in filter(is_held, folders):
+        with suppress(filelock.Timeout), filelock.FileLock(folder / LOCK, timeout=0):
+            (folder / _HOLDER).unlink(missing_ok=True)
 
 
 def relative(path: Path, folder: Path) -> str:

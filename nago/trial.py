@@ -2,16 +2,26 @@
 
 import json
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
 Config = dict[str, Any]
+_SCALARS = frozenset([int, float, bool, str, type(None)])
 
 
 def config_key(config: Config) -> str:
     """Text that is equal for equal configs. `from_json(json.loads(key))` gives the config back."""
     return json.dumps(to_json(config), sort_keys=True)
+
+
+def config_identity(config: Config) -> Hashable:
+    """Equal where `config_key` is, and far quicker for the usual values."""
+    keys = sorted(config)
+    found = list(map(config.__getitem__, keys))
+    kinds = list(map(type, found))
+    return (*keys, *found, *kinds) if _SCALARS.issuperset(kinds) else config_key(config)
 
 
 def to_json(value: Any) -> Any:

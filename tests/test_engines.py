@@ -187,7 +187,7 @@ def test_a_new_driver_adopts_running_slurm_jobs_and_collects_finished_ones(finis
     with sleeper({"engine": "slurm"}) as driver:
         wait_until(lambda: driver.poll() is not None or str(driver.pid) in Path("s/jobs/.holder").read_text())
         time.sleep(1)
-        assert len(list(Path("s").rglob("*_submitted.pkl"))) in (0, 2)
+        assert len(list(Path("s").rglob("*_log.out"))) in (0, 2)
         Path("go").touch()
         assert driver.wait(60) == 0
     assert (len(started()), [trial.state for trial in nago.load_study("s").trials]) == (4, [State.DONE] * 2)
@@ -201,7 +201,6 @@ def test_slurm_gets_the_settings_as_text_and_no_others_and_its_refusal_is_shown(
             "error": 0,
             "job": job,
             "set up": os.environ["MARK"],
-            "script": next(Path("s").rglob("*.sh")).read_text(),
         }
 
     comment = 'it\'s "a" $(touch ran) #1'
@@ -212,7 +211,7 @@ def test_slurm_gets_the_settings_as_text_and_no_others_and_its_refusal_is_shown(
         True,
         "a b",
     )
-    assert not any(word in found["script"] for word in ("--partition", "--gres", "--gpus", "--account", "--wckey"))
+    assert not any(word in found["job"] for word in ("gres", "WCKey"))
     assert not Path("ran").exists()
     with pytest.raises(nago.ConfigError, match="invalid partition"):
         nago.search(partition="none such", **settings)
@@ -284,6 +283,10 @@ def test_a_dry_run_estimates_device_hours_and_writes_nothing(cli, tmp_path, monk
         ({"engine": "dask", "address": "tls://127.0.0.1:1", "tls_ca": "none"}, "tls_ca"),
         ({"engine": "slurm", "account": "a\ntouch ran"}, "one line"),
         ({"engine": "slurm", "sbatch": "output=x"}, "output"),
+        ({"engine": "slurm", "sbatch": "parsable"}, "parsable"),
+        ({"engine": "slurm", "driver_sbatch": "out=x"}, "output"),
+        ({"engine": "slurm", "gpus": 1, "sbatch": "gres=gpu:2"}, "both ask for GPUs"),
+        ({"detach": True, "task": lambda *_, lock=threading.Lock(): 0}, "cannot be sent"),  # noqa: B008
         ({"engine": "slurm", "output": "100%j"}, "without %"),
     ],
 )

@@ -20,6 +20,8 @@ from nago.errors import ConfigError, NagoError, printable
 from nago.settings import CommonSettings
 from nago.settings.schema import PYTHON_ONLY, SWITCH, Setting
 
+_INDENTED_UP_TO = 2**20
+
 
 @dataclass(frozen=True)
 class Report:
@@ -78,6 +80,14 @@ def _running() -> Iterator[None]:
         log.removeHandler(handler)
 
 
+def _json(data: object) -> str:
+    """JSON has no infinity, which becomes text. A large result is not indented, which takes far longer."""
+    text = json.dumps(data)
+    if len(text) > _INDENTED_UP_TO and "Infinity" not in text and "NaN" not in text:
+        return text
+    return json.dumps(json.loads(text, parse_constant=str), indent=2)
+
+
 def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Callable[..., None]:
     """`function` as a command for Typer. The flags of `groups` that are given reach it as its `**settings`."""
 
@@ -88,7 +98,7 @@ def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Call
         if ranks.rank():
             return
         if as_json:
-            print(json.dumps(json.loads(json.dumps(report.data), parse_constant=str), indent=2))  # JSON has no inf.
+            print(_json(report.data))
         else:
             console.show(report.shown)
         print(f"Next: {report.next}", file=sys.stderr if as_json else sys.stdout)

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import RenderableType
@@ -11,6 +11,7 @@ import nago
 from nago import files, values
 from nago.cli import console
 from nago.cli.command import Report
+from nago.errors import printable
 from nago.objectives import MAXIMIZE
 from nago.trial import State, Trial, samples_of
 
@@ -27,13 +28,21 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the search stops.")] = False,
 ) -> Report:
     """Show a study's progress and its best trials. It only reads, so the search may be running."""
+    from nago.engines import board
+    from nago.engines.detached import is_detached
+    from nago.study.journal import without_collecting
+
+    if not watch:
+        with without_collecting():
+            return report(nago.load_study(study), every)
     found, seen = nago.load_study(study), None
-    while watch and files.is_held(found.folder) and not found.is_finished:
-        if (now := [(trial.state, found.epochs_done(trial)) for trial in found.trials]) != seen:
+    while (files.is_held(found.folder) or is_detached(found.folder)) and not found.is_finished:
+        now = [(trial.state, found.epochs_done(trial)) for trial in found.trials], board.read(found.folder)
+        if now != seen:
             console.redraw(report(found, every).shown)
-        time.sleep(_WATCH_SECONDS + len(now) / 1000)
+        time.sleep(_WATCH_SECONDS + len(now[0]) / 1000)
         found, seen = nago.load_study(study), now
-    return report(nago.load_study(study) if watch else found, every)
+    return report(nago.load_study(study), every)
 
 
 def cancel(folder: Annotated[str, typer.Argument(help="The --output of nago search or nago train.")]) -> Report:
@@ -88,7 +97,20 @@ def _baselines(study: "Study", winners: list[Trial]) -> list[RenderableType]:
     return [title, console.table(rows), *failed, ""]
 
 
+def _cluster(summary: dict[str, Any]) -> list[RenderableType]:
+    lines = [f"The driver is detached. {summary['driver']}"] if summary["driver"] else []
+    lines += [f"Waiting jobs: {count:,}. {reason}" for reason, count in summary["waiting"].items()]
+    lines += [
+        f"Jobs that Slurm held, and that were retried: {count:,} ({why})." for why, count in summary["held"].items()
+    ]
+    if summary["left_out"]:
+        lines.append(f"Left out for an hour, as they keep losing trials: {', '.join(summary['left_out'])}.")
+    return list(map(printable, lines))
+
+
 def report(study: "Study", every: bool) -> Report:
+    from nago.engines.detached import is_detached
+
     summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
     states = "done", "failed", *(["pruned"] if summary["pruned"] else []), "running"
     counts = ", ".join(f"{summary[state]} {state}" for state in states)
@@ -104,6 +126,7 @@ def report(study: "Study", every: bool) -> Report:
         shown.append(f"It ended at its limit {limit}={values.text(summary['stop'][limit])}. Raise that to go on.")
     if study.rejections:
         shown.append(f"{len(study.rejections)} proposals were turned away before training.")
+    shown += _cluster(summary)
     running = [
         {"trial": trial.id, "epochs": f"{study.epochs_done(trial)} of {trial.budget}", "config": trial.config}
         for trial in study.trials
@@ -130,6 +153,8 @@ def report(study: "Study", every: bool) -> Report:
         "sample": console.call("sample", study.path, output=study.path / "samples"),
         "train": console.call("train", study.path, output=f"{study.folder.resolve()}-final"),
     }
+    if is_detached(study.folder):
+        return Report(summary, shown, console.call("status", study.path, "--watch"))
     can_resume = not ranking and study.manifest.trains
     return Report(
         summary, shown, console.call("search", study.path) if can_resume else following[study.space.next_command]

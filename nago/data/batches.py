@@ -139,12 +139,26 @@ class Batches:
             for x, labels in self._photos(picks, None, fill=False) if self._split.is_photos else self._arrays(picks):
                 yield self._channels_first(self._normalised(self._centre(x))), labels
 
-    def shuffled(self, batch_size: int, kind: str, cutout: int, seed: int) -> Iterator[Batch]:
+    def generator(self, seed: int) -> torch.Generator:
+        """What augments the epoch with that seed."""
+        return torch.Generator(self._device).manual_seed(seeds.derive(seed, "augment", self._rank))
+
+    def shuffled(
+        self,
+        batch_size: int,
+        kind: str,
+        cutout: int,
+        seed: int,
+        start: int = 0,
+        generator: torch.Generator | None = None,
+    ) -> Iterator[Batch]:
         """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape.
 
         `kind` is none, flip, shift (a padded crop), crop (both), photo (a resized crop, a flip and colour jitter),
         light (a small shift and a flip), or strong: crop or photo, as is usual for the image size, and then
         TrivialAugment. For signals it may also be mask (the cutout alone) or warp.
+
+        To go on within an epoch, give the batch to `start` at, and the `generator` as it then stood.
         """
         is_strong = kind == "strong"
         if is_strong:
@@ -153,9 +167,12 @@ class Batches:
         picks = list(
             order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)[:, self._rank :: self._ranks]
         )
-        seed = seeds.derive(seed, "augment", self._rank)
-        generator, is_photos = torch.Generator(self._device).manual_seed(seed), self._split.is_photos
-        crops = np.random.default_rng(seed) if kind == "photo" else None
+        generator = generator or self.generator(seed)
+        is_photos = self._split.is_photos
+        crops = np.random.default_rng(seeds.derive(seed, "augment", self._rank)) if kind == "photo" else None
+        if crops:
+            crops.bit_generator.advance(sum(map(len, picks[:start])) * (1 + CROP_DRAWS))  # type: ignore[attr-defined]
+        picks = picks[start:]
         for x, labels in self._photos(picks, crops, fill=True) if is_photos else self._arrays(picks):
             if kind == "photo":
                 x = augment.colour_jitter(x if is_photos else augment.resized_crop(x, self._size, generator), generator)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import logging
 import math
-import os
+import threading
 import weakref
 from pathlib import Path
 from typing import Protocol
@@ -72,8 +72,10 @@ class Reduced:
     def __init__(self, path: Path, sizes: np.ndarray) -> None:
         """`sizes` is (count, 2): heights and widths."""
         self._sizes, self._starts = sizes, np.concatenate([[0], np.cumsum(3 * sizes.prod(1))]).tolist()
-        self._path, self._file = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
+        self._path = path
+        self._file = path.open("rb")
+        self._turn = threading.Lock()
+        weakref.finalize(self, self._file.close)
 
     def __reduce__(self) -> tuple[type, tuple[Path, np.ndarray]]:
         return Reduced, (self._path, self._sizes)
@@ -83,7 +85,9 @@ class Reduced:
 
     def crop(self, row: int, window: Window, side: int) -> np.ndarray:
         (height, width), start = self._sizes[row].tolist(), self._starts[row]
-        content = os.pread(self._file, self._starts[row + 1] - start, start)
+        with self._turn:
+            self._file.seek(start)
+            content = self._file.read(self._starts[row + 1] - start)
         return images.cropped(Image.frombytes("RGB", (width, height), content), window, side)
 
 

@@ -1,6 +1,8 @@
 """The interface between a driver and the place where its jobs run."""
 
 import errno
+import signal
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +12,11 @@ from nago.errors import ConfigError, message_of, says_out_of_memory
 
 TICK = 0.5
 """The most seconds that an engine with workers of its own keeps its driver waiting."""
+GRACE_SECONDS = 20
+"""How long a job whose driver has gone may take to store its step."""
+WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+"""The signals by which Slurm says that a job's time is nearly over."""
+THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _GPU_FAULTS = (
     "CUDA error",
     "AcceleratorError",
@@ -26,7 +33,8 @@ class Outcome:
     """What a job returned, as plain JSON, or why it did not. Times that are None are taken from the caller's clock.
 
     An `error` without a `fault` is the job's own, and a result. The other faults say nothing about the job: it was
-    "lost" with its worker, it "hung", or it met something "fatal" that no retry mends.
+    "lost" with its worker, it "hung", or it met something "fatal" that no retry mends. `place` is the node, GPU or
+    worker that it ran on. Only a simulated job has `finished`, since machines' clocks differ.
     """
 
     value: object = None
@@ -34,6 +42,32 @@ class Outcome:
     seconds: float | None = None
     finished: float | None = None
     fault: Literal["lost", "hung", "fatal"] | None = None
+    place: str | None = None
+
+
+class Backoff:
+    """Waits that double from `first` to `most` seconds."""
+
+    def __init__(self, first: float, most: float) -> None:
+        self._first = self._next = first
+        self.most = most
+        self._due = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def wait(self) -> float:
+        """Start the next wait, and give its length."""
+        seconds = self._next
+        self._due = time.monotonic() + seconds
+        self._next = min(self.most, 2 * seconds)
+        return seconds
+
+    def reset(self, is_due: bool = True) -> None:
+        """Go back to the first wait. Unless it `is_due` at once, one that has begun is cut down to that."""
+        self._next = self._first
+        self._due = 0.0 if is_due else min(self._due, time.monotonic() + self._first)
 
 
 def failure(error: BaseException) -> Outcome:

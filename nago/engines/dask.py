@@ -1,30 +1,62 @@
 """Run jobs on a Dask cluster that the user has set up. Nothing here listens on a port."""
 
 import contextlib
+import logging
+import os
 import tempfile
-from collections.abc import Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import distributed
 
-from nago.engines.base import TICK, Job, Outcome
+from nago.engines.base import THREAD_SETTINGS, TICK, Job, Outcome
+from nago.engines.board import Board
 from nago.engines.processes import supervise
 from nago.engines.tickets import Ticket, pack
 from nago.errors import ConfigError, SearchError
 
 CONNECT_SECONDS = 20
+WORKERS_SECONDS = 3
+"""Between two looks at the cluster's workers."""
+OUTAGE_SECONDS = 1800
+"""How long a scheduler may be away before the search stops."""
+log = logging.getLogger(__name__)
 
 
-def _run(folder: Path, packed: bytes, timeout: float | None) -> Outcome:
-    """On a worker. Dask only marks a running task as cancelled, as when its driver dies, so this looks for the mark."""
+def run(folder: str, packed: bytes, timeout: float | None) -> dict[str, Any]:
+    """On a worker. Dask only marks a running task as cancelled, as when its driver dies, so this looks for the mark.
+
+    A nanny limits its worker to one OpenMP thread. A job has the worker to itself, and so gets as many as that has.
+    """
     worker = distributed.get_worker()
     task = worker.state.tasks[worker.get_current_task()]
+    threads = {key: str(worker.state.nthreads) for key in THREAD_SETTINGS if os.environ.get(key) == "1"}
+
+    def is_wanted() -> bool:
+        return task.state != "cancelled" and worker.status.name != "closing"
+
     with tempfile.TemporaryDirectory() as scratch:
-        if not (ticket := Ticket(folder)).is_open:  # This machine does not share the driver's disk.
+        if not (ticket := Ticket(Path(folder))).is_open:  # This machine does not share the driver's disk.
             ticket = Ticket(Path(scratch))
             ticket.write(packed)
-        return supervise(ticket, timeout, lambda: task.state != "cancelled" and worker.status.name != "closing")
+        return vars(supervise(ticket, timeout, is_wanted, threads))
+
+
+def _task() -> Callable[..., dict[str, Any]]:
+    """The scheduler unpickles each task, and may lack NAGO. A local function travels as its code."""
+
+    def nago_job(*arguments):  # type: ignore[no-untyped-def]
+        try:
+            from nago.engines.dask import run
+        except ImportError as error:
+            return {"error": f"A Dask worker cannot import NAGO ({error}). Install it there.", "fault": "fatal"}
+        return run(*arguments)
+
+    return nago_job
 
 
 def connect(address: str, tls: Mapping[str, Path]) -> distributed.Client:
@@ -41,17 +73,64 @@ def connect(address: str, tls: Mapping[str, Path]) -> distributed.Client:
         ) from error
 
 
-class Dask:
-    """Without `slots`, there is a job for each worker: Dask fails the tasks that only wait on a worker that dies."""
+class _Gone(SearchError):
+    """The scheduler does not answer."""
 
-    def __init__(self, jobs: Path, client: Any, is_own: bool, slots: int | None, timeout: float | None) -> None:
-        self._jobs, self._client, self._is_own, self._slots, self._timeout = jobs, client, is_own, slots, timeout
-        self._running: dict[int, Any] = {}
+
+@dataclass
+class _Sent:
+    """The `worker` of a job that is not tied to one is where it was last seen."""
+
+    future: Any
+    worker: str | None
+    is_tied: bool
+
+
+class Dask:
+    """A job is tied to an idle worker. With none, as `slots` beyond the workers allow, Dask places it or scales up.
+
+    With `rejoin`, which makes a new client, the client is ours: it is replaced if the scheduler restarts, and closed.
+    """
+
+    def __init__(
+        self,
+        jobs: Path,
+        board: Board,
+        client: Any,
+        rejoin: Callable[[], Any] | None,
+        slots: int | None,
+        timeout: float | None,
+    ) -> None:
+        self._jobs = jobs
+        self._board = board
+        self._client = client
+        self._rejoin = rejoin
+        self._gone_since: float | None = None
+        self._slots = slots
+        self._timeout = timeout
+        self._running: dict[int, _Sent] = {}
+        self._unsent: dict[int, bytes] = {}
+        self._has_news = threading.Event()
+        self._look_at_workers()
+        if not slots and len(self._workers) < 2:
+            log.warning(
+                "Dask has %d workers, and each runs one trial at a time. An adaptive cluster grows only with "
+                "--parallel: give its most workers.",
+                len(self._workers),
+            )
+
+    def _look_at_workers(self) -> None:
+        with self._connected():
+            self._workers: list[str] = sorted(self._client.nthreads())
+            if loose := [sent for sent in self._running.values() if not sent.is_tied]:
+                places = {key: worker for worker, keys in self._client.processing().items() for key in keys}
+                for sent in loose:
+                    sent.worker = places.get(sent.future.key, sent.worker)
+        self._looked = time.monotonic()
 
     @property
     def slots(self) -> int:
-        with self._connected():
-            return self._slots or max(1, len(self._client.nthreads()))
+        return self._slots or len(set(self._workers) - self._board.left_out) or 1
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
@@ -60,33 +139,95 @@ class Dask:
         except Exception as error:
             if self._client.status == "running" and not isinstance(error, OSError):
                 raise
-            raise SearchError(f"The Dask scheduler has gone ({error}). Start it again, and resume.") from error
+            raise _Gone(f"The Dask scheduler has gone ({error}). Start it again, and resume.") from error
 
     def submit(self, id: int, job: Job) -> None:
-        ticket, packed = Ticket.of(self._jobs, id), pack(job)
-        ticket.write(packed)
-        with self._connected():
-            self._running[id] = self._client.submit(_run, ticket.folder, packed, self._timeout, pure=False)
+        self._unsent[id] = pack(job)
+        Ticket.of(self._jobs, id).write(self._unsent[id])
+        with contextlib.suppress(_Gone):  # `wait` finds that too.
+            if self._gone_since is None:
+                self._send_waiting()
+
+    def _send_waiting(self) -> None:
+        for id in list(self._unsent):
+            usable = [name for name in self._workers if name not in self._board.left_out] or self._workers
+            preferred = [name for name in usable if name not in self._board.avoided(id)] or usable
+            busy = [sent.worker for sent in self._running.values()]
+            idle = [name for name in preferred if name not in busy]
+            has_spare_slot = len(busy) >= len(usable) and (self._slots or not busy)
+            if has_spare_slot and usable == self._workers:
+                worker = None
+            elif (idle and None not in busy) or has_spare_slot:
+                worker = min(idle or usable, key=busy.count)
+            else:
+                continue
+            arguments = str(Ticket.of(self._jobs, id).folder), self._unsent[id], self._timeout
+            with self._connected():
+                future = self._client.submit(_task(), *arguments, pure=False, workers=worker and [worker])
+            del self._unsent[id]
+            future.add_done_callback(lambda _: self._has_news.set())
+            self._running[id] = _Sent(future, worker, is_tied=worker is not None)
 
     def wait(self) -> dict[int, Outcome]:
-        futures = list(self._running.values())
-        with contextlib.suppress(Exception):  # It times out, or raises for a future that was cancelled.
-            distributed.wait(futures, TICK, "FIRST_COMPLETED")
-        ended = {}
-        for id in [id for id, future in self._running.items() if future.done()]:
-            future = self._running.pop(id)
-            try:
-                ended[id] = future.result(CONNECT_SECONDS)
-            except Exception as error:
-                with self._connected():
-                    self._client.nthreads()
-                lost = Outcome(error=f"Dask lost it ({type(error).__name__}: {str(error)[:300]}).", fault="lost")
-                ended[id] = Ticket.of(self._jobs, id).give_up(lost)
-            future.release()
+        self._has_news.wait(TICK)
+        self._has_news.clear()
+        if self._gone_since is not None:
+            self._try_to_rejoin(self._gone_since)
+            return {}
+        try:
+            return self._ended()
+        except _Gone as error:
+            if not self._rejoin:
+                raise
+            log.warning("The Dask scheduler has gone (%s). The search waits for it.", error.__cause__)
+            self._gone_since = time.monotonic()
+            lost = Outcome(error="The Dask scheduler has gone.", fault="lost")
+            ended = {id: Ticket.of(self._jobs, id).give_up(lost) for id in self._running}
+            self._running.clear()
+            return ended
+
+    def _try_to_rejoin(self, gone_since: float) -> None:
+        assert self._rejoin
+        self._board.set_waiting({"The Dask scheduler has gone.": len(self._unsent)})
+        with contextlib.suppress(OSError):
+            self._client.close(CONNECT_SECONDS)
+        try:
+            self._client = self._rejoin()
+            self._look_at_workers()
+        except (ConfigError, _Gone) as error:
+            if time.monotonic() > gone_since + OUTAGE_SECONDS:
+                raise SearchError(f"{error} Start it again, and resume.") from error
+        else:
+            self._gone_since = None
+
+    def _ended(self) -> dict[int, Outcome]:
+        if time.monotonic() > self._looked + WORKERS_SECONDS:
+            self._look_at_workers()
+        ended = {
+            id: replace(self._outcome(id, sent), place=sent.worker)
+            for id, sent in self._running.items()
+            if sent.future.done() or (sent.is_tied and sent.worker not in self._workers)
+        }
+        for id in ended:
+            self._running.pop(id).future.release()
+        if not ended:
+            self._send_waiting()
+        waiting = len(self._unsent) + (0 if self._workers else len(self._running))
+        self._board.set_waiting({"Dask has no idle worker for them.": waiting} if waiting else {})
         return ended
 
+    def _outcome(self, id: int, sent: _Sent) -> Outcome:
+        reason = "its worker has gone"
+        if sent.future.done():
+            try:
+                return Outcome(**sent.future.result(CONNECT_SECONDS))
+            except Exception as error:
+                self._look_at_workers()
+                reason = f"{type(error).__name__}: {str(error)[:300]}"
+        return Ticket.of(self._jobs, id).give_up(Outcome(error=f"Dask lost it ({reason}).", fault="lost"))
+
     def close(self) -> None:
-        for future in self._running.values():
-            future.release()
-        if self._is_own:
+        for sent in self._running.values():
+            sent.future.release()
+        if self._rejoin:
             self._client.close()

@@ -11,6 +11,8 @@ import filelock
 
 from nago import files, values
 from nago.engines.base import Engine, Job, Outcome
+from nago.engines.board import DRIVER, Board
+from nago.engines.detached import retire
 from nago.engines.setup import EngineSetup
 from nago.engines.slurm import cancel_jobs
 from nago.engines.tickets import Ticket
@@ -35,7 +37,8 @@ def _progress(job: Job) -> int:
 class Dispatcher:
     """A job is given up after `retries` retries. A loss after which its checkpoint had grown does not count."""
 
-    def __init__(self, jobs: Path, engine: Engine, retries: int) -> None:
+    def __init__(self, jobs: Path, engine: Engine, retries: int, board: Board | None = None) -> None:
+        self._board = board or Board(jobs)
         self._jobs, self._engine, self._retries = jobs, engine, retries
         self._in_hand: dict[int, _InHand] = {}
         self._collected: dict[int, Outcome] = {}
@@ -45,9 +48,12 @@ class Dispatcher:
     def open(cls, folder: Path, settings: EngineSetup, clock: float = 0) -> Iterator["Dispatcher"]:
         """For the study or runs in `folder`. A simulated engine starts at `clock`."""
         jobs = folder.resolve() / files.JOBS
-        with files.writing_to(jobs), contextlib.closing(settings.start(jobs, clock)) as engine:
+        with files.writing_to(jobs):
             (jobs / _CANCELLED).unlink(missing_ok=True)
-            yield cls(jobs, engine, settings.retries)
+            retire(jobs)
+            board = Board(jobs)
+            with contextlib.closing(settings.start(jobs, board, clock)) as engine:
+                yield cls(jobs, engine, settings.retries, board)
 
     def __len__(self) -> int:
         return len(self._in_hand)
@@ -82,6 +88,8 @@ class Dispatcher:
         """Wait a little, and give the jobs that have ended for good. A ticket stays until the caller asks for more."""
         ended, self._collected = self._collected or self._engine.wait(), {}
         for id, outcome in sorted(ended.items(), key=lambda entry: (bool(entry[1].fault), entry[1].finished or 0)):
+            if outcome.place and not outcome.fault:
+                self._board.worked(id, outcome.place)
             if outcome.fault and self._retried(id, outcome):
                 continue
             losses = self._in_hand.pop(id).losses
@@ -99,7 +107,10 @@ class Dispatcher:
         if outcome.fault == "fatal":
             raise SearchError(f"{outcome.error} Then run the same command again to go on.")
         held, progress = self._in_hand[id], _progress(self._in_hand[id].job)
-        held.losses += outcome.fault == "hung" or progress <= held.progress
+        counts = outcome.fault == "hung" or progress <= held.progress
+        held.losses += counts
+        if counts and outcome.place:
+            self._board.lost(id, outcome.place)
         held.progress = progress
         if held.losses > self._retries:
             return False
@@ -116,6 +127,7 @@ def cancel(folder: str | os.PathLike[str]) -> dict[str, int]:
     jobs = values.path("folder", folder) / files.JOBS
     if not jobs.is_dir():
         raise ConfigError(f"{jobs.parent} has never had jobs. Give the --output of nago search or nago train.")
+    retire(jobs)
     lock, drivers = filelock.FileLock(jobs / files.LOCK), 0
     try:
         lock.acquire(blocking=False)
@@ -130,4 +142,6 @@ def cancel(folder: str | os.PathLike[str]) -> dict[str, int]:
             log.warning("The driver is busy with a trial of its own, and will stop after it.")
     finally:
         lock.release()
-    return {"drivers": drivers, "slurm_jobs": ended}
+    files.forget_dead_holders(jobs, jobs.parent)
+    names = [entry.name for entry in ended]
+    return {"drivers": int(drivers or DRIVER in names), "slurm_jobs": len(names) - names.count(DRIVER)}

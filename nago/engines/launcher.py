@@ -1,7 +1,8 @@
 """A program that forks a process for each ticket, which is far quicker than starting Python anew.
 
 It reads requests from standard input and reports on standard output, a line of JSON each. It ends when its input
-does, as when the driver is killed. Every process that it started ends with it.
+does, as when the driver is killed. Its jobs then get SIGTERM, and a moment to store their step. A request may
+also name a signal to pass on.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nago.engines.base import TICK
+from nago.engines.base import GRACE_SECONDS, TICK, WARNINGS
 from nago.engines.tickets import LOG, Ticket
 
 
@@ -46,7 +47,11 @@ def _work(request: dict[str, Any], lifeline: int, foreign: list[int]) -> NoRetur
     status = 1
     try:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for number in signal.SIGCHLD, signal.SIGTERM:
+            signal.signal(number, signal.SIG_DFL)
+        for number in WARNINGS:
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         for descriptor in foreign:
             os.close(descriptor)
         _hang_on(lifeline)
@@ -77,7 +82,8 @@ def main() -> None:
     os.dup2(2, 1)
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in signal.SIGCHLD, signal.SIGTERM, *WARNINGS:  # Slurm signals all processes, and this must outlast jobs.
+        signal.signal(number, lambda *_: None)
     children: dict[int, _Child] = {}
     unread, is_warm = b"", False
     while True:
@@ -89,34 +95,51 @@ def main() -> None:
                 break
             *lines, unread = (unread + received).split(b"\n")
             for request in map(json.loads, lines):
+                if "signal" in request:
+                    _signal(children, request["signal"])
+                    continue
                 if request["preload"] and not is_warm:
                     _preload(Ticket(Path(request["folder"])))
                     is_warm = True
                 theirs, ours = os.pipe()
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Or the child's first one may be ignored.
                 if (pid := os.fork()) == 0:
                     _work(request, theirs, [ours, reports, woken, waker, *(c.lifeline for c in children.values())])
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
                 os.close(theirs)
                 children[pid] = _Child(request["folder"], ours, time.monotonic() + (request["timeout"] or math.inf))
         for pid, child in list(children.items()):
             if time.monotonic() > child.deadline:
                 os.kill(pid, signal.SIGKILL)
                 child.hung = True
-            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                code = _end(pid, children.pop(pid))
-                os.write(reports, json.dumps([child.folder, code, child.hung]).encode() + b"\n")
-    for pid, child in children.items():
-        _end(pid, child)
+            if (code := _reaped(pid, child)) is not None:
+                del children[pid]
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(reports, json.dumps([child.folder, code, child.hung]).encode() + b"\n")
+    _signal(children, signal.SIGTERM)
+    deadline = time.monotonic() + GRACE_SECONDS
+    while children := {pid: child for pid, child in children.items() if _reaped(pid, child) is None}:
+        if time.monotonic() > deadline:
+            _signal(children, signal.SIGKILL)
+        time.sleep(0.02)
 
 
-def _end(pid: int, child: _Child) -> int:
-    """Kill what is left of its group, while the id is still its own. Returns its exit code."""
+def _signal(children: dict[int, _Child], number: int) -> None:
+    for pid in children:
+        os.kill(pid, number)
+
+
+def _reaped(pid: int, child: _Child) -> int | None:
+    """The exit code of a job that has ended. What is left of its group is killed."""
+    ended, status = os.waitpid(pid, os.WNOHANG)
+    if not ended:
+        return None
     os.close(child.lifeline)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return os.waitstatus_to_exitcode(status)
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(BrokenPipeError):
-        main()
+    main()
     os._exit(0)

@@ -3,16 +3,17 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from nago import ranks
-from nago.engines.base import Job, Outcome
+from nago.engines.base import THREAD_SETTINGS, Job, Outcome
+from nago.engines.board import Board
 from nago.engines.processes import Processes
 from nago.engines.sharing import SharedGpu
 from nago.engines.tickets import Ticket, pack
-
-_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", ranks.CORES)
 
 
 def visible_gpus() -> list[str]:
@@ -29,23 +30,39 @@ def visible_gpus() -> list[str]:
 class Local:
     """A job sees only its own GPU, the one with the fewest jobs. The cores are shared out evenly."""
 
-    def __init__(self, jobs: Path, slots: int, gpus: list[str], timeout: float | None) -> None:
-        self.slots, self._jobs, self._gpus = slots, jobs, gpus
+    def __init__(self, jobs: Path, board: Board, slots: int, gpus: list[str], timeout: float | None) -> None:
+        self._jobs = jobs
+        self._board = board
+        self._slots = slots
+        self._gpus = {f"GPU {gpu} of {socket.gethostname()}": gpu for gpu in gpus}
         threads = max(1, ranks.cores() // slots)
-        self._processes = Processes(timeout, dict.fromkeys(_THREAD_SETTINGS, str(threads)), threads == 1 and not gpus)
+        environment = dict.fromkeys((*THREAD_SETTINGS, ranks.CORES), str(threads))
+        self._processes = Processes(timeout, environment, preload=threads == 1 and not gpus)
         self._running: dict[Ticket, tuple[int, str | None]] = {}
         self._shared = {gpu: SharedGpu(gpu) for gpu in gpus[: max(0, slots - len(gpus))]}
 
+    def _usable(self, avoided: set[str]) -> list[str]:
+        return [place for place in self._gpus if place not in avoided] or list(self._gpus)
+
+    @property
+    def slots(self) -> int:
+        """Those of a GPU that is left out go with it."""
+        usable = self._usable(self._board.left_out)
+        return min(self._slots, len(usable) * -(-self._slots // len(self._gpus))) if usable else self._slots
+
     def submit(self, id: int, job: Job) -> None:
-        ticket, busy = Ticket.of(self._jobs, id), [gpu for _, gpu in self._running.values()]
-        gpu = min(self._gpus, key=busy.count, default=None)
+        ticket = Ticket.of(self._jobs, id)
+        busy = [place for _, place in self._running.values()]
+        place = min(self._usable(self._board.avoided(id)), key=busy.count, default=None)
+        gpu = place and self._gpus[place]
         ticket.write(pack(job))
         alone = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         self._processes.start(ticket, self._shared[gpu].environment if gpu in self._shared else alone)
-        self._running[ticket] = id, gpu
+        self._running[ticket] = id, place
 
     def wait(self) -> dict[int, Outcome]:
-        return {self._running.pop(ticket)[0]: outcome for ticket, outcome in self._processes.wait().items()}
+        ended = [(*self._running.pop(ticket), outcome) for ticket, outcome in self._processes.wait().items()]
+        return {id: replace(outcome, place=place) for id, place, outcome in ended}
 
     def close(self) -> None:
         self._processes.close()

@@ -7,10 +7,10 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from nago.engines.base import TICK, Outcome
+from nago.engines.base import GRACE_SECONDS, TICK, Outcome
 from nago.engines.tickets import Ticket
 
 
@@ -34,10 +34,13 @@ class Processes:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **self._environment},
             start_new_session=True,  # Ctrl-C is for the driver alone.
         )
-        assert self._launcher.stdin
         request: dict[str, object] = {"folder": str(ticket.folder), "environment": environment}
         request |= {"timeout": self._timeout, "preload": self._preload}
         self._running.add(ticket)
+        self.send(request)
+
+    def send(self, request: Mapping[str, object]) -> None:
+        assert self._launcher and self._launcher.stdin
         with contextlib.suppress(BrokenPipeError):  # `wait` finds that the launcher has died.
             self._launcher.stdin.write(json.dumps(request).encode() + b"\n")
 
@@ -66,17 +69,30 @@ class Processes:
                 assert launcher.stdin
                 launcher.stdin.close()
                 try:
-                    launcher.wait(5)
+                    launcher.wait(GRACE_SECONDS + 5)
                 except subprocess.TimeoutExpired:  # It is still importing.
                     launcher.kill()
         self._launcher, self._unread = None, b""
 
 
-def supervise(ticket: Ticket, timeout: float | None, is_wanted: Callable[[], bool] = lambda: True) -> Outcome:
-    """Run one ticket to its end. A cluster's worker calls this, and so outlasts the job's crash and ends its hang."""
-    with contextlib.closing(Processes(timeout, {}, preload=False)) as processes:
+def supervise(
+    ticket: Ticket,
+    timeout: float | None,
+    is_wanted: Callable[[], bool] = lambda: True,
+    environment: Mapping[str, str] | None = None,
+    signals: Sequence[int] = (),
+) -> Outcome:
+    """Run one ticket to its end. A cluster's worker calls this, and so outlasts the job's crash and ends its hang.
+
+    The caller's handlers may append to `signals`, which are passed on to the job.
+    """
+    passed_on = 0
+    with contextlib.closing(Processes(timeout, environment or {}, preload=False)) as processes:
         processes.start(ticket, {})
         while is_wanted():
+            for number in signals[passed_on:]:
+                processes.send({"signal": number})
+                passed_on += 1
             if ended := processes.wait():
                 return ended[ticket]
     return Outcome(error="Its driver had gone.", fault="lost")

@@ -1,34 +1,38 @@
 """Check the settings of an engine, and start it."""
 
+import functools
 import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nago import ranks, values
+from nago import files, ranks, values
+from nago.engines import slurm_options
 from nago.engines.base import Engine
+from nago.engines.board import Board
+from nago.engines.detached import Driver
 from nago.engines.inline import Inline
 from nago.engines.local import Local, visible_gpus
+from nago.engines.platforms import check_platform
 from nago.engines.simulated import Simulated
 from nago.engines.slurm import Slurm
 from nago.errors import ConfigError, need, show
 from nago.settings.training import MAX_LOCAL, EngineSettings
 
 TLS_KEYS = ("tls_ca", "tls_cert", "tls_key")
-_SBATCH = {"partition": "partition", "account": "account", "mem": "mem", "cpus": "cpus-per-task", "time": "time"}
 _OWN = {
     "local": ("per_gpu",),
-    "slurm": (*_SBATCH, "gpus", "setup", "sbatch"),
+    "slurm": (*slurm_options.FROM_SETTINGS, "gpus", "setup", "sbatch", "driver_sbatch", "poll_interval"),
     "dask": ("address", "client", *TLS_KEYS),
 }
 """The settings that only one engine uses."""
 _DEFAULT_ON_CPU = 8
 _DEFAULT_ON_SLURM = 4
-_OURS = ("job-name", "output", "error", "array", "wrap", "chdir")
+_POLL_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
@@ -54,6 +58,8 @@ class EngineSetup:
             raise ConfigError(f"The inline engine runs one trial at a time, not {self.parallel}. Use --engine local.")
         if self.name == "simulated" and device:
             raise ConfigError("The simulated engine is for a table or a function as task, and not for real training.")
+        if not self.is_in_process:
+            check_platform(f"The {self.name} engine", output or Path.cwd(), self.is_remote)
         if self.name == "local":
             self._check_local()
         elif self.name == "slurm":
@@ -92,30 +98,14 @@ class EngineSetup:
         self.parallel = self.parallel or min(room, MAX_LOCAL) or min(ranks.cores(), _DEFAULT_ON_CPU)
 
     def _check_slurm(self, output: Path | None) -> None:
-        given = self._given
-        need("submitit", "The slurm engine", extra="slurm")
         if re.search(r"[%\\\x00-\x1f]", str((output or Path()).resolve())):
             raise ConfigError(f"Slurm cannot write to {show(str(output))}. Choose a path without %, \\ or line breaks.")
-        extra = given.get("sbatch", {})
-        extra = [extra] if isinstance(extra, str) else extra
-        if not isinstance(extra, Mapping):  # An option without a value is a switch.
-            extra = [f"{word}=" if isinstance(word, str) and "=" not in word else word for word in values.items(extra)]
-        options = {key.lstrip("-").replace("_", "-"): value for key, value in values.pairs("sbatch", extra).items()}
-        options |= {option: given[key] for key, option in _SBATCH.items() if key in given}
-        if re.fullmatch(r"[\d.]+\s*[a-z]+", str(limit := options.get("time", "")), re.IGNORECASE):
-            options["time"] = -int(-values.seconds("time", limit) // 60)
-        if str(gpus := given.get("gpus", 0)) != "0":
-            options["gres"] = f"gpu:{gpus}"
-        for key, value in options.items():
-            if key in _OURS or not re.fullmatch(r"[a-z][a-z0-9-]+", key) or re.search(r"[\\\x00-\x1f]", str(value)):
-                raise ConfigError(
-                    f"The Slurm option {show(key)}={show(value)} cannot be used. Give a long option of sbatch other "
-                    f"than {', '.join(_OURS)}, with a value of one line and without a backslash."
-                )
-        self._options = {key: True if value in ("", "true", None) else value for key, value in options.items()}
+        self._options = options = slurm_options.for_trials(self._given)
+        self._driver_options = slurm_options.for_driver(options, self._settings.driver_sbatch)
         self._setup = list(map(str, self._settings.setup or ()))
         self.parallel = self.parallel or _DEFAULT_ON_SLURM
-        if self.device not in (None, "cpu") and not any(key.startswith(("gres", "gpus")) for key in options):
+        has_gpus = any(key.startswith("gpus") for key in options) or "gpu" in str(options.get("gres"))
+        if self.device not in (None, "cpu") and not has_gpus:
             log.warning("The Slurm jobs ask for no GPU, so they may train on CPUs. Add --gpus 1, or --device cpu.")
 
     def _check_dask(self) -> None:
@@ -129,17 +119,31 @@ class EngineSetup:
         ]:
             raise ConfigError(f"TLS needs the file {missing[0]}, but that is {show(given.get(missing[0]))}. Give it.")
 
-    def start(self, jobs: Path, clock: float) -> Engine:
+    def _need_sbatch(self) -> None:
+        if not shutil.which("sbatch"):
+            raise ConfigError("This machine has no sbatch. Run on a login node, or use --engine local.")
+
+    def driver(self, folder: Path, work: Callable[[], object]) -> Driver:
+        """What runs `work` for the study in `folder`, without a terminal."""
+        jobs = folder.resolve() / files.JOBS
+        if self.name != "slurm":
+            return Driver(jobs, work, None, ())
+        self._need_sbatch()
+        return Driver(jobs, work, self._driver_options, self._setup)
+
+    def start(self, jobs: Path, board: Board, clock: float) -> Engine:
         slots = self.parallel or 1
         if self.name == "local":
-            return Local(jobs, slots, self._gpus, self.timeout)
+            return Local(jobs, board, slots, self._gpus, self.timeout)
         if self.name == "slurm":
-            if not shutil.which("sbatch"):
-                raise ConfigError("This machine has no sbatch. Run on a login node, or use --engine local.")
-            return Slurm(jobs, slots, self._options, self._setup, self.timeout)
+            self._need_sbatch()
+            poll = self._settings.poll_interval or _POLL_SECONDS
+            return Slurm(jobs, board, slots, self._options, self._setup, self.timeout, poll)
         if self.name == "dask":
             from nago.engines.dask import Dask, connect
 
-            client = self._settings.client or connect(str(self._settings.address), self._tls)
-            return Dask(jobs, client, self._settings.client is None, self.parallel, self.timeout)
+            if self._settings.client:
+                return Dask(jobs, board, self._settings.client, None, self.parallel, self.timeout)
+            join = functools.partial(connect, str(self._settings.address), self._tls)
+            return Dask(jobs, board, join(), join, self.parallel, self.timeout)
         return Simulated(slots, clock) if self.name == "simulated" else Inline()

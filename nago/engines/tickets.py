@@ -48,8 +48,12 @@ class Ticket:
         return cls(jobs / f"{id:04d}")
 
     @property
+    def job_file(self) -> Path:
+        return self.folder / _JOB
+
+    @property
     def is_open(self) -> bool:
-        return (self.folder / _JOB).exists()
+        return self.job_file.exists()
 
     def key(self) -> str | None:
         """What the driver says the job's result depends on."""
@@ -63,9 +67,10 @@ class Ticket:
 
     def write(self, packed: bytes) -> None:
         """The outcome's room is taken now, so that a result can be stored on a disk that has filled up since."""
-        files.write_bytes(self.folder / _JOB, packed)
-        if not self.result():
-            self._store(None)
+        files.write_bytes(self.job_file, packed)
+        with contextlib.suppress(filelock.Timeout), filelock.FileLock(self.folder / files.LOCK, timeout=0):
+            if not self.result():  # An attempt that was taken for lost may be storing its result.
+                self._store(None)
 
     def _store(self, outcome: Outcome | None) -> None:
         record = json.dumps(files.stamp("outcome", VERSION) | vars(outcome)) if outcome else ""
@@ -81,7 +86,7 @@ class Ticket:
         except (FileNotFoundError, ValueError):  # Not there yet, or half written.
             return None
         with files.intact(self.folder / _OUTCOME):
-            return Outcome(**files.unstamp(record, "outcome", VERSION, self.folder / _OUTCOME))
+            return Outcome(**files.unstamp(record, "outcome", VERSION, self.folder / _OUTCOME) | {"finished": None})
 
     def result(self) -> Outcome | None:
         """The outcome, if it is one that no retry will replace."""
@@ -96,13 +101,8 @@ class Ticket:
         words = " ".join(" ".join(map(_end_of, logs)).split())
         return replace(outcome, error=f"{outcome.error} Its log ends: {words}") if words else outcome
 
-    def note(self, outcome: Outcome) -> None:
-        """Leave a fault for a driver that hears nothing else from the worker."""
-        if self.is_open and not self.result():
-            self._store(outcome)
-
     def load(self) -> Job:
-        paths, folder, payload = pickle.loads((self.folder / _JOB).read_bytes())
+        paths, folder, payload = pickle.loads(self.job_file.read_bytes())
         sys.path += [path for path in paths if path not in sys.path]
         with contextlib.suppress(OSError):  # Another machine may lack it.
             os.chdir(folder)
@@ -126,7 +126,7 @@ class Ticket:
                 outcome = mishap(error)
             seconds = time.monotonic() - started if outcome.seconds is None else outcome.seconds
             if key in (None, self.key()):  # Otherwise the folder has gone to another job meanwhile.
-                self._store(replace(outcome, seconds=seconds, finished=time.time()))
+                self._store(replace(outcome, seconds=seconds))
 
     def clear(self) -> None:
         """Remove all but a log that says something."""

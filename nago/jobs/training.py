@@ -11,6 +11,9 @@ from nago.settings import Execution
 from nago.train.run import Run
 from nago.train.spec import TrainingSpec
 
+_MOST_STEPS = 2**40
+"""More than any epoch has."""
+
 
 @dataclass(frozen=True)
 class TrainingJob:
@@ -27,7 +30,8 @@ class TrainingJob:
         return Run(self.spec.folder)
 
     def progress(self) -> int:
-        return len(self.run.metrics()["history"])
+        stored = self.run.metrics()
+        return len(stored["history"]) * _MOST_STEPS + int(stored["steps"])
 
     def __call__(self) -> Outcome:
         try:  # A full disk or a damaged file is no fault of the network, so that passes.

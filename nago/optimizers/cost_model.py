@@ -24,11 +24,15 @@ class CostModel:
         self._weights: np.ndarray | None = None
 
     def tell(self, trial: Trial) -> None:
+        if not self._limits:
+            return
         key = config_key(trial.config)
-        if self._limits and key not in self._rows and all(name in trial.metrics for name in self._limits):
+        if key not in self._rows and all(name in trial.metrics for name in self._limits):
             self._rows[key] = trial.config, [trial.metrics[name] / limit for name, limit in self._limits.items()]
             self._active |= trial.state is State.REJECTED
             self._weights = None
+            if len(self._rows) > _LATEST:
+                del self._rows[next(iter(self._rows))]
 
     def _features(self, config: Config) -> np.ndarray:
         features = [10.0]  # So large that the ridge leaves the intercept free.
@@ -44,7 +48,7 @@ class CostModel:
         if not self._active or len(self._rows) < _FEWEST:
             return 0.0
         if self._weights is None:
-            configs, shares = zip(*list(self._rows.values())[-_LATEST:], strict=True)
+            configs, shares = zip(*self._rows.values(), strict=True)
             x, y = np.array(list(map(self._features, configs))), np.log(np.maximum(shares, 1e-3))
             self._weights = np.linalg.solve(x.T @ x + _RIDGE * np.eye(x.shape[1]), x.T @ y)
         return float((self._features(config) @ self._weights).max())

@@ -1,7 +1,7 @@
 """What to try: by chance, by BOHB's ratio of two kernel densities, or by evolution."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,6 +15,8 @@ RANDOM_SHARE = 1 / 3
 GOOD_SHARE = 0.15
 CANDIDATES = 64
 POPULATION, TOURNAMENT = 10, 3
+MOST_RESULTS = 500
+"""Beyond these, a budget's model keeps the best and the latest, so that a proposal's cost stays the same."""
 _TRIES = 20
 
 
@@ -46,13 +48,14 @@ class DensityProposer(RandomProposer):
         self._results: dict[int, dict[int, Trial]] = defaultdict(dict)
         self._points: dict[int, np.ndarray] = {}
         self._running: set[int] = set()
-        self._rejected: list[np.ndarray] = []
+        self._rejected: deque[np.ndarray] = deque(maxlen=MOST_RESULTS)
         self._seen: set[bytes] = set()
         self._times = TimeModel(problem)
 
     def tell(self, trial: Trial) -> None:
         self._times.tell(trial)
-        point = self.space.encode(trial.config)
+        is_new = trial.state is State.REJECTED or trial.id not in self._points
+        point = self.space.encode(trial.config) if is_new else self._points[trial.id]
         self._seen.add(point.tobytes())
         if trial.state is State.REJECTED:
             self._rejected.append(point)
@@ -64,6 +67,7 @@ class DensityProposer(RandomProposer):
             self._running.discard(trial.id)
             if not trial.lost:
                 self._results[trial.budget][trial.id] = trial
+                _thin(self._results[trial.budget], self.problem)
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
         ready = [key for key, found in self._results.items() if len(found) >= self._needed and _done(found.values())]
@@ -71,7 +75,8 @@ class DensityProposer(RandomProposer):
             return super().propose(rng, budget)
         ranked = self.problem.ranked(self._results[max(ready)].values())
         count = min(max(2, math.ceil(GOOD_SHARE * len(ranked))), len(_done(ranked)))
-        points = [self._points[id] for id in [trial.id for trial in ranked] + sorted(self._running)] + self._rejected
+        points = [self._points[id] for id in [trial.id for trial in ranked] + sorted(self._running)]
+        points += self._rejected
         good, bad = Density(self.space.dimensions, points[:count]), Density(self.space.dimensions, points[count:])
 
         candidates = self.space.snap(good.sample(CANDIDATES, rng))
@@ -96,6 +101,7 @@ class EvolutionProposer(RandomProposer):
         self._seen.add(config_key(trial.config))
         if trial.state in (State.DONE, State.FAILED) and not trial.lost:
             self._ended[trial.id] = trial
+            _thin(self._ended, self.problem)
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
         ended, several = list(self._ended.values()), len(self.problem.objectives) > 1
@@ -114,6 +120,14 @@ class EvolutionProposer(RandomProposer):
             if config_key(child := self.space.mutate(parent, rng)) not in self._seen:
                 break
         return child, "model"
+
+
+def _thin(results: dict[int, Trial], problem: Problem) -> None:
+    """Cut `results`, which are in the order of their ends, down to MOST_RESULTS once they are a fifth more."""
+    if len(results) > 1.2 * MOST_RESULTS:
+        best = {trial.id for trial in problem.ranked(results.values())[: math.ceil(GOOD_SHARE * MOST_RESULTS)]}
+        for id in [id for id in results if id not in best][: len(results) - MOST_RESULTS]:
+            del results[id]
 
 
 def _done(trials: Iterable[Trial]) -> list[Trial]:

@@ -98,7 +98,8 @@ class Tapering:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._budgets = problem, problem.budgets
-        self._started: dict[int, int] = {}
+        self._started: set[int] = set()
+        self._counts: Counter[int] = Counter()
         self._proposed: list[Trial] = []
         self._unbeaten: list[Trial] = []
 
@@ -121,8 +122,9 @@ class Tapering:
             counts[budget] += 1
 
     def tell(self, trial: Trial) -> None:
-        if trial.state is not State.REJECTED:
-            self._started[trial.id] = trial.budget
+        if trial.state is not State.REJECTED and trial.id not in self._started:
+            self._started.add(trial.id)
+            self._counts[trial.budget] += 1
         if trial.budget == self._budgets[-1]:
             self._unbeaten = [given for given in self._unbeaten if given.config != trial.config]
         elif trial.state is State.DONE and trial.source != "given":
@@ -136,6 +138,6 @@ class Tapering:
         return one.budget == other.budget and not non_dominated(losses)[1]
 
     def next_slot(self) -> Slot:
-        budget = self._next(self._budgets, Counter(self._started.values()))
+        budget = self._next(self._budgets, self._counts)
         waiting = self._problem.ranked(self._unbeaten) if budget == self._budgets[-1] else []
         return Slot(None, budget, next(iter(waiting), None))

@@ -1,15 +1,19 @@
 """Start or resume a search, and hand its trials to an engine."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from nago import values
+from nago import files, values
 from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.engines import Dispatcher, Outcome
+from nago.engines.detached import LOG, detach
+from nago.engines.platforms import check_platform
 from nago.engines.setup import TLS_KEYS
 from nago.engines.tickets import pack
 from nago.errors import ConfigError, SearchError, announce, show
@@ -57,13 +61,15 @@ def search(
     metrics. A generator yields those after each epoch, and can be pruned. With a task, `space` may be any
     ConfigurationSpace, and a `Table` brings its own. `known(config)` gives metrics that need no training.
     `on_trial(study, trial)` hears of each start and end, and with the inline engine `on_step(trial, done, total)` of
-    each training step.
+    each training step. With `detach` neither is called, and the study is returned as it stands.
 
     >>> nago.search("digits", space="hnag-small", max_epochs=4, trials=12).best_generator()
     """
     request, task = checked_request(task, known, {**settings, "dataset": dataset}, load=task is None)
     if task and not request.engine.is_in_process:
         pack(task)  # Refuses one that cannot be sent.
+    if request.search.detach:
+        return _detached(request, {**SEARCH.named(settings), "dataset": dataset, "task": task, "known": known})
     with open_study(request) as study:
         clock = max((trial.finished or 0 for trial in study.trials), default=0)
         with Dispatcher.open(study.folder, request.engine, clock) as jobs:
@@ -84,6 +90,24 @@ def search(
     for warning in study.warnings():
         log.warning("%s", warning)
     return study
+
+
+def _detached(request: Request, given: dict[str, Any]) -> Study:
+    """Set the study up here, where a mistake is seen at once, and have a driver elsewhere run the same search."""
+    check_platform("detach", request.common.output or Path.cwd(), is_remote=False)
+    pack(given)  # Refuses what cannot be sent.
+    with open_study(request) as study:
+        again = {**given, "output": study.folder, "detach": False, "on_trial": _log_trial}
+        driver = request.engine.driver(study.folder, functools.partial(search, **again))
+    detach(driver)
+    log.info("The search is detached. Its log is %s.", study.path / files.JOBS / LOG)
+    return study
+
+
+def _log_trial(study: Study, trial: Trial) -> None:
+    if trial.state is not State.RUNNING:
+        found = {name: trial.metrics[name] for name in study.objectives if name in trial.metrics}
+        log.info("Trial %d (budget %d) %s: %s", trial.id, trial.budget, trial.state, trial.error or values.text(found))
 
 
 def _drive(study: Study, task: Task, baselines: Baselines | None, jobs: Dispatcher, on_trial: OnTrial) -> None:
@@ -140,6 +164,8 @@ def create_study(*, dataset: Any = None, known: Known | None = None, **settings:
     """Start or resume a study for a loop of your own around `ask` and `tell`. Close it, or use it in a `with`."""
     _check_callable("known", known, "config")
     request = Request({**settings, "dataset": dataset}, trains=False, known=known, retry_failed=False)
+    if request.search.detach:
+        raise ConfigError("detach has no effect in a loop of your own. Give nago.search a task.")
     if request.search.prune:
         raise ConfigError("prune has no effect in a loop of your own. Give nago.search a generator as task.")
     _warn_of_shape(request)

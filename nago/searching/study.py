@@ -88,7 +88,7 @@ class Study(Results):
             with files.intact(self.folder / journal.JOURNAL):
                 for event in self._journal.events:
                     self._hear(event)
-            self._unfinished = [trial.id for trial in self.trials if trial.state is State.RUNNING]
+            self._unfinished = [id for id in self._trials if id in self._running]
             self._started: dict[int, float] = {}
             self._lock = stack.pop_all()
         return self
@@ -159,7 +159,7 @@ class Study(Results):
         return trial
 
     def _admit(self, epochs_left: float) -> Trial | None:
-        id = max(self._trials, default=-1) + 1
+        id = self._next_id
         seed = self.manifest.settings["seed"]
         for _ in range(MAX_REJECTIONS):
             first = self._repeats.unfilled()

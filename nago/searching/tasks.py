@@ -88,7 +88,7 @@ class TrialJob(TrainingJob):
             "train_seconds": result["train_seconds"],
             "batch_splits": result["batch_splits"],
         }
-        return Outcome(metrics, seconds=result["train_seconds"] if earlier["history"] else None)
+        return Outcome(metrics, seconds=result["train_seconds"] if earlier["history"] or earlier["steps"] else None)
 
     def costs(self) -> dict[str, Any]:
         """Those that were not counted before the training."""

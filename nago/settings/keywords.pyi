@@ -67,6 +67,8 @@ class FitManyKeywords(FitKeywords, total=False):
     time: Any
     setup: Any
     sbatch: Any
+    driver_sbatch: Any
+    poll_interval: float | str | None
     address: str | None
     client: Any
     tls_ca: str | os.PathLike[str] | None
@@ -99,6 +101,7 @@ class SearchKeywords(SharedKeywords, total=False):
     baselines: Any
     prune: bool | str | None
     latency: Any
+    detach: bool | str | None
     keep_checkpoints: bool | str | None
     min_epochs: float | str | None
     max_epochs: float | str | None
@@ -123,6 +126,8 @@ class SearchKeywords(SharedKeywords, total=False):
     time: Any
     setup: Any
     sbatch: Any
+    driver_sbatch: Any
+    poll_interval: float | str | None
     address: str | None
     client: Any
     tls_ca: str | os.PathLike[str] | None
@@ -142,6 +147,7 @@ class RefineKeywords(SharedKeywords, total=False):
     baselines: Any
     prune: bool | str | None
     latency: Any
+    detach: bool | str | None
     keep_checkpoints: bool | str | None
     trials: float | str | None
     total_epochs: float | str | None
@@ -162,6 +168,8 @@ class RefineKeywords(SharedKeywords, total=False):
     time: Any
     setup: Any
     sbatch: Any
+    driver_sbatch: Any
+    poll_interval: float | str | None
     address: str | None
     client: Any
     tls_ca: str | os.PathLike[str] | None
@@ -206,6 +214,8 @@ class AutoKeywords(TypedDict, total=False):
     time: Any
     setup: Any
     sbatch: Any
+    driver_sbatch: Any
+    poll_interval: float | str | None
     address: str | None
     client: Any
     tls_ca: str | os.PathLike[str] | None

@@ -108,6 +108,9 @@ class SearchSettings(Group):
         "What times networks before they train: PyTorch or ONNX Runtime on one thread, a GPU, or function(model), "
         "which returns milliseconds. Default: cpu, in a search on a CPU.",
     )
+    detach: bool = changeable(
+        values.boolean, SWITCH, "Return at once. The search goes on as a Slurm job, or else in the background.", False
+    )
     keep_checkpoints: bool = changeable(values.boolean, SWITCH, "Keep the weights of finished trials.", False)
 
 

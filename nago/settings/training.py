@@ -219,6 +219,12 @@ class EngineSettings(Group):
         checks.entries, "LINE", "slurm: a line of shell to run first, such as 'module load cuda'.", repeats=True
     )
     sbatch: Any = changeable(unchecked, "OPTION=VALUE", "slurm: any other option, such as qos=long.", repeats=True)
+    driver_sbatch: Any = changeable(
+        unchecked, "OPTION=VALUE", "slurm: an option for a detached driver's job, such as partition=cpu.", repeats=True
+    )
+    poll_interval: float | None = changeable(
+        values.seconds, "TIME", "slurm: the time between two calls of squeue while all is well. Default: 60s."
+    )
     address: str | None = changeable(unchecked, "ADDRESS", "dask: the scheduler, such as tls://10.0.0.5:8786.")
     client: Any = changeable(unchecked, PYTHON_ONLY, "dask: a distributed.Client, in place of an address.")
     tls_ca: Path | None = changeable(values.path, "FILE", "dask: the certificate of the cluster's authority.")

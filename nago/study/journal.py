@@ -1,8 +1,11 @@
 """The append-only list of a study's events. Each line is a whole trial as it then stood."""
 
+import contextlib
+import gc
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nago import files
@@ -11,33 +14,78 @@ from nago.trial import State, Trial, from_json, to_json
 
 VERSION = 2
 JOURNAL = "trials.jsonl"
+_ID = re.compile(rb'\{"format": "nago-trial", "version": [12], "id": (\d+), ')
+"""How a line begins that this release or an earlier one has written."""
 
 
-def _parse(path: Path) -> tuple[list[Trial], int]:
-    """The events, and how many bytes they take. A last line that a crash tore is left out."""
+def _lines(path: Path) -> list[bytes]:
+    """A last line that a crash tore is left out."""
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    events, length = [], 0
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            place = f"{path}, line {number},"
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                if number == len(lines):
-                    break
-                raise ConfigError(f"{place} is damaged. Restore it from a copy, or delete that line.") from error
-            with files.intact(place):
-                record = files.unstamp(record, "trial", VERSION, place)
-                typed = {"state": State(record["state"]), "id": int(record["id"]), "budget": int(record["budget"])}
-                record |= typed | {"config": dict(from_json(record["config"])), "metrics": dict(record["metrics"])}
-                events.append(Trial(**record))
-        length += len(line)
-    return events, length
+    try:
+        json.loads(lines[-1])
+    except (IndexError, ValueError, RecursionError):
+        return lines[:-1]
+    return lines
+
+
+def _event(line: bytes, path: Path, index: int) -> Trial:
+    try:
+        record = json.loads(line)
+        if _ID.match(line):
+            del record["format"], record["version"]
+        else:
+            record = files.unstamp(record, "trial", VERSION, f"{path}, line {index + 1},")
+        record["state"] = State(record["state"])
+        record["id"] = int(record["id"])
+        record["budget"] = int(record["budget"])
+        record["config"] = dict(from_json(record["config"]) if b'"$' in line else record["config"])
+        record["metrics"] = dict(record["metrics"])
+        return Trial(**record)
+    except ConfigError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise ConfigError(
+            f"{path}, line {index + 1}, is damaged ({type(error).__name__}: {error}). Restore it from a copy, or "
+            "delete that line."
+        ) from error
+
+
+def _events(lines: list[bytes], path: Path) -> list[Trial]:
+    with without_collecting():
+        return [_event(line, path, index) for index, line in enumerate(lines) if not line.isspace()]
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Events hold no cycles, and looking for some as they pile up takes as long as reading them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read(path: Path) -> list[Trial]:
-    """Needs no lock, and changes nothing."""
-    return _parse(path)[0]
+    """Every event. This needs no lock, and changes nothing."""
+    return _events(_lines(path), path)
+
+
+def latest(path: Path) -> list[Trial]:
+    """The rejections, and then each trial as it last stood. Lines that a later one replaces are not parsed."""
+    trials: dict[int, Trial] = {}
+    rejections = []
+    for index, line in reversed(list(enumerate(_lines(path)))):
+        start = _ID.match(line)
+        is_replaced = start and int(start[1]) in trials and line.endswith(b"}\n") and b'"rejected"' not in line
+        if not is_replaced and not line.isspace():
+            event = _event(line, path, index)
+            if event.state is State.REJECTED:
+                rejections.append(event)
+            else:
+                trials.setdefault(event.id, event)
+    return rejections[::-1] + [trials[id] for id in sorted(trials)]
 
 
 def _line(trial: Trial) -> bytes:
@@ -55,7 +103,9 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.events, self._length = _parse(path)
+        lines = _lines(path)
+        self.events = _events(lines, path)
+        self._length = sum(map(len, lines))
 
     def append(self, trial: Trial) -> None:
         """When this returns, the event is on the disk. It takes the place of a torn line."""
@@ -72,5 +122,5 @@ class Writer:
 
 def holds_work(folder: Path, retry_failed: bool = True) -> bool:
     """Whether a study has trials that bind it to its settings. With `retry_failed`, those that failed do not."""
-    states = {event.id: event.state for event in read(folder / JOURNAL)}.values()
+    states = {event.state for event in latest(folder / JOURNAL)}
     return any(state in (State.DONE, State.RUNNING) or (state is State.FAILED and not retry_failed) for state in states)

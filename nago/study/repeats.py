@@ -9,6 +9,8 @@ from nago.trial import Score, State, Trial
 
 def merged(trials: Sequence[Trial]) -> Trial:
     """The first finished trial, with the mean metrics of all that finished. It fails only if all did."""
+    if len(trials) == 1:
+        return trials[0]
     done = [trial for trial in trials if trial.state is State.DONE]
     if len(done) < 2:
         return (done or sorted(trials, key=lambda trial: trial.lost))[0]

@@ -1,10 +1,11 @@
 """Read a study. This takes no lock and runs no plug-in until a generator is asked for."""
 
+import bisect
 import itertools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from nago import files, sizes, values
 from nago.architecture import Architecture
 from nago.architecture.network import checked_shape
 from nago.data.sources import Place, Source, same_split
+from nago.engines import board
 from nago.errors import ConfigError, SearchError
 from nago.generators.limits import LimitsLike, checked_limits
 from nago.generators.plugged import AnyGenerator
@@ -34,7 +36,7 @@ from nago.study.manifest import Manifest, load_plugins
 from nago.study.repeats import merged
 from nago.train.run import ARCHITECTURE, Run, carried_reading, follow
 from nago.train.spec import DataSpec
-from nago.trial import State, Trial, config_key
+from nago.trial import State, Trial, config_identity
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,7 +68,8 @@ class Results:
         self.folder: Path = values.path("study", folder)
         self.manifest = Manifest.read(self.folder)
         self._typed = folder
-        self._reset(journal.read(self.folder / journal.JOURNAL))
+        with journal.without_collecting():
+            self._reset(journal.latest(self.folder / journal.JOURNAL))
 
     @property
     def path(self) -> Path:
@@ -87,7 +90,11 @@ class Results:
         """The sum of all trials' costs."""
         self.elapsed = 0.0
         """The seconds in which at least one trial ran."""
-        self._busy: list[tuple[float, float]] = []
+        self._busy: list[tuple[float, float]] = []  # Apart, and in order.
+        self._running: set[int] = set()
+        self._ended_budgets = 0
+        self._next_id = 0
+        self._ranking: tuple[Any, list[Trial]] | None = None
         for event in events:
             self._note(event)
 
@@ -99,14 +106,30 @@ class Results:
             self.epochs += event.epochs - (before.epochs if before else 0)
             self.seconds += event.cost - (before.cost if before else 0)
             self._trials[event.id] = event
+            self._next_id = max(self._next_id, event.id + 1)
+            self._ranking = None
+            if event.state is State.RUNNING:
+                self._running.add(event.id)
+            else:
+                self._running.discard(event.id)
+                self._ended_budgets += event.budget if not before or before.state is State.RUNNING else 0
             if event.finished is not None:
-                start, end = event.finished - event.cost, event.finished
-                while self._busy and self._busy[-1][1] > start:
-                    earlier = self._busy.pop()
-                    self.elapsed -= earlier[1] - earlier[0]
-                    start, end = min(start, earlier[0]), max(end, earlier[1])
-                self._busy.append((start, end))
-                self.elapsed += end - start
+                self._note_busy(event.finished - event.cost, event.finished)
+
+    def _note_busy(self, start: float, end: float) -> None:
+        """In any order, since the clock of a later driver may be behind."""
+        if not self._busy or self._busy[-1][1] < start:
+            self._busy.append((start, end))
+            self.elapsed += end - start
+            return
+        first = bisect.bisect_left(self._busy, start, key=lambda span: span[1])
+        last = bisect.bisect_right(self._busy, end, key=lambda span: span[0])
+        for earlier_start, earlier_end in self._busy[first:last]:
+            self.elapsed -= earlier_end - earlier_start
+            start = min(start, earlier_start)
+            end = max(end, earlier_end)
+        self._busy[first:last] = [(start, end)]
+        self.elapsed += end - start
 
     @property
     def trials(self) -> list[Trial]:
@@ -143,9 +166,9 @@ class Results:
 
     def scores(self) -> dict[int, list[Trial]]:
         """For each budget with a result, the largest first: its configs within the limits, each with its samples."""
-        groups: dict[int, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+        groups: dict[int, dict[Hashable, list[Trial]]] = defaultdict(lambda: defaultdict(list))
         for trial in filter(self.counts, self._trials.values()):
-            groups[trial.budget][config_key(trial.config)].append(trial)
+            groups[trial.budget][config_identity(trial.config)].append(trial)
         return {budget: list(map(merged, groups[budget].values())) for budget in sorted(groups, reverse=True)}
 
     def ranking(self) -> list[Trial]:
@@ -153,13 +176,21 @@ class Results:
 
         Several samples of a config make one `Score`. The largest budget's order allows for noise, as in `best`.
         """
+        if not self._ranking or self._ranking[0] != self.manifest.limits:
+            with journal.without_collecting():
+                self._ranking = dict(self.manifest.limits), self._ranked()
+        return list(self._ranking[1])
+
+    def _ranked(self) -> list[Trial]:
         longest, *shorter = self.scores().values() or [[]]
         is_noisy = self.manifest.trains and self.space.has_settings and self.objectives[0] not in self.space.costs
         estimated = by_estimate(list(map(self.goal.minimizing, longest)), self.goal.loss_names[0], is_noisy)
         by_id = {score.id: score for score in longest}
         ranking = [by_id[score.id] for score in estimated]
+        name = self.objectives[0]
+        sign = self.goal.sign(name)
         for scores in shorter:
-            ranking += sorted(scores, key=lambda score: (self.goal.losses(score.metrics)[0], score.id))
+            ranking += sorted(scores, key=lambda score: (sign * score.metrics[name], score.id))
         return ranking
 
     def best(self) -> Trial:
@@ -174,10 +205,11 @@ class Results:
 
     def pareto_front(self) -> list[Trial]:
         """The configs that no other beats in all objectives, by their means at the largest budget with a result."""
-        longest, *_ = self.scores().values() or [[]]
-        scores = sorted(longest, key=lambda score: (self.goal.losses(score.metrics), score.id))
-        losses = np.array([self.goal.losses(score.metrics) for score in scores], float)
-        return list(itertools.compress(scores, non_dominated(losses.reshape(-1, len(self.objectives)))))
+        ranking = self.ranking()
+        longest = [score for score in ranking if score.budget == ranking[0].budget]
+        losses = np.array([self.goal.losses(score.metrics) for score in longest], float)
+        front = itertools.compress(longest, non_dominated(losses.reshape(-1, len(self.objectives))))
+        return sorted(front, key=lambda score: (self.goal.losses(score.metrics), score.id))
 
     def baselines(self) -> list[dict[str, Any]]:
         """For each baseline: its `name`, `state`, `budget` and `error`, and once it is done the metrics of a trial."""
@@ -325,7 +357,7 @@ class Results:
     @property
     def is_finished(self) -> bool:
         """Whether nothing runs and the limits allow no more."""
-        if self.ended_by is None or any(trial.state is State.RUNNING for trial in self.trials):
+        if self.ended_by is None or self._running:
             return False
         return all(row["state"] != State.RUNNING for row in self.baselines())
 
@@ -338,7 +370,7 @@ class Results:
         if self.is_finished:
             return 0.0
         stop, estimates = self.manifest.stop, []
-        ended = sum(trial.budget for trial in self.trials if trial.state is not State.RUNNING)
+        ended = self._ended_budgets
         if ended and self._planned_epochs is not None:
             estimates.append(max(0, self._planned_epochs - ended) * self.elapsed / ended)
         if "max_hours" in stop:
@@ -384,6 +416,7 @@ class Results:
             "baselines": self.baselines(),
             "warnings": self.warnings(),
             "edges": self.edges(),
+            **board.read(self.folder),
             "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
             "trials": [vars(trial) | {"epochs_done": self.epochs_done(trial)} for trial in self.trials],
         }

@@ -27,6 +27,7 @@ from nago.train.evaluation import held_out, score, test_metrics
 from nago.train.loop import Checkpoint, train, weights_of
 from nago.train.losses import criterion
 from nago.train.modules import describe_inputs, describe_outputs
+from nago.train.pausing import listening
 from nago.train.run import MANIFEST, Run
 from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec, model_spec
 from nago.train.storage import Progress, Storage
@@ -178,16 +179,23 @@ def _train(
         describe_outputs(validator, data.target, data.units)
     checkpoint = start
     best = start.get("best")
-    for checkpoint in train(model, data, spec.recipe, spec.execution, spec.seed, start, on_step, spec.own):
-        metrics = checkpoint["history"][-1]
-        if validator is not None:
-            validator.load_state_dict(weights_of(checkpoint), strict=False)
-            metrics |= _validation(validator, spec)
-        if spec.keep_best and (best is None or _rank(metrics, spec) < best["rank"]):
-            best = {"rank": _rank(metrics, spec), "epoch": metrics["epoch"], "model": weights_of(checkpoint)}
+
+    def save(checkpoint: Checkpoint) -> None:
         storage.save(checkpoint | {"best": best})
-        if on_epoch:
-            on_epoch(dict(metrics))
+
+    with listening(save, is_stored=spec.folder is not None) as pause:
+        for checkpoint in train(model, data, spec.recipe, spec.execution, spec.seed, start, on_step, spec.own, pause):
+            metrics = checkpoint["history"][-1]
+            if validator is not None:
+                validator.load_state_dict(weights_of(checkpoint), strict=False)
+                metrics |= _validation(validator, spec)
+            if spec.keep_best and (best is None or _rank(metrics, spec) < best["rank"]):
+                best = {"rank": _rank(metrics, spec), "epoch": metrics["epoch"], "model": weights_of(checkpoint)}
+            save(checkpoint)
+            if pause:
+                pause.end_if_told()
+            if on_epoch:
+                on_epoch(dict(metrics))
     result = {
         "epochs": spec.recipe.epochs,
         "train_loss": checkpoint["history"][-1]["train_loss"],

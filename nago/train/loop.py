@@ -23,12 +23,16 @@ from nago.train import backends
 from nago.train.device import free_host_memory, is_out_of_memory, pick_device, pick_dtype, seed_torch
 from nago.train.losses import criterion
 from nago.train.modules import costs_of, memory_format
+from nago.train.pausing import Pause, Streams
 from nago.train.process_group import ProcessGroup
 from nago.train.step import Step
 from nago.train.units import Units, set_units
 
 Checkpoint = dict[str, Any]
-"""All that is needed to go on after an epoch: the `Step`'s state, and the `history` of each epoch's metrics."""
+"""All that is needed to go on after an epoch: the `Step`'s state, and the `history` of each epoch's metrics.
+
+One that was stored `within` the next epoch has that epoch's steps, totals, seconds and random streams under that key.
+"""
 log = logging.getLogger(__name__)
 
 
@@ -41,10 +45,12 @@ def train(
     checkpoint: Checkpoint | None = None,
     on_step: Callable[[int, int], object] | None = None,
     own: OwnCode | None = None,
+    pause: Pause | None = None,
 ) -> Iterator[Checkpoint]:
     """Train `model` in place, from its present weights or from `checkpoint`. Yields a checkpoint after each epoch.
 
-    If a batch does not fit in memory, the epoch starts again with the batch in twice as many parts.
+    If a batch does not fit in memory, the epoch starts again with the batch in twice as many parts. When `pause`
+    asks, it is given a checkpoint within the epoch.
     """
     device = pick_device(execution.device)
     group = ProcessGroup.join(device)
@@ -67,34 +73,48 @@ def train(
     backend: backends.Backend | None = None
 
     while (epoch := len(checkpoint["history"])) < recipe.epochs:
-        started = time.perf_counter()
+        within = checkpoint.get("within", {})
+        started = time.perf_counter() - within.get("seconds", 0)
         epoch_seed = seeds.derive(seed, "epoch", epoch)
         first = epoch * steps_per_epoch
+        done = within.get("steps", 0)
         model.train()
-        step.totals.zero_()
+        step.totals.copy_(within["totals"] / group.size if within else torch.zeros(2))
         with _quick_statistics(model, total_steps), _OutOfMemory(tolerated=group.size == 1) as memory:
-            shuffled = batches.shuffled(recipe.batch_size, recipe.augment, recipe.cutout, epoch_seed)
-            mixing = seeds.stream(epoch_seed, "mixing", group.rank)
+            streams = Streams(batches.generator(epoch_seed), seeds.stream(epoch_seed, "mixing", group.rank))
             seed_torch(device, seeds.derive(epoch_seed, "transform", group.rank))
-            for index, (images, labels) in enumerate(shuffled, first):
+            if within:
+                streams.restore(within["streams"], group)
+            shuffled = batches.shuffled(
+                recipe.batch_size, recipe.augment, recipe.cutout, epoch_seed, done, streams.augmenting
+            )
+            for index, (images, labels) in enumerate(shuffled, first + done):
                 if labels.ndim == 2:
                     labels = standardised(labels) if standardised else labels.float()
                 if own.transform:
                     images, labels = _transformed(own.transform, images, labels)
                 if recipe.mixup or recipe.cutmix:
-                    images, labels = mixed(images, labels, len(data.class_names), recipe.mixup, recipe.cutmix, mixing)
+                    outputs = len(data.class_names)
+                    images, labels = mixed(images, labels, outputs, recipe.mixup, recipe.cutmix, streams.mixing)
                 if backend is None:  # Its set-up does not count as training time.
                     before = time.perf_counter()
-                    backend = backends.choose(step, images, labels, execution)
+                    totals = step.totals.clone()
+                    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                        backend = backends.choose(step, images, labels, execution)
+                    step.totals.copy_(totals)
                     started += time.perf_counter() - before
                 if index == first:
                     seed_torch(device, seeds.derive(epoch_seed, "dropout", group.rank))
+                if index == first + done:
                     step.set_drop_path(recipe.drop_path * epoch / recipe.epochs)
                 step.set_rate(recipe.rate_at(index, steps_per_epoch))
                 backend.run(images, labels)
                 step.update_average(index)
                 if on_step:
                     on_step(index + 1, total_steps)
+                if pause and index + 1 < first + steps_per_epoch and pause.is_asked(index, group):
+                    so_far = _so_far(step, group, streams, index + 1 - first, time.perf_counter() - started)
+                    pause.store(so_far | {"history": checkpoint["history"]})
         if memory.ran_out:
             backend = step.executor = None
             step.release()
@@ -105,8 +125,7 @@ def train(
             continue
 
         images_seen = steps_per_epoch * recipe.batch_size
-        for tensors in dict(model.named_buffers()), step.average:
-            group.average_statistics(tensors)
+        _average_statistics(step, group)
         loss, accuracy = (group.total(step.totals) / images_seen).tolist()  # The epoch's one wait for the device.
         seconds = time.perf_counter() - started
         state = step.state()
@@ -124,6 +143,22 @@ def train(
         assert backend is not None
         checkpoint = state | {"history": history, "batch_splits": step.splits} | backend.record()
         yield checkpoint
+
+
+def _average_statistics(step: Step, group: ProcessGroup) -> None:
+    for tensors in dict(step.model.named_buffers()), step.average:
+        group.average_statistics(tensors)
+
+
+def _so_far(step: Step, group: ProcessGroup, streams: Streams, steps: int, seconds: float) -> Checkpoint:
+    _average_statistics(step, group)
+    within = {
+        "steps": steps,
+        "seconds": seconds,
+        "totals": group.total(step.totals.clone()).cpu(),
+        "streams": group.gathered(streams.state()),
+    }
+    return step.state() | {"batch_splits": step.splits, "within": within}
 
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:

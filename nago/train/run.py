@@ -125,20 +125,25 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """`history`, with an entry an epoch, and `result`, which is None until the run is done.
 
-        `scored_on` is a hash of the images that the result was measured on.
+        `scored_on` is a hash of the images that the result was measured on. `steps` of the next epoch are stored too.
         """
         path = self.folder / METRICS
         if not path.exists():
-            return {"history": [], "result": None, "scored_on": None}
+            return {"history": [], "result": None, "scored_on": None, "steps": 0}
         with files.intact(path):
             stored = files.unstamp(files.read_json(path), "metrics", VERSION, path)
             result = stored["result"] and dict(stored["result"])
-            return {"history": list(stored["history"]), "result": result, "scored_on": stored.get("scored_on")}
+            found = {"history": list(stored["history"]), "result": result, "scored_on": stored.get("scored_on")}
+            return found | {"steps": int(stored.get("steps", 0))}
 
     def write_metrics(
-        self, history: list[dict[str, Any]], result: Mapping[str, Any] | None = None, scored_on: str | None = None
+        self,
+        history: list[dict[str, Any]],
+        result: Mapping[str, Any] | None = None,
+        scored_on: str | None = None,
+        steps: int = 0,
     ) -> None:
-        record = {"result": result, "scored_on": scored_on, "history": history}
+        record = {"result": result, "scored_on": scored_on, "history": history} | ({"steps": steps} if steps else {})
         files.write_json(self.folder / METRICS, files.stamp("metrics", VERSION) | record)
 
     def drop_weights(self) -> None:

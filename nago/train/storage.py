@@ -98,7 +98,7 @@ class Storage:
         def write() -> None:
             if self._run:
                 weights.save_checkpoint(self._run, checkpoint)
-                self._run.write_metrics(checkpoint["history"])
+                self._run.write_metrics(checkpoint["history"], steps=checkpoint.get("within", {}).get("steps", 0))
             if self._board:
                 self._board.write(checkpoint["history"], None)
 

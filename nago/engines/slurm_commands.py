@@ -1,0 +1,154 @@
+"""Call sbatch, squeue, scancel and scontrol, whatever the user's environment holds.
+
+Many clusters lack sacct, so it is never called. Jobs are found by name, so none is missed if a driver dies while it
+submits, or if sbatch times out on a job that Slurm has taken.
+"""
+
+import contextlib
+import getpass
+import hashlib
+import math
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nago import files
+from nago.errors import ConfigError, SearchError
+
+SCRIPT = "job.sh"
+_CLUSTERS = "clusters"
+_ANSWER_SECONDS = 120
+_FILTERS = re.compile(r"SQUEUE_|SCANCEL_|SBATCH_(ARRAY_INX|WAIT|TEST_ONLY|CLUSTERS)$|SLURM_CLUSTERS$")
+_OF_A_JOB = re.compile(r"SLURMD?_(?!CONF|JWT)|SRUN_|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|TMPDIR$")
+"""What an enclosing job has set. It would describe the wrong job, node and GPUs to ours."""
+_PASSING = re.compile(
+    "timed out|unable to contact|temporarily|try again|zero bytes|connection|transport endpoint|standby mode"
+    "|protocol authentication|unexpected message|inactive or drain|submissions? (is |are )?disabled",
+    re.IGNORECASE,
+)
+_POLICY_REASON = re.compile(r"\b(?:QOS|Assoc|Max)[A-Z]\w+")
+
+
+class Unavailable(SearchError):
+    """Slurm cannot answer, or take a job, for now."""
+
+
+class Full(Unavailable):
+    """A limit on submitted jobs is reached."""
+
+
+class Entry(NamedTuple):
+    """A line of squeue. `name` is what follows the folder's prefix."""
+
+    job: str
+    name: str
+    state: str
+    time_left: str
+    reason: str
+    cluster: str = ""
+
+    @property
+    def seconds_left(self) -> float:
+        if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", self.time_left)):
+            return math.inf
+        return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86_400, 3600, 60, 1), strict=True))
+
+
+def _environment() -> dict[str, str]:
+    is_in_job = "SLURM_JOB_ID" in os.environ
+    dropped = {key for key in os.environ if _FILTERS.match(key) or (is_in_job and _OF_A_JOB.match(key))}
+    return {key: value for key, value in os.environ.items() if key not in dropped}
+
+
+def call(*words: str) -> str:
+    try:
+        done = subprocess.run(
+            words,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+            env=_environment(),
+        )
+    except subprocess.TimeoutExpired as error:
+        raise Unavailable(f"{words[0]} timed out after {_ANSWER_SECONDS} s.") from error
+    if done.returncode:
+        raise Unavailable(f"{words[0]} failed: {' '.join(done.stderr.split()).rstrip('.')}.")
+    return done.stdout
+
+
+def _on(cluster: str) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+class Queue:
+    """The Slurm jobs of one folder, on all clusters that they were ever sent to."""
+
+    def __init__(self, jobs: Path) -> None:
+        self._jobs = jobs
+        self._prefix = f"nago-{hashlib.sha256(os.fsencode(jobs.resolve())).hexdigest()[:10]}-"
+
+    def _clusters(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return (self._jobs / _CLUSTERS).read_text().split(",")
+        return [""]
+
+    def entries(self) -> list[Entry]:
+        found = []
+        for cluster in self._clusters():
+            words = "--all", "--noheader", f"--user={getpass.getuser()}", "--format=%i %j %T %L %r", *_on(cluster)
+            lines = re.findall(rf"^(\S+) {self._prefix}(\S+) (\S+) (\S+) (.*)$", call("squeue", *words), re.M)
+            found += [Entry._make([*line, cluster]) for line in lines]
+        return list({(entry.job, entry.name): entry for entry in found}.values())
+
+    def end(self, entries: Iterable[Entry]) -> int:
+        live = [entry for entry in entries if entry.state != "COMPLETING"]
+        for cluster in {entry.cluster for entry in live}:
+            call("scancel", "--quiet", *_on(cluster), *(entry.job for entry in live if entry.cluster == cluster))
+        return len(live)
+
+    def submit(self, name: str, folder: Path, options: Mapping[str, Any], setup: Sequence[str], *run: str) -> Entry:
+        """A job that runs `setup` and then the module `run[0]`, with its script and log in `folder`.
+
+        Options go on the command line, since SBATCH_ variables beat those of a script. Raises ConfigError if Slurm will
+        never take the job.
+        """
+        if clusters := options.get("clusters"):
+            known = self._clusters() if (self._jobs / _CLUSTERS).exists() else []
+            if (every := list(dict.fromkeys([*known, *str(clusters).split(",")]))) != known:
+                files.write_bytes(self._jobs / _CLUSTERS, ",".join(every).encode())
+        package = shlex.quote(str(Path(__file__).parents[2]))
+        lines = [
+            "#!/bin/bash",
+            "trap '' USR1 USR2",  # Slurm's warning may come before Python is ready for it.
+            *setup,
+            f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{package}',
+            f"exec {shlex.join([sys.executable, '-P', '-u', '-m', *run])}",
+        ]
+        files.write_bytes(folder / SCRIPT, os.fsencode("\n".join(lines) + "\n"))
+        own = {"job-name": self._prefix + name, "output": folder / "%j_log.out", "error": folder / "%j_log.out"}
+        given = {**options, **own, "open-mode": "append", "parsable": True}
+        flags = [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
+        try:
+            answer = call("sbatch", *flags, str(folder / SCRIPT))
+        except Unavailable as error:
+            raise _refusal(error) from None
+        if not (match := re.search(r"^(?:Submitted batch job )?(\d+)(?:;(\S+))?\s*$", answer, re.M)):
+            raise Unavailable(f"sbatch named no job: {answer.strip()!r}.")
+        return Entry(match[1], name, "PENDING", "", "None", (match[2] or "") if clusters else "")
+
+
+def _refusal(error: Unavailable) -> Exception:
+    """Slurm words all breaches of its policy alike, and names the limit in a line above."""
+    text = str(error)
+    reasons = _POLICY_REASON.findall(text)
+    if any("Submit" in reason for reason in reasons) or (not reasons and "job submit limit" in text):
+        return Full(text)
+    if not reasons and _PASSING.search(text):
+        return error
+    return ConfigError(f"Slurm refused the job. {text} Change the engine's settings.")
