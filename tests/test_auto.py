@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 import nago
 from nago.automatic import record, running, sizing
+from nago.automatic.steps import Steps
 from nago.automatic.verdict import verdict
 from nago.data import DataInfo
+from nago.settings import AutoSettings
 from nago.train import loop, step
 
 IMAGE_SECONDS = 0.02
@@ -123,6 +125,18 @@ def test_a_plan_fits_its_time_and_its_data(seconds, image_seconds, images, worke
         assert 4e7 <= plan.limits["flops"] <= 1e9
     else:
         assert seconds < 50_000 * image_seconds + (epochs or 0) * images * image_seconds * 3
+
+
+@pytest.mark.parametrize(
+    ("error", "slowdown", "chosen"), [(0.245, 8, "quick"), (0.2, 8, "slow"), (0.245, 1.5, "slow"), (0.26, 8, "quick")]
+)
+def test_a_near_tie_goes_to_the_network_that_can_train_long_enough(error, slowdown, chosen):
+    info = DataInfo(32, 3, 10, 9600, "crop")
+    steps = Steps(Path(), AutoSettings(max_hours=1), {}, info, 0, 1, SimpleNamespace(seconds=0))
+    quick = {"name": "quick", "val_error": 0.25, "val_loss": 1, "image_seconds": 0.01, "keeps_limits": True}
+    quick |= {"budget": 2, "val_size": 1000}
+    slow = quick | {"name": "slow", "val_error": error, "image_seconds": 0.01 * slowdown}
+    assert steps.choose([slow, quick], has_searched=True)["name"] == chosen
 
 
 @pytest.mark.parametrize(("error", "said"), [(0.2, "gained 10.0"), (0.11, "no gain is shown"), (0.02, "lost 8.0")])

@@ -11,7 +11,7 @@ from nago import seeds, values
 from nago.architecture import count_costs
 from nago.automatic import sizing
 from nago.automatic.record import Record
-from nago.automatic.verdict import BASELINE, FOUND, RANDOM, Contender
+from nago.automatic.verdict import BASELINE, FOUND, RANDOM, Contender, standard_error
 from nago.baselines.names import SPEEDRUN
 from nago.data import DataInfo
 from nago.data.dataset import search_sizes
@@ -169,10 +169,22 @@ class Steps:
             fit = sorted(in_time, key=lambda one: (one["val_error"], one["val_loss"])) or [
                 min(fit, key=lambda one: one["image_seconds"])
             ]
+            fit = [self._longest_trained(fit)]
+        return {**fit[0], "epochs": self._epochs(fit[0])}
+
+    def _longest_trained(self, ranked: list[Contender]) -> Contender:
+        """A lead of under one standard error does not make up for a short final training of half the length."""
+        best = ranked[0]
+        margin = standard_error(best["val_error"], best["val_size"], self.info.target)
+        near = [one for one in ranked if one["val_error"] <= best["val_error"] + margin]
+        enough = min(sizing.WANTED_EPOCHS, max(map(self._epochs, near))) / 2
+        return next(one for one in near if self._epochs(one) >= enough)
+
+    def _epochs(self, contender: Contender) -> int:
+        """Those of its final training."""
         lengths = [self.asked.epochs] if self.asked.epochs else range(1, sizing.MOST_EPOCHS + 1)
         left = self._seconds_left
-        epochs = min(lengths, key=lambda epochs: abs(self._final_seconds(fit[0]["image_seconds"], epochs) - left))
-        return {**fit[0], "epochs": epochs}
+        return min(lengths, key=lambda epochs: abs(self._final_seconds(contender["image_seconds"], epochs) - left))
 
     def train(self, chosen: Contender) -> dict[str, Any]:
         model = chosen["name"] if chosen["kind"] == BASELINE else self.folder / chosen["run"] / ARCHITECTURE

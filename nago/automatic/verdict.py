@@ -49,19 +49,22 @@ def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int, t
             subject = f"The mean of {len(errors[RANDOM])} random sample{'s' * (len(errors[RANDOM]) > 1)}"
             lines.append(_comparison(subject, statistics.fmean(errors[RANDOM]), best, val_size, target))
     if any(one["val_error"] < chosen["val_error"] and one["keeps_limits"] for one in contenders):
-        lines.append("A better network had no time for its final training.")
+        lines.append("A network that validated better was too slow for its final training.")
     return [*lines, f"The final network is {chosen['name']}."]
 
 
-def _comparison(subject: str, error: float, best: float, images: int, target: str) -> str:
-    """The noise is twice the standard error of a difference of two errors. It leaves out that of training.
+def standard_error(error: float, images: int, target: str) -> float:
+    """That of a difference of two errors of about this size. It leaves out the noise of training.
 
     An RMSE's is that of normal errors. A mean average precision is treated as a rate, which is rough.
     """
-    mean = (error + best) / 2
-    rate = max(mean, 1 / images)
-    variance = mean**2 / 2 if target == NUMBER else rate * (1 - rate)
-    noise = 2 * math.sqrt(2 * variance / images)
+    rate = max(error, 1 / images)
+    variance = error**2 / 2 if target == NUMBER else rate * (1 - rate)
+    return math.sqrt(2 * variance / images)
+
+
+def _comparison(subject: str, error: float, best: float, images: int, target: str) -> str:
+    noise = 2 * standard_error((error + best) / 2, images, target)
     gap = error - best
     if abs(gap) <= noise:
         return f"{subject}: {error:.1%}. That is within the noise of {100 * noise:.1f} points, so no gain is shown."
