@@ -38,6 +38,15 @@ def test_bohbs_model_stops_growing_and_still_homes_in_and_resumes(monkeypatch):
     assert [t.config for t in nago.search(trials=200, output="s", **settings).trials] == [t.config for t in trials]
 
 
+def test_a_gaussian_process_keeps_the_best_and_the_latest_results(monkeypatch):
+    monkeypatch.setattr(proposers, "MOST_RESULTS", 20)
+    with nago.create_study(space=plane(), method="bo", budgets=[1]) as study:
+        for trial in [study.ask() for _ in range(100)]:
+            study.tell(trial, trial.id)
+        assert sorted(study._optimizer._proposer.ended) == [0, 1, 2, *range(83, 100)]
+        assert study.ask().source == "model"
+
+
 def test_a_reader_that_skips_replaced_lines_sees_what_the_writer_does():
     limited = {"known": lambda config: {"size": config["x"]}, "limits": {"size": 0.5}}
     with nago.create_study(space=plane(), method="random", output="s", **limited) as study:

@@ -91,9 +91,11 @@ def _labels_in_cells(sheet: Sheet, column: str) -> Targets:
         lists = {text: [word.strip("'\"") for name in names for word in name.split()] for text, names in lists.items()}
     rows = [row for row, text in enumerate(texts) for _ in lists[text]]
     indices, names = numbered(sheet, column, [name for text in texts for name in lists[text]], rows)
-    if not 0 < len(names) * len(texts) <= 20 * MAX_CELLS:
+    if not names:
+        raise ConfigError(printable(f"In {sheet.path}, the column {column} holds no label. Fill it in."))
+    if len(names) * len(texts) > 20 * MAX_CELLS:
         found = f"{len(names):,} labels in {len(texts):,} rows"
-        raise ConfigError(printable(f"{sheet.path} has {found}. Their product must be 1 to {20 * MAX_CELLS:,}."))
+        raise ConfigError(printable(f"{sheet.path} has {found}. Their product may be at most {20 * MAX_CELLS:,}."))
     labels = np.zeros((len(texts), len(names)), bool)
     labels[rows, indices] = True
     return labels, names

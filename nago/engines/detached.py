@@ -33,6 +33,7 @@ MOST_IDLE = 3
 LOG = "driver.log"
 _MOST_MARGIN = 600
 """A driver passes on when a third of its time is left, or this many seconds if that is less."""
+_LEAVING_SECONDS = 10
 _is_driver = False
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,9 @@ def detach(driver: Driver) -> None:
     """Start the driver elsewhere, and return once it is on its way."""
     packed = pack(driver)
     jobs = driver.jobs
+    driver.ticket.folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(filelock.Timeout), filelock.FileLock(driver.ticket.folder / files.LOCK, _LEAVING_SECONDS):
+        pass  # A driver that has just been cancelled closes its ticket as it leaves, and must not close ours.
     retire(jobs)
     files.write_bytes(driver.ticket.job_file, packed)
     if driver.options is None:

@@ -67,7 +67,7 @@ class DensityProposer(RandomProposer):
             self._running.discard(trial.id)
             if not trial.lost:
                 self._results[trial.budget][trial.id] = trial
-                _thin(self._results[trial.budget], self.problem)
+                thin(self._results[trial.budget], self.problem)
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
         ready = [key for key, found in self._results.items() if len(found) >= self._needed and _done(found.values())]
@@ -101,7 +101,7 @@ class EvolutionProposer(RandomProposer):
         self._seen.add(config_key(trial.config))
         if trial.state in (State.DONE, State.FAILED) and not trial.lost:
             self._ended[trial.id] = trial
-            _thin(self._ended, self.problem)
+            thin(self._ended, self.problem)
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
         ended, several = list(self._ended.values()), len(self.problem.objectives) > 1
@@ -122,12 +122,15 @@ class EvolutionProposer(RandomProposer):
         return child, "model"
 
 
-def _thin(results: dict[int, Trial], problem: Problem) -> None:
-    """Cut `results`, which are in the order of their ends, down to MOST_RESULTS once they are a fifth more."""
-    if len(results) > 1.2 * MOST_RESULTS:
-        best = {trial.id for trial in problem.ranked(results.values())[: math.ceil(GOOD_SHARE * MOST_RESULTS)]}
-        for id in [id for id in results if id not in best][: len(results) - MOST_RESULTS]:
-            del results[id]
+def thin(results: dict[int, Trial], problem: Problem) -> list[int]:
+    """Cut `results`, in the order of their ends, down to MOST_RESULTS once they are a fifth more. Gives the ids cut."""
+    if len(results) <= 1.2 * MOST_RESULTS:
+        return []
+    best = {trial.id for trial in problem.ranked(results.values())[: math.ceil(GOOD_SHARE * MOST_RESULTS)]}
+    cut = [id for id in results if id not in best][: len(results) - MOST_RESULTS]
+    for id in cut:
+        del results[id]
+    return cut
 
 
 def _done(trials: Iterable[Trial]) -> list[Trial]:

@@ -1,5 +1,6 @@
 """Score a pool of candidates by their expected improvement at the largest budget that has results."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from nago.optimizers.gp.improvement import Improvement, chance_within
 from nago.optimizers.gp.known import KnownCosts
 from nago.optimizers.gp.surrogate import Belief, Surrogate
 from nago.optimizers.problem import Problem
-from nago.optimizers.proposers import RandomProposer
+from nago.optimizers.proposers import RandomProposer, thin
 from nago.optimizers.rankings import best_first, non_dominated
 from nago.optimizers.schedules import HANDFUL
 from nago.optimizers.time_model import TimeModel
@@ -36,6 +37,7 @@ class GpProposer(RandomProposer):
         self.known = KnownCosts(problem)
         self.surrogates = {name: Surrogate(self.space.feature_keys, problem.budgets) for name in problem.objectives}
         self.ended: dict[int, Trial] = {}
+        self._by_budget: dict[int, dict[int, Trial]] = defaultdict(dict)
         self.running: dict[int, Trial] = {}
         self.points: dict[int, np.ndarray] = {}
         self._configs: dict[bytes, Config] = {}
@@ -47,7 +49,9 @@ class GpProposer(RandomProposer):
         if trial.state in (State.DONE, State.FAILED):
             self.running.pop(trial.id, None)
             if not trial.lost:
-                self.ended[trial.id] = trial
+                self.ended[trial.id] = self._by_budget[trial.budget][trial.id] = trial
+                for id in thin(self._by_budget[trial.budget], self.problem):
+                    del self.ended[id]
             return
         point, rejected = self.space.encode(trial.config), trial.state is State.REJECTED
         [key] = _keys(point[None])
