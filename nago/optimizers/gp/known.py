@@ -11,12 +11,13 @@ from nago.optimizers.problem import Problem
 from nago.trial import Trial, config_key
 
 PROBES = 128
+_LATEST = 1_000
 
 
 class KnownCosts:
     """Counting every candidate would take too long, so a model of counted configs draws up a shortlist.
 
-    It starts from PROBES random configs, and adds each one that the search proposes.
+    It starts from PROBES random configs, and adds the latest that the search proposes.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -30,6 +31,8 @@ class KnownCosts:
         wanted = dict.fromkeys((*self._problem.objectives, *self._problem.limits))
         self.names = [name for name in wanted if name in trial.metrics or name in self.names]
         self._told.setdefault(config_key(trial.config), (point, trial.metrics))
+        if len(self._told) > _LATEST:
+            del self._told[next(iter(self._told))]
 
     @cached_property
     def _probes(self) -> list[tuple[np.ndarray, Mapping[str, Any]]]:
