@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gc
 import json
 import os
 import shutil
@@ -206,6 +207,14 @@ def test_a_file_system_without_locks_is_refused_at_the_start(engine, monkeypatch
     with pytest.raises(nago.ConfigError, match=r"has no flock.*--output on another"):
         nago.search(space=plane(), task=bowl, engine=engine, output="deep/s")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_worker_stores_a_result_before_it_does_anything_slow():
+    def task(config, budget, seed):
+        gc.collect = lambda *_: os._exit(1)
+        return 0
+
+    assert nago.search(space=plane(), task=task, engine="local", trials=1, retries=0).best()
 
 
 def test_windows_is_told_which_engine_works(monkeypatch):

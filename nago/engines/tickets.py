@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import signal
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -124,6 +125,7 @@ class Ticket:
             except BaseException as error:
                 sys.excepthook(type(error), error, error.__traceback__)
                 outcome = mishap(error)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # The process ends once this is stored.
             seconds = time.monotonic() - started if outcome.seconds is None else outcome.seconds
             if key in (None, self.key()):  # Otherwise the folder has gone to another job meanwhile.
                 self._store(replace(outcome, seconds=seconds))

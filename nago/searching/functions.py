@@ -62,7 +62,11 @@ class FunctionTask:
     function: Function
     objectives: Sequence[str]
     simulated: bool
-    sweeper: _Sweeper = field(default_factory=_Sweeper)
+    sweeper: _Sweeper | None = field(default_factory=_Sweeper)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """A worker's process ends with its job. Sweeping there would only delay storing the result, and risk it."""
+        return FunctionTask, (self.function, self.objectives, self.simulated, None)
 
     def describe(self) -> list[str]:
         return []
@@ -71,6 +75,8 @@ class FunctionTask:
         return functools.partial(self._run, copy.deepcopy(trial), bars)
 
     def _run(self, trial: Trial, bars: Bars | None) -> Outcome:
+        if not self.sweeper:
+            return self._call(trial, bars)
         with self.sweeper.after():
             return self._call(trial, bars)
 
