@@ -145,6 +145,11 @@ def read_sheet(path: Path, wanted: Sequence[str], has_several: bool = True) -> S
     return Sheet(path, header.separator, columns, cells[kept], kept + header.rows_above + 1)
 
 
+def any_text() -> Any:
+    """A context or decorator. Where pyarrow is installed, pandas otherwise refuses text with undecodable bytes."""
+    return pd.option_context("mode.string_storage", "python")
+
+
 def _as_text(value: object) -> object:
     """A spreadsheet would run text that starts like a formula. A class such as -1 is harmless."""
     if not isinstance(value, str) or re.fullmatch("-[0-9]+", value):
@@ -154,7 +159,8 @@ def _as_text(value: object) -> object:
 
 def for_spreadsheets(rows: pd.DataFrame | list[dict[str, Any]]) -> bytes:
     """A CSV file's content."""
-    table = pd.DataFrame(rows, dtype=object)
+    with any_text():
+        table = pd.DataFrame(rows, dtype=object)
     texts = [list(map(_as_text, row)) for row in table.to_numpy()]
     cells = pd.DataFrame(texts, columns=list(map(_as_text, table.columns)), dtype=object)
     text: str = cells.to_csv(index=False, lineterminator="\r\n")

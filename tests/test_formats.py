@@ -58,3 +58,16 @@ def test_a_stored_refinement_opens_whole_and_goes_on(expected, name):
     assert stored.best_architecture() == nago.Architecture.load(f"{name}/architecture.json")
     resumed = nago.resume(name, trials=6, compile=False).trials
     assert (resumed[:5], resumed[5].state, resumed[5].source) == (stored.trials, "done", "model")
+
+
+def test_a_stored_run_on_signals_gives_its_numbers_and_one_that_was_paused_goes_on():
+    shutil.copytree(FIXTURES[1] / "signals", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    found = [row["numbers"]["y"] for row in nago.predict("run", "data.npz")]
+    assert found == pytest.approx(expected["numbers"], rel=1e-4)
+    assert nago.evaluate("run")["test_rmse"] == pytest.approx(expected["test_rmse"], rel=1e-4)
+    steps = []
+    resumed = nago.fit(
+        "run", "data.npz", output="paused", on_step=lambda done, _: steps.append(done), **expected["fit"]
+    )
+    assert (steps, resumed.metrics["test_rmse"]) == ([3, 4], pytest.approx(expected["test_rmse"], rel=1e-2))

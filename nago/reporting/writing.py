@@ -9,7 +9,7 @@ import pandas as pd
 
 from nago import files, values
 from nago.architecture.drawing import render
-from nago.csv_files import for_spreadsheets
+from nago.csv_files import any_text, for_spreadsheets
 from nago.errors import ConfigError, printable
 from nago.reporting import evidence, findings
 from nago.reporting.figures import figure
@@ -79,9 +79,10 @@ def report(
 
     sections = sections_of(subjects)
     folder = path.with_suffix("")
-    trials = pd.concat({one.name: one.study.to_dataframe() for one in subjects}, names=["study"])
-    tables = {"trials": trials.reset_index("study").reset_index(drop=True)}
-    tables |= {section.key: pd.DataFrame(section.rows) for section in sections if section.rows}
+    with any_text():
+        trials = pd.concat({one.name: one.study.to_dataframe() for one in subjects}, names=["study"])
+        tables = {"trials": trials.reset_index("study").reset_index(drop=True)}
+        tables |= {section.key: pd.DataFrame(section.rows) for section in sections if section.rows}
     contents = {path: page(f"NAGO report: {', '.join(one.name for one in subjects)}", sections).encode()}
     if "csv" in wanted:
         contents |= {folder / f"{name}.csv": for_spreadsheets(table) for name, table in tables.items()}

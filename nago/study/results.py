@@ -381,14 +381,19 @@ class Results:
         """A row for each trial, with a column for each field of `Trial`, each `config.KEY` and each `metrics.NAME`."""
         import pandas as pd
 
+        from nago.csv_files import any_text
+
         own = ["id", "state", "budget", "source", "bracket", "parent", "repeat_of", "seed", "cost", "finished"]
         own += ["predictions", "lost", "error"]
-        table = pd.DataFrame([vars(trial) | {"state": str(trial.state)} for trial in self.trials], columns=own)
-        nested = (
-            pd.DataFrame([getattr(trial, name) for trial in self.trials]).add_prefix(f"{name}.", axis=1)
-            for name in ("config", "metrics")
-        )
-        return pd.concat([table.astype(dict.fromkeys(("bracket", "parent", "repeat_of"), "Int64")), *nested], axis=1)
+        with any_text():
+            table = pd.DataFrame([vars(trial) | {"state": str(trial.state)} for trial in self.trials], columns=own)
+            nested = (
+                pd.DataFrame([getattr(trial, name) for trial in self.trials]).add_prefix(f"{name}.", axis=1)
+                for name in ("config", "metrics")
+            )
+            return pd.concat(
+                [table.astype(dict.fromkeys(("bracket", "parent", "repeat_of"), "Int64")), *nested], axis=1
+            )
 
     def summary(self) -> dict[str, Any]:
         """What `nago status --json` prints."""
