@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 
 from nago import files
@@ -16,11 +17,16 @@ VERSION = 2
 JOURNAL = "trials.jsonl"
 _ID = re.compile(rb'\{"format": "nago-trial", "version": [12], "id": (\d+), ')
 """How a line begins that this release or an earlier one has written."""
+_KEYS = {"format", "version", *(spec.name for spec in fields(Trial))}
+_STAMP = tuple(files.stamp("trial", VERSION).values())
 
 
 def _lines(path: Path) -> list[bytes]:
     """A last line that a crash tore is left out."""
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        lines = file.readlines()
     try:
         json.loads(lines[-1])
     except (IndexError, ValueError, RecursionError):
@@ -30,17 +36,21 @@ def _lines(path: Path) -> list[bytes]:
 
 def _event(line: bytes, path: Path, index: int) -> Trial:
     try:
-        record = json.loads(line)
-        if _ID.match(line):
-            del record["format"], record["version"]
+        record = json.loads(line.decode("utf-8-sig") if index == 0 else line.decode())
+        if record.keys() == _KEYS and (record.pop("format"), record.pop("version")) == _STAMP:
+            trial = object.__new__(Trial)  # A frozen dataclass sets its fields one by one, which takes far longer.
         else:
-            record = files.unstamp(record, "trial", VERSION, f"{path}, line {index + 1},")
+            record = files.unstamp(json.loads(line), "trial", VERSION, f"{path}, line {index + 1},")
+            trial = Trial(**record)
         record["state"] = State(record["state"])
         record["id"] = int(record["id"])
         record["budget"] = int(record["budget"])
-        record["config"] = dict(from_json(record["config"]) if b'"$' in line else record["config"])
-        record["metrics"] = dict(record["metrics"])
-        return Trial(**record)
+        if b'"$' in line:
+            record["config"] = from_json(record["config"])
+        if type(record["config"]) is not dict or type(record["metrics"]) is not dict:
+            raise TypeError("config and metrics must be objects")
+        vars(trial).update(record)
+        return trial
     except ConfigError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -76,7 +86,9 @@ def latest(path: Path) -> list[Trial]:
     """The rejections, and then each trial as it last stood. Lines that a later one replaces are not parsed."""
     trials: dict[int, Trial] = {}
     rejections = []
-    for index, line in reversed(list(enumerate(_lines(path)))):
+    lines = _lines(path)
+    for index in reversed(range(len(lines))):
+        line = lines[index]
         start = _ID.match(line)
         is_replaced = start and int(start[1]) in trials and line.endswith(b"}\n") and b'"rejected"' not in line
         if not is_replaced and not line.isspace():

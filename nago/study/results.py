@@ -162,7 +162,8 @@ class Results:
 
     def counts(self, trial: Trial) -> bool:
         """Whether it has a result, and keeps the limits as they now stand."""
-        return trial.state is State.DONE and not breach(trial.metrics, self.manifest.limits)
+        limits = self.manifest.limits
+        return trial.state is State.DONE and not (limits and breach(trial.metrics, limits))
 
     def scores(self) -> dict[int, list[Trial]]:
         """For each budget with a result, the largest first: its configs within the limits, each with its samples."""
@@ -206,7 +207,7 @@ class Results:
     def pareto_front(self) -> list[Trial]:
         """The configs that no other beats in all objectives, by their means at the largest budget with a result."""
         ranking = self.ranking()
-        longest = [score for score in ranking if score.budget == ranking[0].budget]
+        longest = list(itertools.takewhile(lambda score: score.budget == ranking[0].budget, ranking))
         losses = np.array([self.goal.losses(score.metrics) for score in longest], float)
         front = itertools.compress(longest, non_dominated(losses.reshape(-1, len(self.objectives))))
         return sorted(front, key=lambda score: (self.goal.losses(score.metrics), score.id))
