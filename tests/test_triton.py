@@ -128,7 +128,7 @@ def test_a_replayed_run_equals_the_uncaptured_one_and_resumes_on_another_back_en
 def test_other_shapes_and_targets_pass_the_checks_of_the_kernels_and_of_the_replay(monkeypatch, shape, target):
     x = torch.randn(20, *shape, generator=torch.Generator().manual_seed(0))
     data = nago.Dataset.from_arrays(x, x.flatten(1)[:, :2] > 0, target=target)
-    generator = nago.PlusGenerator(max_params=4000, channel_ratios=(1, 1), downsample="blur", dilation=2)
+    generator = nago.PlusGenerator(max_params=6000, channel_ratios=(1, 1), downsample="blur", dilation=2)
     capture = replay.capture_cuda if DEVICE == "cuda" else functools.partial(capture_on_tape, launches=True)
     monkeypatch.setattr(replay, "capture_for", lambda device: capture)
     arch = generator.sample(0, **data.info.shape)
