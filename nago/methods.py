@@ -81,6 +81,12 @@ def _gaussian_process(problem: Problem) -> RandomProposer:
     return GpProposer(problem)
 
 
+def _bayesian_network(problem: Problem) -> RandomProposer:
+    from nago.optimizers.bnn.proposer import BnnProposer
+
+    return BnnProposer(problem)
+
+
 def _hpbandster(problem: Problem) -> RandomProposer:
     from nago.optimizers.hpbandster_proposer import HpBandSterProposer
 
@@ -112,6 +118,11 @@ METHODS = {
         _gaussian_process,
         default_costs=("memory",),
     ),
+    "mobo-bnn": _scheduled(
+        "the paper's mobo: a Bayesian neural network with a noise head, and local penalisation",
+        _bayesian_network,
+        default_costs=("memory",),
+    ),
     "mo-bohb": _scheduled(
         "bohb that promotes and models by Pareto rank", DensityProposer, Hyperband, default_costs=("memory",)
     ),
@@ -130,12 +141,16 @@ METHODS = {
         for_several="mo-bohb",
         extra="hpbandster",
     ),
+    "morph": replace(_refining("edits that start from their parent's weights", "morph"), schedule=Hyperband),
     "delta-nas": _refining("edits chosen by a proxy and by results", "delta-nas", proxy="naswot", pairs=64),
     "delta-nas-published": _refining("edits chosen by a proxy alone", "delta-nas-published", proxy="zen", pairs=256),
     "arch2vec-bo": _refining("Bayesian optimisation on pre-trained embeddings", "arch2vec-bo", encoder=None),
     "arch2vec-rl": _refining("REINFORCE on pre-trained embeddings", "arch2vec-rl", encoder=None),
     "arch2vec-gd": _refining("gradient ascent on pre-trained embeddings", "arch2vec-gd", encoder=None),
     "supervised-bo": _refining("arch2vec-bo with embeddings learned from results", "supervised-bo"),
+    "supervised-rl": _refining("arch2vec-rl with embeddings learned from results", "supervised-rl"),
+    "supervised-gd": _refining("arch2vec-gd with embeddings learned from results", "supervised-gd"),
+    "sep-evolution": _refining("evolution with shortest-edit-path crossover", "sep-evolution"),
 }
 
 
