@@ -129,18 +129,26 @@ class Ascent(PoolSearch):
         return int(self.distances(point).argmin()), steps
 
 
-class SupervisedDngo(Dngo):
-    """The baseline: its encoder learns from the results, anew each time that their number has doubled."""
+class Supervised(PoolSearch):
+    """arch2vec's baselines: the encoder learns from the results, anew each time that their number has doubled."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._learned = 0, np.empty(0)
+        self._supervised = 0, np.empty(0)
 
     def embeddings(self) -> np.ndarray:
         count = HANDFUL << (len(self.ended) // HANDFUL).bit_length() - 1
-        if self._learned[0] != count:
+        if self._supervised[0] != count:
             trials, scores = self.scored(self.ended[:count])
             graphs = [self.space.graph(trial.config) for trial in trials]
             encoder = supervised_encoder(self.space, graphs, scores, seeds.derive(self.problem.settings["seed"], count))
-            self._learned = count, whitened(encoder.embed(self.space.batches))
-        return self._learned[1]
+            self._supervised = count, whitened(encoder.embed(self.space.batches))
+        return self._supervised[1]
+
+
+class SupervisedDngo(Supervised, Dngo):
+    """DNGO on embeddings that are learned from the results."""
+
+
+class SupervisedAscent(Supervised, Ascent):
+    """Gradient ascent on embeddings that are learned from the results."""

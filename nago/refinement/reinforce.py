@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from nago import seeds
 from nago.optimizers.problem import Problem
-from nago.refinement.arch2vec import HIDDEN, PoolSearch
+from nago.refinement.arch2vec import HIDDEN, PoolSearch, Supervised
 from nago.refinement.encoder import LATENT
 from nago.refinement.pretraining import seeded
 from nago.refinement.refiner import normal_scores
@@ -33,9 +33,15 @@ class Reinforce(PoolSearch):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        with seeded(seeds.derive(problem.settings["seed"], "policy")):
+        self._trained_on: np.ndarray | None = None
+
+    def _restart(self, embeddings: np.ndarray) -> None:
+        """A policy's points mean nothing among other embeddings, so a new one learns from all episodes again."""
+        with seeded(seeds.derive(self.problem.settings["seed"], "policy")):
             self._policy = _Policy()
-        self._optimizer, self._learned = torch.optim.Adam(self._policy.parameters(), RATE), 0
+        self._optimizer = torch.optim.Adam(self._policy.parameters(), RATE)
+        self._learned = 0
+        self._trained_on = embeddings
 
     def _learn(self, end: int) -> None:
         """From the episode that ends there. An advantage is a result's rank among the latest four episodes'."""
@@ -50,9 +56,15 @@ class Reinforce(PoolSearch):
 
     def pick(self, rng: np.random.Generator) -> tuple[int, int]:
         embeddings = self.embeddings()
+        if embeddings is not self._trained_on:
+            self._restart(embeddings)
         with seeded(0):
             while self._learned + EPISODE <= len(self.ended):
                 self._learned += EPISODE
                 self._learn(self._learned)
             mean = self._policy(torch.from_numpy(embeddings[self.rows(self.ended[self._learned :])]))[-1:].detach()
         return int(self.distances(mean.numpy() + SPREAD * rng.standard_normal(LATENT)).argmin()), 1
+
+
+class SupervisedReinforce(Supervised, Reinforce):
+    """REINFORCE on embeddings that are learned from the results."""
