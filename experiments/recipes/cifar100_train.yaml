@@ -5,5 +5,5 @@ epochs: 600
 batch_size: 96
 learning_rate: 0.025
 cutout: 16
-drop_path: 0.2
-aux_weight: 0.4
+drop_path: 0
+aux_weight: 0

@@ -2,9 +2,10 @@
 dataset: mit67
 recipe: paper
 split: 80/20
-epochs: 250
+epochs: 600
 batch_size: 96
 learning_rate: 0.025
-label_smoothing: 0.1
-drop_path: 0.2
-aux_weight: 0.4
+cutout: 112
+label_smoothing: 0
+drop_path: 0
+aux_weight: 0

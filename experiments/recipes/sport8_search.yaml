@@ -5,8 +5,10 @@ split: 80/20
 max_params: 6M
 batch_size: 96
 learning_rate: 0.025
-min_epochs: 30
-max_epochs: 120
+cutout: 112
+label_smoothing: 0
+min_epochs: 100
+max_epochs: 400
 space: hnag
 method: bohb
 eta: 2
