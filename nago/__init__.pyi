@@ -34,6 +34,8 @@ from .methods import register_method
 from .models import create_model
 from .operations import register_operation
 from .optimizers import Optimizer
+from .refinement.darts_network import DartsNetwork
+from .refinement.darts_task import Darts
 from .refinement.delta import label_pairs
 from .refinement.edits import Edit, apply_edits, list_edits
 from .refinement.encoder import Encoder
@@ -49,7 +51,7 @@ from .searching.planning import plan_search
 from .searching.refining import refine
 from .searching.study import Study, load_study
 from .settings import Execution, Recipe
-from .tabular.nasbench import NasBench101, NasBench201
+from .tabular.nasbench import NasBench101, NasBench201, TransNasBench101
 from .tabular.table import Table
 from .train.evaluation import evaluate
 from .train.fitting import Result, fit
@@ -71,6 +73,8 @@ __all__ = [
     "ConfigError",
     "ContextPredictor",
     "Costs",
+    "Darts",
+    "DartsNetwork",
     "Dataset",
     "DifferencePredictor",
     "Edit",
@@ -98,6 +102,7 @@ __all__ = [
     "Study",
     "Table",
     "TrainingError",
+    "TransNasBench101",
     "Trial",
     "apply_edits",
     "auto",

@@ -1,10 +1,12 @@
-"""The two benchmarks' networks, for proxies. At the default sizes they are those whose results the tables hold."""
+"""The benchmarks' networks, for proxies. At the default sizes they are those whose results the tables hold."""
 
 import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+
+from nago.refinement.darts_network import FactorizedReduction
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
@@ -48,6 +50,39 @@ def network_201(ops: Sequence[str], width: int = 16, repeats: int = 5) -> nn.Seq
         layers += [_Reduction201(width << stage - 1)] if stage else []
         layers += [_Cell201(ops, width << stage) for _ in range(repeats)]
     return nn.Sequential(*layers, nn.BatchNorm2d(4 * width), nn.ReLU(), *_head(4 * width))
+
+
+class _CellTransNas(nn.Module):
+    """In a cell that `reduces`, the edges from the input halve the resolution and double the width."""
+
+    def __init__(self, ops: Sequence[str], inputs: int, reduces: bool) -> None:
+        super().__init__()
+        self.stride = 2 if reduces else 1
+        width = self.stride * inputs
+        self.edges = nn.ModuleDict()
+        for edge, op in zip(("01", "02", "12", "03", "13", "23"), ops, strict=True):
+            source, stride = (inputs, self.stride) if edge[0] == "0" else (width, 1)
+            if op.startswith("nor_conv"):
+                self.edges[edge] = nn.Sequential(nn.ReLU(), *_conv(source, width, int(op[-1]), stride))
+            elif op == "skip_connect":
+                self.edges[edge] = nn.Identity() if stride == 1 else FactorizedReduction(source, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        zero = 0 * x[:, :, :: self.stride, :: self.stride].repeat(1, self.stride, 1, 1)
+        nodes = [x, zero, zero, zero]
+        for edge, op in self.edges.items():
+            nodes[int(edge[1])] = nodes[int(edge[1])] + op(nodes[int(edge[0])])
+        return nodes[-1]
+
+
+def network_transnas(ops: Sequence[str], width: int = 64, repeats: int = 2) -> nn.Sequential:
+    """The backbone that the seven tasks share, with a classifier in place of their heads."""
+    layers = [*_conv(3, width // 2, 3, 2), nn.ReLU(), *_conv(width // 2, width, 3, 2)]
+    for stage, index in itertools.product(range(5), range(repeats)):
+        reduces = stage % 2 == 0 and index == 0
+        layers.append(_CellTransNas(ops, width, reduces))
+        width *= 2 if reduces else 1
+    return nn.Sequential(*layers, *_head(width))
 
 
 class _Cell101(nn.Module):

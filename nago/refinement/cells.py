@@ -1,4 +1,4 @@
-"""The cells of NAS-Bench-201 (Dong and Yang, 2020) and NAS-Bench-101 (Ying et al., 2019) as spaces."""
+"""The cells of NAS-Bench-201 (Dong and Yang, 2020), TransNAS-Bench-101 and NAS-Bench-101 (Ying et al., 2019)."""
 
 import functools
 import itertools
@@ -64,6 +64,12 @@ class Cells201(Cells):
     choices = dict.fromkeys(EDGES_201, tuple(range(len(OPS_201))))
     fields = {"op": (*OPS_201, "input", "output")}  # noqa: RUF012
 
+    @property
+    def _ends(self) -> tuple[int, int]:
+        """The labels of the input and the output."""
+        count = len(self.fields["op"])
+        return count - 2, count - 1
+
     def member(self, index: int) -> Config:
         return dict(zip(EDGES_201, self._cells[index], strict=True))
 
@@ -71,17 +77,34 @@ class Cells201(Cells):
         return self._rows.get(tuple(map(config.get, EDGES_201)))
 
     def graph(self, config: Config) -> Graph:
-        return Graph(np.array([5, *map(config.get, EDGES_201), 6])[:, None], _WIRING_201)
+        first, last = self._ends
+        return Graph(np.array([first, *map(config.get, EDGES_201), last])[:, None], _WIRING_201)
 
     def row_of(self, graph: Graph) -> int | None:
         first, *inner, last = graph.labels[:, 0].tolist()
         is_wired = sorted(graph.edges.tolist()) == _WIRING_201.tolist()
-        return self._rows.get(tuple(inner)) if (first, last) == (5, 6) and is_wired else None
+        return self._rows.get(tuple(inner)) if (first, last) == self._ends and is_wired else None
 
     def model(self, config: Config) -> tuple["nn.Module", tuple[int, int, int]]:
         from nago.refinement.cell_models import network_201
 
         return network_201([OPS_201[config[edge]] for edge in EDGES_201], width=8, repeats=1), PROXY_INPUT
+
+
+OPS_TRANSNAS = OPS_201[:4]
+_TRANSNAS_INPUT = 3, 64, 64
+
+
+class CellsTransNas(Cells201):
+    """TransNAS-Bench-101's cells (Duan et al., 2021): NAS-Bench-201's without pooling, in another network."""
+
+    choices = dict.fromkeys(EDGES_201, tuple(range(len(OPS_TRANSNAS))))
+    fields = {"op": (*OPS_TRANSNAS, "input", "output")}  # noqa: RUF012
+
+    def model(self, config: Config) -> tuple["nn.Module", tuple[int, int, int]]:
+        from nago.refinement.cell_models import network_transnas
+
+        return network_transnas([OPS_TRANSNAS[config[edge]] for edge in EDGES_201], width=8, repeats=1), _TRANSNAS_INPUT
 
 
 OPS_101 = "31m"

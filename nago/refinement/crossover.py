@@ -8,7 +8,11 @@ from typing import TypeVar
 import networkx as nx
 import numpy as np
 
+from nago.errors import ConfigError
+from nago.refinement import darts
 from nago.refinement.cells import Cells101
+from nago.refinement.edits import KINDS, Edit
+from nago.refinement.own import OwnNetworks
 from nago.refinement.space import Graph, NetworkSpace
 from nago.trial import Config
 
@@ -24,14 +28,61 @@ def _differing(first: Config, second: Config) -> list[str]:
     return [key for key in sorted(first) if first[key] != second[key]]
 
 
+def _halfway(first: Config, second: Config, rng: np.random.Generator) -> Config:
+    return first | {key: second[key] for key in _random_half(_differing(first, second), rng)}
+
+
 @functools.singledispatch
 def cross(space: NetworkSpace, first: Config, second: Config, rng: np.random.Generator) -> Config | None:
     """A child halfway between two parents, or None if the half that was drawn gives no network of the space.
 
     Unless a space has its own form, an edit sets one key, and the path sets those in which the parents differ.
     """
-    child = first | {key: second[key] for key in _random_half(_differing(first, second), rng)}
+    child = _halfway(first, second, rng)
     return None if space.identity(child) is None else child
+
+
+def nearest_spelling(first: Config, second: Config, rng: np.random.Generator) -> tuple[Config, Config]:
+    """Two DARTS cells, with their nodes and each node's edges ordered so that they differ in the fewest keys."""
+    pairs = []
+    for one, other in itertools.product(darts.renumberings(first), darts.renumberings(second)):
+        for edge in range(0, darts.EDGES, 2):
+            cell = darts.genotype(other)
+            cell[edge : edge + 2] = cell[edge + 1], cell[edge]
+            other = min(other, darts.config_of(cell), key=lambda spelling: len(_differing(one, spelling)))
+        pairs.append((one, other))
+    return min((pairs[index] for index in rng.permutation(len(pairs))), key=lambda pair: len(_differing(*pair)))
+
+
+@cross.register
+def _cross_darts(space: darts.DartsCells, first: Config, second: Config, rng: np.random.Generator) -> Config | None:
+    child = _halfway(*nearest_spelling(first, second, rng), rng)
+    return child if darts.has_two_sources_each(child) else None
+
+
+def _by_place(config: Config) -> dict[tuple[str, int, str], Edit]:
+    """The edits under what they set: an edge, or a node's operation or merge."""
+    edits = map(Edit.of, config["edits"])
+    return {(edit.kind, edit.node, str(edit.value) if edit.kind in ("add", "remove") else ""): edit for edit in edits}
+
+
+@cross.register
+def _cross_edits(space: OwnNetworks, first: Config, second: Config, rng: np.random.Generator) -> Config | None:
+    """The path is the edits that the parents do not share. No edits lead from one sample of a generator to another."""
+    if first["sample"] != second["sample"]:
+        return None
+    one, other = _by_place(first), _by_place(second)
+    path = sorted(place for place in one | other if one.get(place) != other.get(place))
+    taken = _random_half(path, rng)
+    edits = [edit for place, edit in one.items() if place not in taken]
+    edits += [other[place] for place in taken if place in other]
+    edits.sort(key=lambda edit: (KINDS.index(edit.kind), edit))
+    child = {"sample": first["sample"], "edits": list(map(str, edits))}
+    try:
+        space.graph(child)
+    except ConfigError:  # An edit of one parent has made one of the other impossible.
+        return None
+    return child
 
 
 def _padded(graph: Graph, size: int) -> np.ndarray:

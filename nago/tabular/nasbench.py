@@ -1,4 +1,4 @@
-"""The tables of NAS-Bench-201 and NAS-Bench-101 as tasks whose configs are single networks."""
+"""The tables of NAS-Bench-201, TransNAS-Bench-101 and NAS-Bench-101 as tasks whose configs are single networks."""
 
 import math
 import os
@@ -10,7 +10,17 @@ from nago import values
 from nago.csv_files import read_sheet
 from nago.errors import ConfigError, show
 from nago.number_formats import with_plain_numbers
-from nago.refinement.cells import EDGES_201, OPS_101, OPS_201, Cells, Cells101, Cells201, Proxies
+from nago.refinement.cells import (
+    EDGES_201,
+    OPS_101,
+    OPS_201,
+    OPS_TRANSNAS,
+    Cells,
+    Cells101,
+    Cells201,
+    CellsTransNas,
+    Proxies,
+)
 from nago.tabular.rows import Row, naming_columns
 from nago.trial import Config
 
@@ -74,15 +84,37 @@ class CellTable(ABC):
                 self(config, budget, 0)
 
 
-class NasBench201(CellTable):
-    """A CSV file with a row for each cell of NAS-Bench-201, and the columns e01, e02, e12, e03, e13 and e23."""
+def _edge_codes(ops: Sequence[str]) -> dict[str, int]:
+    return {text: code for code, name in enumerate(ops) for text in (name, f"{code}", f"{code}.0")}
 
-    _columns, _space = EDGES_201, Cells201
-    _codes = {text: code for code, name in enumerate(OPS_201) for text in (name, f"{code}", f"{code}.0")}  # noqa: RUF012
-    _rule = f"Each edge is one of {', '.join(OPS_201)}, or 0 to 4 for those"
+
+class _EdgeTable(CellTable):
+    """Its cells have an operation on each of six edges, by name or by number."""
+
+    _columns = EDGES_201
+    _codes: Mapping[str, int]
 
     def _cell(self, *texts: str) -> Any:
         return None if None in (cell := tuple(map(self._codes.get, texts))) else cell
+
+
+class NasBench201(_EdgeTable):
+    """A CSV file with a row for each cell of NAS-Bench-201, and the columns e01, e02, e12, e03, e13 and e23."""
+
+    _space = Cells201
+    _codes = _edge_codes(OPS_201)
+    _rule = f"Each edge is one of {', '.join(OPS_201)}, or 0 to 4 for those"
+
+
+class TransNasBench101(_EdgeTable):
+    """A CSV file with a row for each cell of TransNAS-Bench-101, and the columns e01, e02, e12, e03, e13 and e23.
+
+    `metrics` chooses the task. The benchmark's figures are higher for better, so negate them or give `directions`.
+    """
+
+    _space = CellsTransNas
+    _codes = _edge_codes(OPS_TRANSNAS)
+    _rule = f"Each edge is one of {', '.join(OPS_TRANSNAS)}, or 0 to 3 for those"
 
 
 class NasBench101(CellTable):
