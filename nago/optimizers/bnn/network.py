@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 HIDDEN = (10, 10, 10)
-INPUT_GAIN, HIDDEN_GAIN, MEAN_GAIN, NOISE_GAIN = 3.0, 1.0, 2.0, 2.0
+INPUT_GAIN, HIDDEN_GAIN, MEAN_GAIN, NOISE_GAIN = 3.0, 1.5, 2.0, 2.0
 """The prior deviation of each layer's weights, times the root of its number of inputs."""
 HIDDEN_BIAS, MEAN_BIAS, NOISE_BIAS = 0.5, 1.0, 2.0
 """The prior deviations of the biases."""
