@@ -50,7 +50,7 @@ def test_a_maximised_objective_gives_the_mirror_image(signs):
         for ours, theirs in zip(plots(mirror, section), plots(plain, section), strict=True):
             for axis in "xy":
                 layout = theirs["layout"][f"{axis}axis"]
-                if "hours" in layout["title"]["text"] or layout["type"] == "category":
+                if "time" in layout["title"]["text"] or layout["type"] == "category":
                     continue
                 sign = axes.get(layout["title"]["text"], 1)
                 for trace, other in zip(ours["data"], theirs["data"], strict=True):

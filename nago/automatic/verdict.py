@@ -76,4 +76,4 @@ def write_report(path: Path, lines: Sequence[str], contenders: Sequence[Contende
     rows: list[Mapping[str, Any]] = [{key: one.get(key) for key in _COLUMNS} for one in contenders]
     sections = [Section("result", "The result", " ".join(lines), rows=rows)]
     sections += sections_of(subjects_of([Results(study)])) if study else []
-    files.write_bytes(path, page(f"NAGO report: {path.parent.name}", sections).encode())
+    files.write_bytes(path, page([path.parent.name], sections, False).encode())

@@ -1,8 +1,6 @@
 """Print for people. Users' text is never read as markup, and is quoted in commands."""
 
 import datetime
-import os
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ from rich.table import Column, Table
 
 from nago import ranks, values
 from nago.errors import printable
+from nago.reporting.commands import call as call
 
 _LOG_WIDTH = 200
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=ranks.rank() > 0)
@@ -71,21 +70,3 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
     for row in rows:
         result.add_row(*(values.text(row.get(name)) for name in rows[0]))
     return result
-
-
-def _quoted(word: str) -> str:
-    """For a shell. A word that a terminal must not get raw is spelled in bytes, as bash and zsh read them."""
-    if printable(word) == word:
-        return shlex.quote(word)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
-
-
-def _flag_value(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
-def call(*words: object, **options: object) -> str:
-    """A `nago` command that can be pasted into a shell. Options that are None are left out, and lists repeated."""
-    listed = {key: value if isinstance(value, list) else [value] for key, value in options.items() if value is not None}
-    flags = [(f"--{key.replace('_', '-')}", _flag_value(value)) for key, given in listed.items() for value in given]
-    return " ".join(map(_quoted, ["nago", *map(str, words), *(word for flag in flags for word in flag)]))

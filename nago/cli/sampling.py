@@ -57,12 +57,17 @@ SAMPLE = [
 def sample(
     study: Annotated[str | None, typer.Argument(help="A study. Without one, the flags describe a generator.")] = None,
     output: Annotated[str, typer.Option(metavar="DIR", help="A folder, or a .json file for one network.")] = "archs",
+    trained: Annotated[
+        bool, typer.Option("--trained", help="Take the very network that the trial trained, not a fresh sample.")
+    ] = False,
     **settings: Any,
 ) -> Report:
     """Draw networks from a study or from a generator, for its data set or else for CIFAR-10, and save them as JSON."""
     from nago.data import DATA_VERSION
 
     plugins = load_plugins(settings)
+    if trained and (not study or settings.keys() - {"trial"}):
+        raise ConfigError("--trained takes one network of a study as it is. Give a study, and at most --trial.")
     choice = SampleChoice.among(settings)
     seed = CommonSettings.among(settings).seed
     given = DataSettings.checked(settings) | SampleSettings.checked(settings)
@@ -79,7 +84,11 @@ def sample(
     if found:
         if decided := (generator.keys() | settings.keys() & {"preset"}) - {"max_params"}:
             raise ConfigError(f"The study decides {min(decided)}. Leave that flag out, or leave out the study.")
-        archs = found.sample(choice.n, seed=seed, trial=choice.trial, limits=limits, **generator, **shape)
+        if trained:
+            found.load_plugins()
+            archs = [found.architecture(choice.trial)]
+        else:
+            archs = found.sample(choice.n, seed=seed, trial=choice.trial, limits=limits, **generator, **shape)
         plugins = [*found.manifest.plugin_paths(found.path), *plugins]
         if source["dataset"]:
             source = found.training_settings(choice.trial, image_size=archs[0].image_size, **source)

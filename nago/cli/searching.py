@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from nago.cli import console
 from nago.cli.command import Report
 from nago.cli.settings_file import read_settings
 from nago.cli.watching import report, result_of
+from nago.errors import ConfigError
 from nago.settings import SEARCH
 from nago.trial import State, Trial
 
@@ -29,9 +31,20 @@ def search(
     ] = None,
     dry_run: DryRun = False,
     estimate: Estimate = True,
+    random_samples: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Beside the study, train N random configs for its report to compare with."),
+    ] = None,
     **flags: Any,
 ) -> Report:
     """Search for a good generator, by default into runs/search. The same command again resumes."""
+    from nago.reporting.checks import random_settings
+
+    if random_samples is not None:
+        if config is None:
+            raise ConfigError("--random-samples compares a study with random configs. Name the study's folder.")
+        result = run_search(random_settings(nago.load_study(config), random_samples, flags), dry_run, estimate)
+        return result if dry_run else replace(result, next=console.call("report", config))
     return run_search({"output": "runs/search"} | _settings(config, flags), dry_run, estimate)
 
 

@@ -2,14 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
 
 from nago.reporting import estimators
-from nago.reporting.parts import Plot, Section, Series
+from nago.reporting.parts import Cell, Plot, Section, Series
 from nago.reporting.subjects import Subject, by_objective, label
+from nago.reporting.units import Unit, counted
 from nago.study.estimates import is_finite_number
+from nago.study.results import FROM_A_PARENT
 from nago.trial import State, config_key, samples_of
 
 FEWEST_PAIRS, FEWEST_REPEATED, FEWEST_CONFIGS, FEWEST_RANDOM = 8, 4, 20, 10
@@ -19,6 +22,14 @@ _KEYS_PLOTTED = 2
 
 def _too_few(subject: Subject, what: str, found: int, needed: int) -> str:
     return f"Too few trials to tell. That takes {needed} {what}, and {subject.name} has {found}."
+
+
+def _rounded(value: float) -> Cell:
+    return Cell(value, f"{value:.2f}")
+
+
+def _with_interval(name: str, found: estimators.Interval) -> dict[str, Any]:
+    return dict(zip((name, "95% from", "95% to"), map(_rounded, found), strict=True))
 
 
 def budgets(subjects: Sequence[Subject]) -> Section:
@@ -31,6 +42,10 @@ def budgets(subjects: Sequence[Subject]) -> Section:
     for subject in subjects:
         if len(subject.study.budgets) == 1:
             section.notes.append(f"{subject.name} has one budget.")
+        if heirs := sum(trial.source in FROM_A_PARENT for trial in subject.study.trials):
+            section.notes.append(
+                f"In {subject.name}, this leaves out {counted(heirs, 'trial')} that began with a parent's weights."
+            )
         for short, long in itertools.pairwise(subject.study.budgets):
             earlier = {config_key(score.config): score for score in subject.scores.get(short, [])}
             both = [score for score in subject.scores.get(long, []) if config_key(score.config) in earlier]
@@ -44,7 +59,7 @@ def budgets(subjects: Sequence[Subject]) -> Section:
             else:
                 row = {"study": subject.name, "short": short, "long": long, "configs": len(both)}
                 found = estimators.rank_correlation(x, y)
-                section.rows.append(row | dict(zip(("correlation", "95% from", "95% to"), found, strict=True)))
+                section.rows.append(row | _with_interval("correlation", found))
                 series = [subject.series(rankdata(x).tolist(), rankdata(y).tolist(), "points", both)]
                 section.plots.append(Plot(f"rank at budget {short}", f"rank at budget {long}", series, subject.name))
     return section
@@ -69,14 +84,15 @@ def spread(subjects: Sequence[Subject]) -> Section:
         else:
             found = estimators.spread(groups)
             row = {"study": subject.name, "budget": budget, "configs": len(groups), "samples": sum(map(len, groups))}
-            row |= {"sd within": found.within, "sd between": found.between}
-            section.rows.append(row | dict(zip(("share between", "95% from", "95% to"), found.share, strict=True)))
+            for name, value in ("sd within", found.within), ("sd between", found.between):
+                row[name] = Cell(value, subject.unit().gap(value))
+            section.rows.append(row | _with_interval("share between", found.share))
             x, y = zip(*((place, one) for place, group in enumerate(groups, 1) for one in group), strict=True)
             series = [
                 Series("samples", x, y, "cloud", subject.colour),
                 Series("mean", range(1, len(groups) + 1), subject.values(scores), "line", subject.colour),
             ]
-            section.plots.append(Plot("configs, best first", subject.objective, series, subject.name))
+            section.plots.append(Plot("configs, best first", subject.unit(), series, subject.name))
     return section
 
 
@@ -102,23 +118,23 @@ def settings(subjects: Sequence[Subject]) -> Section:
                 f"do not predict their results (the fit is {fit:.2f})."
             )
             continue
-        row = {"study": subject.name, "budget": budget, "configs": len(scores), "fit": fit}
-        section.rows += [row | {"setting": key, "importance": share} for key, share in lost.items()]
+        row = {"study": subject.name, "budget": budget, "configs": len(scores), "fit": _rounded(fit)}
+        section.rows += [row | {"setting": key, "importance": _rounded(share)} for key, share in lost.items()]
         bars = [subject.series(list(lost.values()), list(lost), "bars")]
-        section.plots.append(Plot("importance", "", bars, subject.name))
+        section.plots.append(Plot("importance (R² lost)", "", bars, subject.name))
         for key in list(lost)[:_KEYS_PLOTTED]:
             having = [score for score in scores if key in score.config]
             x = [score.config[key] for score in having]
             marks = x if all(map(is_finite_number, x)) else list(map(label, x))
             series = [subject.series(marks, subject.values(having), "cloud", having)]
-            plot = Plot(key, subject.objective, series, subject.name, zoomed=True, maximized=subject.maximized)
+            plot = Plot(key, subject.unit(), series, subject.name, zoomed=True, maximized=subject.maximized)
             section.plots.append(plot)
     return section
 
 
 def distribution(subjects: Sequence[Subject]) -> Section:
     about = (
-        "The share of random configs that reach a result (Radosavovic et al., 2019). Only configs drawn by chance "
+        "The share of random configs that reach a result (Radosavovic et al., 2019). Only configs drawn at random "
         "count, at the budget with the most of them, and a failed one reaches nothing. A higher curve is better."
     )
     section = Section("distribution", "Error distribution of the design space", about)
@@ -146,9 +162,9 @@ def distribution(subjects: Sequence[Subject]) -> Section:
                 Series(f"{subject.name}, budget {budget}", [found[0], *found], shares, "steps", subject.colour)
             )
             row = {"study": subject.name, "budget": budget, "configs": len(drawn), "failed": len(drawn) - len(found)}
-            row["highest" if maximized else "lowest"] = found[0]
-            quartiles = estimators.quantiles(found, [0.25, 0.5, 0.75])
-            section.rows.append(row | dict(zip(("25%", "median", "75%"), quartiles, strict=True)))
-        y_label = f"share of configs at or {'above' if maximized else 'below'}"
+            figures = {"highest" if maximized else "lowest": found[0]}
+            figures |= zip(("25%", "median", "75%"), estimators.quantiles(found, [0.25, 0.5, 0.75]), strict=True)
+            section.rows.append(row | {name: Cell(value, objective.text(value)) for name, value in figures.items()})
+        y_label = Unit(f"share of configs at or {'above' if maximized else 'below'}", "share")
         section.plots += [Plot(objective, y_label, series)] if series else []
     return section

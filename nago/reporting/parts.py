@@ -8,72 +8,109 @@ import numpy as np
 
 from nago.architecture import Architecture
 from nago.errors import printable
+from nago.reporting.units import Unit
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 """After Okabe and Ito, for readers who are colour-blind."""
+GREY = -1
 _HUGE = 1e200
 
 
 @dataclass(frozen=True)
 class Series:
-    """`colour` is an index, and `notes` say what each point is. "cloud" is faint, and "bars" has names for `y`."""
+    """`colour` is an index or GREY, and `notes` say what each point is. "cloud" is faint, and "bars" has names for `y`.
+
+    `intervals` has the ends of each point's error bar in `y`, and `rows` the anchor of its row in the table.
+    """
 
     name: str
     x: Sequence[Any]
     y: Sequence[Any]
-    style: Literal["points", "cloud", "line", "steps", "bars"] = "points"
+    style: Literal["points", "cloud", "star", "diamonds", "line", "steps", "bars"] = "points"
     colour: int = 0
     notes: Sequence[str] = ()
+    intervals: Sequence[tuple[float, float]] = ()
+    rows: Sequence[str] = ()
 
     @property
     def rgb(self) -> str:
-        return COLOURS[self.colour % len(COLOURS)]
+        return "#6b6b6b" if self.colour == GREY else COLOURS[self.colour % len(COLOURS)]
+
+    @property
+    def error_bars(self) -> tuple[list[float], list[float]]:
+        """Their lengths below and above each point."""
+        below = [max(0.0, y - low) for y, (low, _) in zip(self.y, self.intervals, strict=True)]
+        above = [max(0.0, high - y) for y, (_, high) in zip(self.y, self.intervals, strict=True)]
+        return below, above
 
 
-def _axis(label: str, columns: Sequence[Sequence[Any]]) -> tuple[str, list[list[Any]]]:
+def _axis(unit: Unit, columns: Sequence[Sequence[Any]]) -> tuple[Unit, list[list[Any]]]:
     """An axis with printable text, and with floats that leave a plotting library room for its margins."""
-    is_huge = any(not isinstance(one, str) and abs(one or 0) > _HUGE for column in columns for one in column)
-    unit = _HUGE if is_huge else 1.0
-    marks = [[printable(one) if isinstance(one, str) else one and one / unit for one in column] for column in columns]
-    return printable(f"{label} / {unit:g}" if is_huge else label), marks
+    largest = max((abs(one or 0) for column in columns for one in column if not isinstance(one, str)), default=0)
+    label, size = unit.axis(largest)
+    if largest > _HUGE:
+        label = f"{label} / {_HUGE:g}"
+        size *= _HUGE
+    marks = [[printable(one) if isinstance(one, str) else one and one / size for one in column] for column in columns]
+    return Unit(printable(label), "plain" if unit.kind == "time" else unit.kind), marks
+
+
+def _reading(unit: Unit, value: Any) -> str:
+    figure = value if isinstance(value, str) else unit.text(value)
+    return printable(f"{unit.name}: {figure}" if unit.name else figure)
 
 
 @dataclass(frozen=True)
 class Plot:
     """Series on shared axes. With `maximized`, the bad results that a `zoomed` plot leaves out are the low ones."""
 
-    x_label: str
-    y_label: str
+    x: Unit | str
+    y: Unit | str
     series: Sequence[Series]
     title: str = ""
     zoomed: bool = False
     maximized: bool = False
 
+    @property
+    def units(self) -> tuple[Unit, Unit]:
+        x, y = (Unit(axis) if isinstance(axis, str) else axis for axis in (self.x, self.y))
+        return x, y
+
+    def readings(self, series: Series) -> list[list[str]]:
+        """For each point, the lines that say what it is."""
+        x_unit, y_unit = self.units
+        notes = series.notes or [""] * len(series.x)
+        return [
+            [printable(note or series.name), _reading(y_unit, y), _reading(x_unit, x)]
+            for note, x, y in zip(notes, series.x, series.y, strict=True)
+        ]
+
     def drawable(self) -> "Plot":
         """This plot with text and numbers that any library can draw."""
-        x_label, xs = _axis(self.x_label, [series.x for series in self.series])
-        y_label, ys = _axis(self.y_label, [series.y for series in self.series])
+        x_unit, xs = _axis(self.units[0], [series.x for series in self.series])
+        y_unit, ys = _axis(self.units[1], [series.y for series in self.series])
         series = [
             replace(one, name=printable(one.name), x=x, y=y) for one, x, y in zip(self.series, xs, ys, strict=True)
         ]
-        return replace(self, x_label=x_label, y_label=y_label, series=series, title=printable(self.title))
+        return replace(self, x=x_unit, y=y_unit, series=series, title=printable(self.title))
 
     @property
     def y_range(self) -> tuple[float, float] | None:
         """What a `zoomed` plot shows, where a few bad results would flatten the rest. None if all fit.
 
-        It ends at the worst cloud's far fence (Tukey), but holds all "points" and the end of every line.
+        It ends at the worst cloud's far fence (Tukey), but holds all other marks and the end of every line.
         """
         if not self.zoomed:
             return None
         sign = -1 if self.maximized else 1
         losses = [[sign * y for y in series.y] for series in self.series]
-        ends = []
+        bars = [sign * end for series in self.series for interval in series.intervals for end in interval]
+        ends = list(bars)
         for series, found in zip(self.series, losses, strict=True):
             first, third, high = np.quantile(found, [0.25, 0.75, 1]).tolist()
             fence = min(high, third + 3 * (third - first))
-            ends.append({"cloud": fence, "points": high}.get(series.style, found[-1]))
-        best = min(map(min, losses))
+            ends.append({"cloud": fence, "line": found[-1], "steps": found[-1]}.get(series.style, high))
+        best = min([*map(min, losses), *bars])
         span = max(ends) - best
         if not 0 < 2 * span < max(map(max, losses)) - best:
             return None
@@ -91,14 +128,69 @@ class Plot:
 
 
 @dataclass(frozen=True)
+class Cell:
+    """An entry of a table: its `value` for programs, and for people its `text` and its column's `heading`."""
+
+    value: Any
+    text: str
+    heading: str = ""
+
+    @classmethod
+    def of(cls, value: float | None, unit: Unit) -> "Cell | None":
+        return None if value is None else cls(value, unit.text(value), unit.name)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer to one question. `command` gets the evidence that is lacking, or does the next step."""
+
+    question: str
+    text: str
+    command: str | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a report opens with, on the study or run `name`. `figures` has a few of them by their headings."""
+
+    name: str
+    headline: str
+    figures: Mapping[str, str] = field(default_factory=dict)
+    findings: Sequence[Finding] = ()
+    plot: Plot | None = None
+
+
+@dataclass(frozen=True)
 class Drawing:
     arch: Architecture
     caption: str
 
 
+@dataclass(frozen=True)
+class Matrix:
+    """A confusion matrix. `counts` has a row for each true class, and `totals` has all the images of each."""
+
+    title: str
+    names: Sequence[str]
+    counts: Sequence[Sequence[int]]
+    totals: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Example:
+    """An input with some `lines` below it: a picture as a `png` file's content, or a `signal` by its channels."""
+
+    lines: Sequence[str]
+    png: bytes = b""
+    signal: Sequence[Sequence[float]] = ()
+
+
 @dataclass
 class Section:
-    """`key` names its files. `rows` are its table, and `notes` say what cannot be told yet."""
+    """`key` names its files. `rows` are its table, and `notes` say what cannot be told yet.
+
+    `anchors` has one for each row, if points link to them. Without `shows_rows`, other parts show what the rows hold.
+    """
 
     key: str
     title: str
@@ -107,3 +199,30 @@ class Section:
     plots: list[Plot] = field(default_factory=list)
     rows: list[Mapping[str, Any]] = field(default_factory=list)
     drawings: list[Drawing] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    matrices: list[Matrix] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+    anchors: list[str] = field(default_factory=list)
+    shows_rows: bool = True
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows or self.notes or self.plots or self.answers)
+
+    @property
+    def all_plots(self) -> list[Plot]:
+        return [answer.plot for answer in self.answers if answer.plot] + self.plots
+
+    def records(self) -> list[dict[str, Any]]:
+        """The rows with plain values."""
+        return [{key: one.value if isinstance(one, Cell) else one for key, one in row.items()} for row in self.rows]
+
+
+def opening(answers: Sequence[Answer], about: str, kind: str) -> Section:
+    """The first section. Its table has a row for each finding, and `kind` heads the column of names."""
+    rows: list[Mapping[str, Any]] = [
+        {kind: answer.name, "question": finding.question, "answer": finding.text, "command": finding.command}
+        for answer in answers
+        for finding in [Finding("In short", answer.headline), *answer.findings]
+    ]
+    return Section("answer", "The answer", about, rows=rows, answers=list(answers), shows_rows=False)

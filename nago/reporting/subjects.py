@@ -1,17 +1,23 @@
 """A study as a report speaks of it."""
 
+import contextlib
 import os
-import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from nago import values
-from nago.errors import printable
+from nago import files, sizes, values
+from nago.architecture import count_costs
+from nago.errors import ConfigError, printable
+from nago.reporting import units
+from nago.reporting.commands import call
 from nago.reporting.estimators import deviation
-from nago.reporting.parts import Series
+from nago.reporting.parts import Cell, Series
+from nago.reporting.units import Unit
 from nago.study.results import Results
+from nago.targets import CLASS
 from nago.trial import Trial, samples_of
 
 
@@ -34,13 +40,66 @@ class Subject:
     def maximized(self) -> bool:
         return self.study.goal.is_maximized(self.objective)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.study.manifest.settings
+
+    @property
+    def target(self) -> str:
+        return str(self.settings.get("target", CLASS))
+
+    @property
+    def inputs(self) -> str:
+        """The word for one of its data's inputs."""
+        return "signal" if sizes.is_signal(self.study.space.shape.get("image_size", 0)) else "image"
+
+    @property
+    def searches_generators(self) -> bool:
+        """If so, a config's counted costs are means over its samples."""
+        return bool(self.study.space.costs) and self.study.space.has_settings
+
+    @property
+    def kind(self) -> str:
+        """The word for one of its configs."""
+        if not self.study.space.costs:
+            return "config"
+        return "generator" if self.searches_generators else "network"
+
+    @cached_property
+    def folder(self) -> Path:
+        """For commands, which must work from anywhere."""
+        return self.study.folder.resolve()
+
+    @cached_property
+    def state(self) -> str:
+        if self.study.is_finished:
+            return "finished"
+        return "running" if files.is_held(self.study.folder) else "stopped"
+
     @cached_property
     def scores(self) -> dict[int, list[Trial]]:
-        return self.study.scores()
+        """Those of trials that trained from scratch. No others can be compared."""
+        return self.study.scores(from_scratch=True)
 
     @cached_property
     def ranking(self) -> list[Trial]:
         return self.study.ranking()
+
+    def is_mean(self, metric: str) -> bool:
+        return self.searches_generators and metric in self.study.space.costs
+
+    def plain_unit(self, metric: str) -> Unit:
+        """A metric of a user's own task has no unit that we know, whatever its name."""
+        is_timed = metric == "latency" and "latency" in self.settings
+        if self.study.manifest.trains or metric in self.study.space.costs or is_timed:
+            return units.of_training(metric, self.target)
+        return Unit(metric)
+
+    def unit(self, metric: str | None = None) -> Unit:
+        """That of a config's metric, by default of the first objective."""
+        metric = metric or self.objective
+        unit = self.plain_unit(metric)
+        return unit.named(f"mean {unit.name}") if self.is_mean(metric) else unit
 
     def values(self, trials: Sequence[Trial], metric: str | None = None) -> list[float]:
         return [float(trial.metrics[metric or self.objective]) for trial in trials]
@@ -61,29 +120,69 @@ class Subject:
         return Series(self.name, x, y, style, self.colour, notes)
 
     def row(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
-        """A result with its spread, its config, and the command that gives its networks."""
+        """A result with its spread, its config, and the commands that give its networks."""
         found = self.samples(score)
-        row = {"study": self.name, "trial": score.id, "budget": score.budget, "samples": len(found)}
-        row |= {name: score.metrics[name] for name in metrics}
-        row["sd of the samples"] = deviation([found]) if len(found) > 1 else None
+        row: dict[str, Any] = {"study": self.name, "trial": score.id, "budget": score.budget, "samples": len(found)}
+        row |= {name: Cell.of(score.metrics[name], self.unit(name)) for name in metrics}
+        spread = deviation([found]) if len(found) > 1 else None
+        row["sd of the samples"] = None if spread is None else Cell(spread, self.unit().gap(spread))
         row |= self.study.space.describe(score.config)
-        if self.study.space.costs:
-            place = f"./{self.study.path}" if str(self.study.path).startswith("-") else str(self.study.path)
-            row["command"] = shlex.join(["nago", "sample", place, "--trial", str(score.id)])
-        return row
+        return row | self._networks(score, metrics) if self.study.space.costs else row
+
+    def _networks(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
+        """Each command writes to a place of its own, so that any of them can follow any other."""
+        place = self.folder / "samples" / f"trial-{score.id}"
+        fresh = call("sample", self.folder, trial=score.id, output=place / "fresh")
+        if not self.searches_generators:
+            return {"command": Cell(fresh, fresh, "its network")}
+        trained = call("sample", self.folder, "--trial", score.id, "--trained", output=place / "trained.json")
+        columns: dict[str, Any] = {}
+        with contextlib.suppress(ConfigError):  # The network needs a plug-in.
+            costs = asdict(count_costs(self.study.architecture(score.id)))
+            for name in filter(self.is_mean, metrics):
+                unit = self.plain_unit(name)
+                columns[f"trained {name}"] = Cell.of(costs[name], unit.named(f"trained network's {unit.name}"))
+        columns["command"] = Cell(fresh, fresh, "a fresh sample")
+        columns["trained command"] = Cell(trained, trained, "the trained network")
+        return columns
+
+
+def short_names(folders: Sequence[Path]) -> list[str]:
+    """For each, as much of its path as tells it from the others."""
+    paths = [os.path.abspath(folder) for folder in folders]
+    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return [os.path.relpath(path, shared) for path in paths]
 
 
 def subjects_of(studies: Sequence[Results]) -> list[Subject]:
-    """Each is named by as much of its path as tells it from the others."""
-    paths = [os.path.abspath(study.folder) for study in studies]
-    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
-    return [Subject(studies[i], os.path.relpath(path, shared), i) for i, path in enumerate(paths)]
+    names = short_names([study.folder for study in studies])
+    return [Subject(study, names[index], index) for index, study in enumerate(studies)]
 
 
-def by_objective(subjects: Sequence[Subject]) -> dict[tuple[str, bool], list[Subject]]:
+def by_objective(subjects: Sequence[Subject]) -> dict[tuple[Unit, bool], list[Subject]]:
     """The studies that have a result, by their objective and whether it is maximised. Each group can share a plot."""
-    groups: dict[tuple[str, bool], list[Subject]] = {}
+    groups: dict[tuple[Unit, bool], list[Subject]] = {}
     for subject in subjects:
         if subject.scores:
-            groups.setdefault((subject.objective, subject.maximized), []).append(subject)
+            groups.setdefault((subject.unit(), subject.maximized), []).append(subject)
     return groups
+
+
+def differences(subjects: Sequence[Subject]) -> list[str]:
+    """What keeps the studies' results from being compared, each with every study's value."""
+    traits = {
+        "data set": [one.study.manifest.dataset_name or "none" for one in subjects],
+        "largest budget": [units.counted(one.study.budgets[-1], "epoch") for one in subjects],
+        "number of training images": [values.text(one.settings.get("train_size", "none")) for one in subjects],
+        "number of validation images": [values.text(one.settings.get("val_size", "none")) for one in subjects],
+        "recipe": [one.settings.get("recipe", "none") for one in subjects],
+    }
+    found = []
+    for trait, shown in traits.items():
+        if len(set(shown)) > 1:
+            each = ", ".join(f"{one.name}: {text}" for one, text in zip(subjects, shown, strict=True))
+            found.append(f"their {trait} ({each})")
+    contents = {str(one.settings.get("dataset")) for one in subjects if one.study.manifest.trains}
+    if len(set(traits["data set"])) == 1 and len(contents) > 1:
+        found.append(f"the content of their data set {traits['data set'][0]}")
+    return found

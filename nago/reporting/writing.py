@@ -12,7 +12,10 @@ from nago.architecture.drawing import render
 from nago.csv_files import any_text, for_spreadsheets
 from nago.errors import ConfigError, printable
 from nago.reporting import evidence, findings
+from nago.reporting.answer import answer
+from nago.reporting.failures import failures
 from nago.reporting.figures import figure
+from nago.reporting.fronts import front
 from nago.reporting.hpbandster_logs import export_hpbandster
 from nago.reporting.page import page
 from nago.reporting.parts import Section
@@ -22,17 +25,18 @@ from nago.study.results import Results
 FORMATS = ("html", "pdf", "png", "csv", "hpbandster")
 MAX_STUDIES = 64
 SECTIONS = (
-    findings.overview,
+    answer,
     findings.winner,
     findings.baselines,
+    front,
     findings.progress,
-    findings.front,
     evidence.budgets,
     evidence.spread,
     evidence.settings,
     evidence.distribution,
     findings.curves,
-    findings.failures,
+    failures,
+    findings.overview,
 )
 StudyLike = Results | str | os.PathLike[str]
 
@@ -52,7 +56,7 @@ class Report:
 def sections_of(subjects: Sequence[Subject]) -> list[Section]:
     """Those that have something to say."""
     sections = (section(subjects) for section in SECTIONS)
-    return [one for one in sections if one.rows or one.notes or one.plots]
+    return [one for one in sections if not one.is_empty]
 
 
 def report(
@@ -82,13 +86,13 @@ def report(
     with any_text():
         trials = pd.concat({one.name: one.study.to_dataframe() for one in subjects}, names=["study"])
         tables = {"trials": trials.reset_index("study").reset_index(drop=True)}
-        tables |= {section.key: pd.DataFrame(section.rows) for section in sections if section.rows}
-    contents = {path: page(f"NAGO report: {', '.join(one.name for one in subjects)}", sections).encode()}
+        tables |= {section.key: pd.DataFrame(section.records()) for section in sections if section.rows}
+    contents = {path: page([one.name for one in subjects], sections, len(subjects) > 1).encode()}
     if "csv" in wanted:
         contents |= {folder / f"{name}.csv": for_spreadsheets(table) for name, table in tables.items()}
     for format in sorted({"pdf", "png"}.intersection(wanted)):
         for section in sections:
-            for number, plot in enumerate(section.plots, 1):
+            for number, plot in enumerate(section.all_plots, 1):
                 contents[folder / f"{section.key}-{number}.{format}"] = figure(plot, format)
             for number, drawing in enumerate(section.drawings, 1):
                 contents[folder / f"{section.key}-{number}.{format}"] = render(drawing.arch, format)

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 
 MAX_SAMPLES = 100_000
 TRIALS = "trials"
+FROM_A_PARENT = ("inherited", "control")
+"""The sources of trials that begin with a parent's weights. Their scores cannot be compared with others."""
 
 
 def planned(manifest: Manifest) -> list[int] | None:
@@ -165,11 +167,15 @@ class Results:
         limits = self.manifest.limits
         return trial.state is State.DONE and not (limits and breach(trial.metrics, limits))
 
-    def scores(self) -> dict[int, list[Trial]]:
-        """For each budget with a result, the largest first: its configs within the limits, each with its samples."""
+    def scores(self, from_scratch: bool = False) -> dict[int, list[Trial]]:
+        """For each budget with a result, the largest first: its configs within the limits, each with its samples.
+
+        `from_scratch` leaves out the trials that began with a parent's weights.
+        """
         groups: dict[int, dict[Hashable, list[Trial]]] = defaultdict(lambda: defaultdict(list))
         for trial in filter(self.counts, self._trials.values()):
-            groups[trial.budget][config_identity(trial.config)].append(trial)
+            if not (from_scratch and trial.source in FROM_A_PARENT):
+                groups[trial.budget][config_identity(trial.config)].append(trial)
         return {budget: list(map(merged, groups[budget].values())) for budget in sorted(groups, reverse=True)}
 
     def ranking(self) -> list[Trial]:

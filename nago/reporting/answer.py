@@ -1,0 +1,220 @@
+"""The opening of a report on studies: what was found, how it compares, what that cost, and how sure it is."""
+
+import contextlib
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nago import targets
+from nago.errors import ConfigError
+from nago.reporting import checks, rivals, units
+from nago.reporting.parts import GREY, Answer, Finding, Plot, Section, Series, opening
+from nago.reporting.rivals import Contest
+from nago.reporting.subjects import Subject, by_objective, differences
+from nago.reporting.units import counted
+from nago.study.estimates import is_finite_number
+from nago.study.results import FROM_A_PARENT
+from nago.train.run import Run
+from nago.trial import State, Trial, config_identity, samples_of
+
+FOUND, COST, CERTAINTY = "What was found", "What it cost", "How sure it is"
+_ABOUT_NOISE = (
+    "The noise is half a 95% interval, from the number of validation images and, where configs were trained several "
+    "times, from their spread. For a lead it is wider, to allow for the winner being the best of many."
+)
+
+
+def _costs(contest: Contest) -> list[str]:
+    """The costs to name: the size, and those that the search had an eye on."""
+    study = contest.subject.study
+    names = dict.fromkeys(["params", "flops", *study.objectives[1:], *study.manifest.limits])
+    ours = [name for name in names if contest.subject.plain_unit(name) == units.COSTS.get(name)]
+    return [name for name in ours if name != contest.subject.objective and name in contest.winner.metrics]
+
+
+def _found(contest: Contest) -> Finding:
+    subject = contest.subject
+    study = subject.study
+    winner = contest.winner
+    unit = subject.unit()
+    data = ""
+    if study.manifest.trains:
+        data = f" on {counted(subject.settings['train_size'], subject.inputs)} of {study.manifest.dataset_name}"
+    lines = [
+        f"The {subject.kind} of trial {winner.id} is the best of {max(1, len(contest.peers)):,} that had "
+        f"{counted(winner.budget, 'epoch')}{data}."
+    ]
+    if contest.peers and subject.losses(leader := subject.best_first(contest.peers)[:1]) < subject.losses([winner]):
+        lines.append(
+            f"Trial {leader[0].id} scored {unit.text(subject.values(leader)[0])}, but the results of like "
+            f"{subject.kind}s suggest that this was luck."
+        )
+    if winner.source == "given":
+        lines.append("The search began with it, and has found nothing better.")
+    if subject.searches_generators:
+        lines.append("Its costs are means over its networks.")
+    if len(study.objectives) > 1:
+        lines.append(f"The Pareto front has {counted(len(study.pareto_front()), subject.kind)} to choose from.")
+    return Finding(FOUND, " ".join(lines))
+
+
+def _device(subject: Subject, trial: Trial) -> str:
+    with contextlib.suppress(ConfigError, KeyError):
+        if result := Run(subject.study.trial_folder(trial.id)).metrics()["result"]:
+            return f" The winner trained on {result['device']}."
+    return ""
+
+
+def _cost(subject: Subject) -> Finding:
+    study = subject.study
+    ended = [trial for trial in study.trials if trial.state is not State.RUNNING]
+    states = Counter(trial.state for trial in ended)
+    text = f"{counted(len(ended), 'trial')} of {counted(sum(trial.epochs for trial in ended), 'epoch')} in all took "
+    text += units.duration(study.seconds)
+    if study.elapsed < 0.9 * study.seconds:
+        text += f", or {units.duration(study.elapsed)} on the clock"
+    spoilt = [f"{states[State.FAILED]:,} failed"] if states[State.FAILED] else []
+    spoilt += [f"{states[State.PRUNED]:,} stopped early"] if states[State.PRUNED] else []
+    text += f". Of those, {' and '.join(spoilt)}." if spoilt else "."
+    if seconds := sum(one.get("train_seconds", 0) for one in study.baselines()):
+        text += f" Baselines trained for {units.duration(seconds)} more."
+    if random := checks.random_study(study):
+        text += f" Further random samples took {units.duration(random.seconds)}."
+    return Finding(COST, text + "".join(_device(subject, winner) for winner in subject.ranking[:1]))
+
+
+def _unfinished(subject: Subject) -> list[str]:
+    if subject.state == "finished":
+        return []
+    return ["The search is still running." if subject.state == "running" else "The search stopped before its end."]
+
+
+def _fresh(contest: Contest) -> tuple[str, str | None]:
+    """What fresh trainings of the winner scored, or the command that makes them."""
+    subject = contest.subject
+    what = "fresh samples" if subject.searches_generators else "new trainings"
+    results = checks.fresh_results(subject.study, contest.winner.id)
+    if len(results) < 2:
+        command = checks.fresh_command(subject.study, contest.winner.id) if contest.is_final else None
+        remedy = f"This scores {checks.FRESH_SAMPLES} {what} on the test split, for the next report:"
+        return remedy if command else "", command
+    metric = f"test_{targets.FIGURES[subject.target][0]}"
+    found = [result[metric] for result in results]
+    if subject.objective == "val_error" and subject.target == targets.CLASS:
+        metric = "test_error"
+        found = [1 - accuracy for accuracy in found]
+    unit = subject.plain_unit(metric)
+    return (
+        f"Free of that luck, {len(found)} {what} have a mean {unit.name} of {unit.text(statistics.mean(found))} after "
+        f"{counted(results[0]['epochs'], 'epoch')}, with a standard deviation of {unit.gap(statistics.stdev(found))}."
+    ), None
+
+
+def _certainty(contest: Contest) -> Finding:
+    subject = contest.subject
+    unit = subject.unit()
+    lines = _unfinished(subject) + subject.study.warnings()
+    if subject.objective in subject.study.space.costs:
+        return Finding(CERTAINTY, " ".join([*lines, f"The {unit.name} are counted, and do not depend on training."]))
+    if contest.winner.source in FROM_A_PARENT:
+        lines.append("The winner began with a parent's weights, and has yet to train from scratch.")
+    trainings = counted(len(samples_of(contest.winner)), "training" if subject.study.manifest.trains else "trial")
+    if ends := contest.interval(contest.value):
+        inputs = counted(subject.settings["val_size"], f"validation {subject.inputs}")
+        low, high = map(unit.text, ends)
+        lines.append(f"The figure rests on {trainings} and {inputs}.")
+        lines.append(f"Their number alone leaves a 95% interval of {low} to {high}.")
+    else:
+        lines.append(f"The figure rests on {trainings}.")
+    if contest.repeats:
+        lines.append(f"Trials of one {subject.kind} have a standard deviation of {unit.gap(contest.repeats.measured)}.")
+    else:
+        lines.append(f"No {subject.kind} was tried twice, so the luck of a trial is not measured.")
+    if len(contest.peers) > 1:
+        lines.append(f"Being the best of {len(contest.peers):,} flatters the winner.")
+    fresh, command = _fresh(contest)
+    return Finding(CERTAINTY, " ".join([*lines, fresh]).strip(), command)
+
+
+def _plot(contest: Contest) -> Plot | None:
+    """All that had the winner's budget: against a cost, or without one in columns."""
+    subject = contest.subject
+    objective = subject.objective
+    if contest.winner.source in FROM_A_PARENT:
+        return None
+    drawn = {config_identity(trial.config) for trial in [*contest.random, contest.winner]}
+    searched = [trial for trial in contest.peers if config_identity(trial.config) not in drawn]
+    everyone = [one.metrics for one in [*contest.peers, *contest.random]] + contest.baselines
+    costs = [name for name in [*subject.study.objectives, "flops", "params"] if name in _costs(contest)]
+    cost = next((name for name in costs if all(is_finite_number(one.get(name)) for one in everyone)), None)
+
+    def marks(name: str, trials: Sequence[Trial], colour: int) -> Series:
+        x = subject.values(trials, cost) if cost else [name] * len(trials)
+        return replace(subject.series(x, subject.values(trials), "cloud", trials), name=name, colour=colour)
+
+    def intervals(found: Sequence[float]) -> list[tuple[float, float]]:
+        return [ends for ends in map(contest.interval, found) if ends]
+
+    series = [replace(marks("random", contest.random, GREY), notes=()), marks("searched", searched, 0)]
+    for index, one in enumerate(contest.baselines):
+        x, y = [one[cost] if cost else one["name"]], [one[objective]]
+        series.append(Series(one["name"], x, y, "diamonds", 2 + index, intervals=intervals(y)))
+    series.append(replace(marks("winner", [contest.winner], 1), style="star", intervals=intervals([contest.value])))
+    title = f"Results after {counted(contest.winner.budget, 'epoch')}"
+    title += ", with 95% intervals" if series[-1].intervals else ""
+    x_unit = subject.plain_unit(cost) if cost else ""
+    if cost and subject.is_mean(cost):
+        x_unit = subject.plain_unit(cost).named(f"{subject.plain_unit(cost).name}, for a generator the mean")
+    return Plot(x_unit, subject.unit(), [one for one in series if one.x], title, True, subject.maximized)
+
+
+def _answer(subject: Subject) -> Answer:
+    if not subject.ranking:
+        command = None if subject.state != "stopped" else checks.resume_command(subject.study)
+        lines = ["Nothing yet.", *_unfinished(subject), *(["This goes on with it:"] if command else [])]
+        findings = [Finding(FOUND, " ".join(lines), command), _cost(subject)]
+        return Answer(subject.name, "No trial has a result within the limits.", findings=findings)
+    contest = Contest(subject, subject.ranking[0])
+    unit = subject.unit()
+    so_far = "" if subject.state == "finished" else " so far"
+    headline = f"The best {subject.kind}{so_far} reaches {unit.text(contest.value)} {unit.name}."
+    if unit.name == subject.objective:
+        headline = f"The best {subject.kind}{so_far} has {unit.name} {unit.text(contest.value)}."
+    shown = dict.fromkeys([*subject.study.objectives, *_costs(contest)])
+    figures = {subject.unit(name).name: subject.unit(name).text(contest.winner.metrics[name]) for name in shown}
+    figures["time of all trials"] = units.duration(subject.study.seconds)
+    findings = [
+        _found(contest),
+        rivals.against_baselines(contest),
+        rivals.against_random(contest),
+        _cost(subject),
+        _certainty(contest),
+    ]
+    return Answer(subject.name, f"{headline} {rivals.verdicts(contest)}", figures, findings, _plot(contest))
+
+
+def _standings(subjects: Sequence[Subject]) -> list[str]:
+    """Which of several studies did best, where they can be compared."""
+    lines = []
+    for (unit, _), group in by_objective(subjects).items():
+        if len(group) > 1 and not differences(group) and len({one.ranking[0].budget for one in group}) == 1:
+            first, second, *_ = sorted(group, key=lambda one: one.losses(one.ranking[:1]))
+            contest, other = (Contest(one, one.ranking[0]) for one in (first, second))
+            gap = contest.gap(other.value, other.noise_of(other.value, len(samples_of(other.winner))))
+            lines.append(
+                f"In {unit.name}, the winner of {first.name} leads. Against that of {second.name} it is "
+                f"{gap.words(unit)}. Each study is one search, so this says little about their methods."
+            )
+    return lines
+
+
+def answer(subjects: Sequence[Subject]) -> Section:
+    about = [_ABOUT_NOISE] + [units.ABOUT_COSTS] * any(one.study.space.costs for one in subjects)
+    answers = list(map(_answer, subjects))
+    if standings := _standings(subjects):
+        answers.insert(0, Answer("All studies", " ".join(standings)))
+    section = opening(answers, " ".join(about), "study")
+    if found := differences(subjects):
+        section.notes.append(f"These studies differ in {' and in '.join(found)}, so their results do too.")
+    return section

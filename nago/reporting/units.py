@@ -1,0 +1,102 @@
+"""The name, unit and spelling of each figure, so that sentences, tables and plots agree."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nago import values
+from nago.targets import CLASS, LABELS, NUMBER
+
+ABOUT_COSTS = (
+    "Costs are for one input. FLOPs count two for each multiply-add, and k, M and G are thousands, millions and "
+    "billions. Memory is the activations kept for training, and peak memory the most alive at once in inference."
+)
+_PREFIXES = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
+
+
+def _time_unit(seconds: float) -> tuple[str, int]:
+    if seconds < 120:
+        return "s", 1
+    return ("min", 60) if seconds < 7200 else ("h", 3600)
+
+
+def duration(seconds: float) -> str:
+    symbol, size = _time_unit(seconds)
+    return f"{values.text(float(f'{seconds / size:.3g}'))} {symbol}"
+
+
+def count(value: float) -> str:
+    """With four digits and an SI prefix, as 36.75M."""
+    rounded = float(f"{value:.4g}")
+    prefix, size = next((entry for entry in _PREFIXES if abs(rounded) >= entry[1]), ("", 1))
+    return f"{rounded / size:.4g}{prefix}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """How a metric is shown. A "share" is a fraction that is shown in percent, and a "time" is in seconds."""
+
+    name: str
+    kind: Literal["plain", "share", "count", "time"] = "plain"
+    symbol: str = ""
+
+    def text(self, value: float) -> str:
+        if self.kind == "share":
+            return f"{value:.2%}"
+        if self.kind == "count":
+            return count(value)
+        if self.kind == "time":
+            return duration(value)
+        return f"{values.text(value)} {self.symbol}".strip()
+
+    def gap(self, value: float) -> str:
+        """A difference between two values, or their deviation."""
+        return f"{100 * value:.2f} points" if self.kind == "share" else self.text(value)
+
+    def named(self, name: str) -> "Unit":
+        return replace(self, name=name)
+
+    def axis(self, largest: float) -> tuple[str, float]:
+        """The title of an axis whose values reach `largest`, and what they are divided by."""
+        symbol, size = _time_unit(largest) if self.kind == "time" else (self.symbol, 1)
+        return (f"{self.name} ({symbol})" if symbol else self.name), size
+
+
+COSTS = {
+    "params": Unit("parameters", "count"),
+    "flops": Unit("FLOPs", "count"),
+    "memory": Unit("memory", symbol="MiB"),
+    "peak_memory": Unit("peak memory", symbol="MiB"),
+    "latency": Unit("latency", symbol="ms"),
+    "train_seconds": Unit("training time", "time"),
+}
+_SPLITS = {"train": "training", "val": "validation", "test": "test"}
+_FIGURES = {
+    "accuracy": Unit("accuracy", "share"),
+    "top5_accuracy": Unit("top-5 accuracy", "share"),
+    "balanced_accuracy": Unit("balanced accuracy", "share"),
+    "balanced_error": Unit("balanced error", "share"),
+    "mean_ap": Unit("mean average precision", "share"),
+    "f1": Unit("F1", "share"),
+    "rmse": Unit("RMSE"),
+    "mae": Unit("MAE"),
+    "r2": Unit("R²"),
+    "loss": Unit("loss"),
+}
+_ERRORS = {
+    CLASS: Unit("error", "share"),
+    LABELS: Unit("error (1 - mean average precision)", "share"),
+    NUMBER: Unit("error (RMSE over the targets' deviation)"),
+}
+
+
+def of_training(metric: str, target: str) -> Unit:
+    """The unit of a metric that NAGO's own training gives. Any other keeps its name, and has none."""
+    split, _, figure = metric.partition("_")
+    unit = _ERRORS[target] if figure == "error" else _FIGURES.get(figure)
+    if unit and split in _SPLITS:
+        return unit.named(f"{_SPLITS[split]} {unit.name}")
+    return COSTS.get(metric, Unit(metric))
