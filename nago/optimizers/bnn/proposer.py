@@ -22,7 +22,8 @@ class BnnProposer(GpProposer):
 
     def _log_penalty(self, points: np.ndarray) -> np.ndarray:
         """For encoded candidates, once this proposal's networks are fitted. The smallest radius of any counts."""
-        posteriors = [network.fitted for network in self._networks.values() if network.fitted]
+        learned = [network for name, network in self._networks.items() if name not in self.known.names]
+        posteriors = [network.fitted for network in learned if network.fitted]
         if not self.running or not posteriors:
             return np.zeros(len(points))
         running = self.space.features(np.array([self.points[id] for id in self.running]))
