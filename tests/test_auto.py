@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import nago
 from nago.automatic import record, running, sizing
 from nago.automatic.steps import Steps
-from nago.automatic.verdict import verdict
 from nago.data import DataInfo
+from nago.reporting.contenders import verdict
 from nago.settings import AutoSettings
 from nago.train import loop, step
 
@@ -139,7 +139,7 @@ def test_a_near_tie_goes_to_the_network_that_can_train_long_enough(error, slowdo
     assert steps.choose([slow, quick], has_searched=True)["name"] == chosen
 
 
-@pytest.mark.parametrize(("error", "said"), [(0.2, "gained 10.0"), (0.11, "no gain is shown"), (0.02, "lost 8.0")])
+@pytest.mark.parametrize(("error", "said"), [(0.2, "gained 10.00"), (0.11, "no gain is shown"), (0.02, "lost 8.00")])
 def test_the_verdict_claims_only_a_gain_beyond_the_noise(error, said):
     found = {"name": "ours", "kind": "search", "val_error": 0.1, "keeps_limits": True}
     baseline = found | {"name": "speedrun", "kind": "baseline", "val_error": error}

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nago import files
+from nago.reporting.auto_runs import RECORD, VERSION, read
 
-VERSION = 1
-RECORD = "auto.json"
 _SAVE_SECONDS = 1
 
 
@@ -25,7 +24,7 @@ class Record:
         self._origin = started
         if self._path.exists():
             with files.intact(self._path):
-                stored = files.unstamp(files.read_json(self._path), "auto", VERSION, self._path)
+                stored = read(folder)
                 if stored["steps"]:
                     files.refuse_changes(folder, stored["settings"], self._settings)
                     self._steps = dict(stored["steps"])

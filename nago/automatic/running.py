@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from nago import files, targets, values
-from nago.automatic.record import RECORD, Record
+from nago.automatic.record import Record
 from nago.automatic.sizing import Plan
-from nago.automatic.steps import AUGMENTING, CONFIRMING, FINAL, SEARCH, TIMING, Steps
-from nago.automatic.verdict import BASELINE, augment_verdict, verdict, write_report
+from nago.automatic.steps import Steps
 from nago.errors import ConfigError
 from nago.inference.export import export
+from nago.reporting.auto_runs import AUGMENTING, CONFIRMING, FINAL, RECORD, SEARCH, TIMING
+from nago.reporting.contenders import BASELINE, augment_verdict, verdict, without_search
+from nago.reporting.writing import report
 from nago.searching.request import Request
 from nago.settings import AUTO, AutoSettings
 from nago.train.suiting import augments_to_try
@@ -88,14 +90,13 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
                 contenders, chosen, chosen["val_size"], data.target
             )
         else:
-            network = f"the baseline {chosen['name']}" if chosen["kind"] == BASELINE else "a sample within your limits"
-            lines = [f"max_hours={values.text(asked.max_hours)} is too little for a search, so this is {network}."]
+            lines = [without_search(chosen, asked.max_hours)]
         log.info("%s", " ".join(lines))
         metrics = record.step(FINAL, lambda: steps.train(chosen))
         lines.append(f"After {chosen['epochs']} epochs on all training data, its test {targets.headline(metrics)}.")
         if can_export:
             export(folder / FINAL, folder / ONNX)
-        write_report(folder / REPORT, lines, contenders if planned else [], folder / SEARCH if planned else None)
+        report(folder, folder / REPORT)
         seconds = record.step("seconds", lambda: record.seconds)
 
     typed = values.as_typed(folder, AUTO.named(settings).get("output", ""))

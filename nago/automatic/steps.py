@@ -11,12 +11,13 @@ from nago import seeds, values
 from nago.architecture import count_costs
 from nago.automatic import sizing
 from nago.automatic.record import Record
-from nago.automatic.verdict import BASELINE, FOUND, RANDOM, Contender, standard_error
 from nago.baselines.names import SPEEDRUN
 from nago.data import DataInfo
 from nago.data.dataset import search_sizes
 from nago.errors import SearchError
 from nago.jobs.fit_many import fit_many
+from nago.reporting.auto_runs import AUGMENTING, CONFIRMING, FINAL, SEARCH, TIMING
+from nago.reporting.contenders import BASELINE, FOUND, RANDOM, Contender, standard_error
 from nago.search_spaces import GeneratorSpace
 from nago.search_spaces.base import breach
 from nago.searching.launch import search
@@ -30,7 +31,6 @@ from nago.train.run import ARCHITECTURE, Run
 from nago.train.suiting import augments_to_try
 from nago.trial import State, Trial, config_key
 
-TIMING, AUGMENTING, SEARCH, CONFIRMING, FINAL = "timing", "augmenting", "search", "confirming", "final"
 CONFIRMED = 2
 """How many of the search's best are trained again."""
 _TIMED_IMAGES, _TIMED_VALIDATION = 512, 128

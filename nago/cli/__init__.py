@@ -1,5 +1,6 @@
 """The `nago` command. It parses, calls the API and prints; the work is imported only once a command runs."""
 
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 import typer
@@ -18,10 +19,20 @@ from nago.cli import (
     training,
     watching,
 )
-from nago.cli.command import command
+from nago.cli.command import Report, command
+from nago.cli.examples import EXAMPLES
+from nago.cli.helping import Command, Commands
 from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, Execution, FileSettings, MethodSettings
+from nago.settings.schema import Setting
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=Commands,
+    epilog=EXAMPLES["auto"][0],
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _version(asked: bool) -> None:
@@ -36,35 +47,41 @@ def _about(
 ) -> None:
     """Search a generator of neural networks, then sample and train networks from it.
 
-    Start with: nago auto --dataset digits --max-hours 0.02
+    Start with auto. Each command's --help has its flags and an example.
     """
 
 
+def _add(heading: str, name: str, function: Callable[..., Report], *groups: Iterable[Setting]) -> None:
+    register = app.command(name, cls=Command, epilog="\n".join(EXAMPLES[name]), rich_help_panel=heading)
+    register(command(function, *groups))
+
+
+_MAKE, _FOLLOW, _USE, _CHECK = "Make a model", "Follow a search or a training", "Use a model", "Look and check"
 _PLUGINS = CommonSettings.settings("plugins")
 _SEARCH = [one for one in SEARCH.settings.values() if one.group != MethodSettings.title]
-app.command("auto")(command(automatic.auto, AUTO.settings.values()))
-app.command("search")(command(searching.search, _SEARCH))
-app.command("refine")(command(searching.refine, REFINE.settings.values()))
-app.command("status")(command(watching.status))
-app.command("report")(command(reporting.report, _PLUGINS))
-app.command("cancel")(command(watching.cancel))
-app.command("sample")(command(sampling.sample, sampling.SAMPLE, _PLUGINS))
-app.command("train")(command(training.train, training.TRAIN.settings.values()))
-app.command("eval")(command(training.evaluate, training.EVAL, _PLUGINS))
-app.command("predict")(command(inference.predict, FileSettings.settings("layout", "path_column"), _PLUGINS))
-app.command("export")(command(inference.export, _PLUGINS))
-app.command("info")(command(inspecting.info, _PLUGINS))
-app.command("draw")(command(inspecting.draw, _PLUGINS))
-app.command("bench")(command(training.bench, training.BENCH))
-app.command("doctor")(command(diagnosing.doctor, Execution.settings("device")))
-app.command("list")(command(listing.listing, _PLUGINS))
-app.command("check-plugin")(command(listing.check_plugin))
-app.command("import-hpbandster")(command(reporting.import_hpbandster))
+_add(_MAKE, "auto", automatic.auto, AUTO.settings.values())
+_add(_MAKE, "search", searching.search, _SEARCH)
+_add(_MAKE, "refine", searching.refine, REFINE.settings.values())
+_add(_MAKE, "sample", sampling.sample, sampling.SAMPLE, _PLUGINS)
+_add(_MAKE, "train", training.train, training.TRAIN.settings.values())
+_add(_FOLLOW, "status", watching.status)
+_add(_FOLLOW, "report", reporting.report, _PLUGINS)
+_add(_FOLLOW, "cancel", watching.cancel)
+_add(_FOLLOW, "import-hpbandster", reporting.import_hpbandster)
+_add(_USE, "eval", training.evaluate, training.EVAL, _PLUGINS)
+_add(_USE, "predict", inference.predict, FileSettings.settings("layout", "path_column"), _PLUGINS)
+_add(_USE, "export", inference.export, _PLUGINS)
+_add(_USE, "info", inspecting.info, _PLUGINS)
+_add(_USE, "draw", inspecting.draw, _PLUGINS)
+_add(_CHECK, "list", listing.listing, _PLUGINS)
+_add(_CHECK, "check-plugin", listing.check_plugin)
+_add(_CHECK, "bench", training.bench, training.BENCH)
+_add(_CHECK, "doctor", diagnosing.doctor, Execution.settings("device"))
 _data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at a data set.")
-_data.command("check")(
+_data.command("check", cls=Command, epilog=EXAMPLES["check"][0], rich_help_panel="Commands")(
     command(data.check, DataSettings.settings("data_dir", "split", "data_version"), FileSettings.settings())
 )
-app.add_typer(_data, name="data")
+app.add_typer(_data, name="data", cls=Commands, epilog=EXAMPLES["check"][0], rich_help_panel=_CHECK)
 
 
 def main() -> None:

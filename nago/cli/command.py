@@ -40,12 +40,14 @@ def _parameter(name: str, kind: Any, option: Any, default: object = None) -> ins
 def _option(setting: Setting) -> inspect.Parameter:
     """A setting's flag. Its value stays text, so that flags, YAML and Python pass the same check."""
     if setting.metavar == SWITCH:
-        option = typer.Option(f"{setting.flag}/--no-{setting.flag[2:]}", help=setting.description)
+        both = f"{setting.flag}/--no-{setting.flag[2:]}"
+        option = typer.Option(both, help=setting.description, rich_help_panel=setting.group)
         return _parameter(setting.name, bool | None, option)
     text = f"{setting.description} May be repeated." if setting.repeats else setting.description
     flags = [setting.flag, *(["-n"] if setting.name == "n" else [])]
     kind = list[str] | None if setting.repeats else str | None
-    return _parameter(setting.name, kind, typer.Option(*flags, metavar=setting.metavar, help=text))
+    option = typer.Option(*flags, metavar=setting.metavar, help=text, rich_help_panel=setting.group)
+    return _parameter(setting.name, kind, option)
 
 
 def load_plugins(settings: dict[str, Any]) -> list[str]:

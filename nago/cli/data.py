@@ -15,7 +15,7 @@ from nago.errors import printable
 def check(
     dataset: Annotated[str, typer.Argument(help="A data set's name, folder or file.")], **settings: Any
 ) -> Report:
-    """Read every image. Show the classes, their counts in each split, the copies, and what is left out."""
+    """Read every image, and show the classes, their counts in each split, the copies and what is left out."""
     from nago.data.images import CONVERT
     from nago.data.names import NAMED, listed
 

@@ -11,16 +11,16 @@ from nago.cli.command import Report, load_plugins
 
 
 def report(
-    studies: Annotated[list[str], typer.Argument(help="The --output of one or several searches.")],
+    studies: Annotated[list[str], typer.Argument(help="The --output of nago search, train or auto, or several.")],
     output: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Default: report.html in the study, or for several here.")
+        str | None, typer.Option(metavar="FILE", help="Default: report.html in that folder, or for several here.")
     ] = None,
     format: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also write pdf, png, csv or hpbandster. May be repeated.")
     ] = None,
     **settings: Any,
 ) -> Report:
-    """Write a page on what studies found, finished or not. It works offline."""
+    """Write a page on searches or trained runs, finished or not. It works offline."""
     load_plugins(settings)
     written = nago.report(studies, output, formats=format or ())
     page, *others = (values.as_typed(file, output or studies[0]) for file in written.files)

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import RenderableType
 from rich.progress import Progress
 
 import nago
 from nago import files, targets, values
-from nago.cli import console
+from nago.cli import console, scores
 from nago.cli.command import Report, load_plugins
 from nago.cli.sampling import SampleChoice
 from nago.cli.settings_file import read_settings
@@ -29,7 +28,6 @@ EVAL = [
     *FileSettings.settings(),
     *Execution.settings("device", "precision"),
 ]
-_CLASSES_SHOWN = 20
 _HEADLINES = {CLASS: ("accuracy", ".2%"), LABELS: ("mean average precision", ".2%"), NUMBER: ("RMSE", ".4g")}
 log = logging.getLogger(__name__)
 
@@ -66,7 +64,7 @@ def train(
     runs = summary["runs"]
     following = console.call("eval", runs[0]["output"], plugin=plugins)
     if len(archs) == 1:
-        return Report(runs[0], [_score(runs[0]), f"The run is in {runs[0]['output']}."], following)
+        return Report(runs[0], [scores.sentence(runs[0]), f"The run is in {runs[0]['output']}."], following)
     target = targets.of_metrics(summary)
     first, second, *_ = (f"test_{name}" for name in targets.FIGURES[target])
     rows = [{key: run[key] for key in ("output", first, second, "train_seconds")} for run in runs]
@@ -149,39 +147,6 @@ class _Display:
         console.say(f"Epoch {epoch['epoch']}: {', '.join(words)}")
 
 
-def _score(metrics: dict[str, Any]) -> str:
-    target = targets.of_metrics(metrics)
-    where = f"on {metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']})"
-    if target == NUMBER:
-        score = (
-            f"Test RMSE {metrics['test_rmse']:.4g} {where}. MAE {metrics['test_mae']:.4g}, R² {metrics['test_r2']:.3f}."
-        )
-    elif target == LABELS:
-        score = f"Test mean average precision {metrics['test_mean_ap']:.2%} {where}. F1 {metrics['test_f1']:.2%}."
-    else:
-        score = (
-            f"Test accuracy {metrics['test_accuracy']:.2%} (top-5 {metrics['test_top5_accuracy']:.2%}) {where}. "
-            f"Balanced accuracy {metrics['test_balanced_accuracy']:.2%}."
-        )
-    best = f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else ""
-    return score + best
-
-
-def _by_class(metrics: dict[str, Any]) -> list[RenderableType]:
-    """The worst classes' figures, and the confusion matrix where it fits a screen."""
-    for kind, key in ("label", "average_precision"), ("number", "r2"):
-        if outputs := [{kind: name} | row for name, row in metrics.get(f"test_per_{kind}", {}).items()]:
-            return [console.table(sorted(outputs, key=lambda row: row[key] or 0)[:_CLASSES_SHOWN]), ""]
-    figures = metrics.get("test_per_class", {})
-    rows = sorted(({"class": name} | row for name, row in figures.items()), key=lambda row: row["f1"] or 0)
-    shown: list[RenderableType] = [console.table(rows[:_CLASSES_SHOWN]), ""] if rows else []
-    if 0 < len(figures) <= _CLASSES_SHOWN:
-        matrix = zip(figures, metrics["test_confusion_matrix"], strict=True)
-        cells = [{"true \\ predicted": name} | dict(zip(figures, row, strict=True)) for name, row in matrix]
-        shown += [console.table(cells), ""]
-    return shown
-
-
 def evaluate(runs: Annotated[list[str], typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
     """Score a trained run on a test split, class by class. Several runs are scored as an ensemble."""
     from nago.train.run import Run
@@ -190,7 +155,9 @@ def evaluate(runs: Annotated[list[str], typer.Argument(help="The --output of nag
     metrics = nago.evaluate(runs, **settings)
     first = values.as_typed(Run.all_in(runs)[0].folder, runs[0])
     return Report(
-        metrics, [*_by_class(metrics), _score(metrics)], console.call("info", first, "--latency", plugin=plugins)
+        metrics,
+        [*scores.details(metrics), scores.sentence(metrics)],
+        console.call("info", first, "--latency", plugin=plugins),
     )
 
 

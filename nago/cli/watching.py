@@ -2,47 +2,86 @@
 
 import statistics
 import time
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import RenderableType
 
 import nago
-from nago import files, values
+from nago import values
 from nago.cli import console
 from nago.cli.command import Report
 from nago.errors import printable
 from nago.objectives import MAXIMIZE
+from nago.reporting.units import COSTS, counted
 from nago.trial import State, Trial, samples_of
 
 if TYPE_CHECKING:
     from nago.searching.study import Study
 
-_BEST_SHOWN, _FAILED_SHOWN = 10, 5
-_WATCH_SECONDS = 2
+_BEST_SHOWN, _FAILED_SHOWN, _REASONS_SHOWN = 10, 5, 5
+_WATCH_SECONDS, _ASK_SLURM_SECONDS = 2, 60
 
 
 def status(
-    study: Annotated[str, typer.Argument(help="The --output of nago search.")],
-    every: Annotated[bool, typer.Option("--all", help="List every trial, and not only the best.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the search stops.")] = False,
+    study: Annotated[str, typer.Argument(help="The --output of nago search, train or auto.")],
+    every: Annotated[bool, typer.Option("--all", help="List every trial or epoch, and not only a few.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the work stops.")] = False,
 ) -> Report:
-    """Show a study's progress and its best trials. It only reads, so the search may be running."""
+    """Show how far a search or a training has come, and its results. It only reads, so the work may be running."""
+    from nago.engines.detached import is_detached, was_killed
+    from nago.engines.liveness import is_in_use
+
+    folder = values.path("study", study)
+    seen = None
+    is_killed = False
+    ask_slurm_at = 0.0
+    while watch and (is_in_use(folder) or is_detached(folder)):
+        if is_due := time.monotonic() >= ask_slurm_at:
+            ask_slurm_at = time.monotonic() + _ASK_SLURM_SECONDS
+        if is_killed := was_killed(folder, ask_slurm=is_due):
+            break
+        now = _status(folder, study, every, is_killed)
+        if now.is_finished:
+            break
+        if now.progress != seen:
+            console.redraw(now.report.shown)
+        seen = now.progress
+        time.sleep(_WATCH_SECONDS + len(seen) / 1000)
+    return _status(folder, study, every, is_killed).report
+
+
+@dataclass(frozen=True)
+class _Status:
+    """`progress` changes whenever there is something new to show."""
+
+    report: Report
+    progress: list[object]
+    is_finished: bool = False
+
+
+def _status(folder: Path, typed: str, every: bool, is_killed: bool) -> _Status:
+    """Of a folder of `auto`, that of its latest step."""
+    from nago.cli import run_status
     from nago.engines import board
-    from nago.engines.detached import is_detached
+    from nago.reporting.auto_runs import latest_step
+    from nago.reporting.runs import Trained, check_folder, runs_in
     from nago.study.journal import without_collecting
 
-    if not watch:
-        with without_collecting():
-            return report(nago.load_study(study), every)
-    found, seen = nago.load_study(study), None
-    while (files.is_held(found.folder) or is_detached(found.folder)) and not found.is_finished:
-        now = [(trial.state, found.epochs_done(trial)) for trial in found.trials], board.read(found.folder)
-        if now != seen:
-            console.redraw(report(found, every).shown)
-        time.sleep(_WATCH_SECONDS + len(now[0]) / 1000)
-        found, seen = nago.load_study(study), now
-    return report(nago.load_study(study), every)
+    step = latest_step(folder)
+    check_folder(step)
+    if runs := [Trained(run, run.folder.name) for run in runs_in(step)]:
+        found = run_status.report(step, runs, typed, every)
+        if step != folder:
+            found = replace(found, next=console.call("report", typed))
+        return _Status(found, [(one.state, len(one.history)) for one in runs])
+    with without_collecting():
+        study = nago.load_study(typed if step == folder else values.as_typed(step, typed))
+        trials = [(trial.state, study.epochs_done(trial)) for trial in study.trials]
+        found = report(study, every, is_killed)
+        return _Status(found, [step, board.read(step), *trials], step == folder and study.is_finished)
 
 
 def cancel(folder: Annotated[str, typer.Argument(help="The --output of nago search or nago train.")]) -> Report:
@@ -58,10 +97,12 @@ def cancel(folder: Annotated[str, typer.Argument(help="The --output of nago sear
 
 def _figure(trial: Trial, name: str) -> str:
     """A metric; for several samples, their mean, standard deviation and count."""
-    if not (found := [metrics[name] for metrics in samples_of(trial)]):
+    if not (samples := samples_of(trial)):
         return str(trial.state)
+    if not (found := [metrics[name] for metrics in samples if metrics.get(name) is not None]):
+        return ""  # A limit that was added later may be on a cost that the trial lacks.
     spread = f" ± {statistics.stdev(found):.2g} (n={len(found)})" if len(set(found)) > 1 else ""
-    return values.text(trial.metrics[name]) + spread
+    return values.text(trial.metrics.get(name)) + spread
 
 
 def result_of(study: "Study", trial: Trial) -> str:
@@ -71,7 +112,7 @@ def result_of(study: "Study", trial: Trial) -> str:
 def _table(study: "Study", title: str, trials: list[Trial]) -> list[RenderableType]:
     rows = [
         {"trial": trial.id, "epochs": trial.budget}
-        | {name: _figure(trial, name) for name in study.objectives}
+        | {name: _figure(trial, name) for name in [*study.objectives, *study.manifest.limits]}
         | {"source": trial.source, "config": trial.config}
         for trial in trials
     ]
@@ -81,7 +122,7 @@ def _table(study: "Study", title: str, trials: list[Trial]) -> list[RenderableTy
 def _baselines(study: "Study", winners: list[Trial]) -> list[RenderableType]:
     if not (found := study.baselines()):
         return []
-    names = list(dict.fromkeys([*study.objectives, "val_error", "params", "flops"]))
+    names = list(dict.fromkeys([*study.objectives, "val_error", "params", "flops", *study.manifest.limits]))
     rows = [
         {"network": f"the best, trial {trial.id}", "epochs": trial.budget}
         | {name: _figure(trial, name) for name in names}
@@ -97,6 +138,25 @@ def _baselines(study: "Study", winners: list[Trial]) -> list[RenderableType]:
     return [title, console.table(rows), *failed, ""]
 
 
+def _limits(study: "Study", summary: dict[str, Any]) -> list[RenderableType]:
+    """The limits on cost, and whom they kept out."""
+    lines = []
+    if limits := study.manifest.limits:
+        symbols = {name: unit.symbol for name, unit in COSTS.items() if study.space.costs}
+        each = (f"{name} {values.text(limit)} {symbols.get(name, '')}".strip() for name, limit in limits.items())
+        lines.append(f"Limits: {', '.join(each)}.")
+        if study.space.has_settings and limits.keys() & set(study.space.costs):
+            lines[-1] += " A generator's costs are means over its samples."
+    if over := sum(trial.state is State.DONE and not study.counts(trial) for trial in study.trials):
+        lines.append(f"Left out, as they are over the limits as these now stand: {counted(over, 'trial')}.")
+    if study.rejections:
+        lines.append(f"{len(study.rejections)} proposals were turned away before training:")
+        reasons = summary["rejections"]
+        lines += [f"  {one['count']:,} like this: {one['last']}" for one in reasons[:_REASONS_SHOWN]]
+        lines += ["  and some for other reasons, which --json lists"] if reasons[_REASONS_SHOWN:] else []
+    return list(lines)
+
+
 def _cluster(summary: dict[str, Any]) -> list[RenderableType]:
     lines = [f"The driver is detached. {summary['driver']}"] if summary["driver"] else []
     lines += [f"Waiting jobs: {count:,}. {reason}" for reason, count in summary["waiting"].items()]
@@ -108,10 +168,14 @@ def _cluster(summary: dict[str, Any]) -> list[RenderableType]:
     return list(map(printable, lines))
 
 
-def report(study: "Study", every: bool) -> Report:
-    from nago.engines.detached import is_detached
+def report(study: "Study", every: bool, is_killed: bool = False) -> Report:
+    """`is_killed` says that Slurm no longer knows the study's driver."""
+    from nago.engines.detached import is_detached, was_killed
+    from nago.study.results import FROM_A_PARENT
 
     summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
+    if is_killed := (is_killed or was_killed(study.folder)) and not study.is_finished:
+        summary["driver"] = "It was killed before the search's end."
     states = "done", "failed", *(["pruned"] if summary["pruned"] else []), "running"
     counts = ", ".join(f"{summary[state]} {state}" for state in states)
     shown: list[RenderableType] = [
@@ -124,8 +188,9 @@ def report(study: "Study", every: bool) -> Report:
         shown.append(f"Objectives: {', '.join(f'{direction} {name}' for direction, name in goals)}.")
     if limit := summary["ended_by"]:
         shown.append(f"It ended at its limit {limit}={values.text(summary['stop'][limit])}. Raise that to go on.")
-    if study.rejections:
-        shown.append(f"{len(study.rejections)} proposals were turned away before training.")
+    shown += _limits(study, summary)
+    if summary["sources"].keys() & set(FROM_A_PARENT):
+        shown.append("Inherited and control trials begin with a parent's weights. Compare them only with each other.")
     shown += _cluster(summary)
     running = [
         {"trial": trial.id, "epochs": f"{study.epochs_done(trial)} of {trial.budget}", "config": trial.config}
@@ -153,6 +218,8 @@ def report(study: "Study", every: bool) -> Report:
         "sample": console.call("sample", study.path, output=study.path / "samples"),
         "train": console.call("train", study.path, output=f"{study.folder.resolve()}-final"),
     }
+    if is_killed:
+        return Report(summary, shown, console.call("search", study.path, "--detach"))
     if is_detached(study.folder):
         return Report(summary, shown, console.call("status", study.path, "--watch"))
     can_resume = not ranking and study.manifest.trains

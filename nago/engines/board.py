@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nago import files
+from nago.engines.liveness import is_in_use
 from nago.errors import ConfigError
 
 VERSION = 1
@@ -18,6 +19,8 @@ LEFT_OUT_SECONDS = 3600
 DRIVER = "driver"
 """The folder of a detached driver, within that of the jobs."""
 _BOARD, _DRIVER_NOTE, _IDLE = "board.json", "driver.txt", "idle"
+_SLURM_WITHOUT_REASON = {"Slurm says None.": "Slurm has given no reason yet."}
+"""squeue prints None for a job that the scheduler has yet to look at."""
 log = logging.getLogger(__name__)
 
 
@@ -37,8 +40,9 @@ def read(folder: Path) -> dict[str, Any]:
     note = None
     with contextlib.suppress(OSError):
         note = (jobs / _DRIVER_NOTE).read_text()
+    waiting = {_SLURM_WITHOUT_REASON.get(reason, reason): count for reason, count in stored["waiting"].items()}
     return {
-        "waiting": stored["waiting"] if files.is_held(jobs) else {},
+        "waiting": waiting if is_in_use(jobs) else {},
         "held": stored["held"],
         "left_out": sorted(stored["left_out"]),
         "driver": note,

@@ -24,6 +24,7 @@ from nago import files
 from nago.engines import board
 from nago.engines.base import TICK, WARNINGS, Backoff
 from nago.engines.board import DRIVER
+from nago.engines.liveness import is_locked
 from nago.engines.slurm_commands import Entry, Full, Queue, Unavailable, call
 from nago.engines.tickets import Ticket, pack
 from nago.errors import ConfigError, NagoError, SearchError, message_of
@@ -114,6 +115,19 @@ def _start_in_background(driver: Driver) -> None:
 def is_detached(folder: Path) -> bool:
     """Whether a detached driver runs or waits for the study, or did so when it was killed."""
     return Ticket(folder / files.JOBS / DRIVER).is_open
+
+
+def was_killed(folder: Path, ask_slurm: bool = False) -> bool:
+    """Whether a detached driver has gone without a word. Only Slurm knows that of one of its jobs."""
+    jobs = folder / files.JOBS
+    note = board.read(folder)["driver"]
+    if not note or is_locked(jobs / DRIVER) or not is_detached(folder):
+        return False
+    if "Slurm job" not in note:
+        return True
+    with contextlib.suppress(NagoError):
+        return ask_slurm and all(entry.name != DRIVER for entry in Queue(jobs).entries()) and is_detached(folder)
+    return False
 
 
 def retire(jobs: Path) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from nago import targets
 from nago.errors import ConfigError
 from nago.reporting import checks, rivals, units
-from nago.reporting.parts import GREY, Answer, Finding, Plot, Section, Series, opening
+from nago.reporting.parts import CERTAINTY, COST, FOUND, GREY, Answer, Finding, Plot, Section, Series, opening
 from nago.reporting.rivals import Contest
 from nago.reporting.subjects import Subject, by_objective, differences
 from nago.reporting.units import counted
@@ -18,7 +18,6 @@ from nago.study.results import FROM_A_PARENT
 from nago.train.run import Run
 from nago.trial import State, Trial, config_identity, samples_of
 
-FOUND, COST, CERTAINTY = "What was found", "What it cost", "How sure it is"
 _ABOUT_NOISE = (
     "The noise is half a 95% interval, from the number of validation images and, where configs were trained several "
     "times, from their spread. For a lead it is wider, to allow for the winner being the best of many."
@@ -50,7 +49,8 @@ def _found(contest: Contest) -> Finding:
             f"Trial {leader[0].id} scored {unit.text(subject.values(leader)[0])}, but the results of like "
             f"{subject.kind}s suggest that this was luck."
         )
-    if winner.source == "given":
+    given = (config_identity(trial.config) for trial in study.trials if trial.source == "given")
+    if config_identity(winner.config) in given:
         lines.append("The search began with it, and has found nothing better.")
     if subject.searches_generators:
         lines.append("Its costs are means over its networks.")
@@ -70,7 +70,8 @@ def _cost(subject: Subject) -> Finding:
     study = subject.study
     ended = [trial for trial in study.trials if trial.state is not State.RUNNING]
     states = Counter(trial.state for trial in ended)
-    text = f"{counted(len(ended), 'trial')} of {counted(sum(trial.epochs for trial in ended), 'epoch')} in all took "
+    epochs = sum(trial.epochs for trial in ended)
+    text = f"{counted(len(ended), 'trial')}, with {counted(epochs, 'epoch')} in all, took "
     text += units.duration(study.seconds)
     if study.elapsed < 0.9 * study.seconds:
         text += f", or {units.duration(study.elapsed)} on the clock"
@@ -124,7 +125,7 @@ def _certainty(contest: Contest) -> Finding:
         inputs = counted(subject.settings["val_size"], f"validation {subject.inputs}")
         low, high = map(unit.text, ends)
         lines.append(f"The figure rests on {trainings} and {inputs}.")
-        lines.append(f"Their number alone leaves a 95% interval of {low} to {high}.")
+        lines.append(f"The number of {subject.inputs}s alone leaves a 95% interval of {low} to {high}.")
     else:
         lines.append(f"The figure rests on {trainings}.")
     if contest.repeats:

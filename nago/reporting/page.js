@@ -38,6 +38,13 @@ function linkToRows(plot) {
   plot.on("plotly_beforehover", () => points.length === 0);
 }
 
+// A command breaks between its words, and not at their hyphens.
+for (const command of document.querySelectorAll("code.command")) {
+  const words = command.textContent.split(/( )/);
+  const whole = (word) => Object.assign(document.createElement("span"), { textContent: word });
+  command.replaceChildren(...words.map((word) => (word === " " ? word : whole(word))));
+}
+
 for (const plot of document.querySelectorAll(".plot")) {
   const { data, layout } = JSON.parse(plot.dataset.figure);
   const modeBarButtons = [["toImage", "zoom2d", "pan2d", "autoScale2d"]];

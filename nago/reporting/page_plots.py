@@ -6,7 +6,7 @@ from typing import Any
 from nago.reporting.parts import Plot, Series
 from nago.reporting.units import Unit
 
-_MARKERS = {
+_MARKERS: dict[str, dict[str, Any]] = {
     "points": {"size": 10, "line": {"color": "#fff", "width": 1}},
     "cloud": {"size": 7, "opacity": 0.5},
     "star": {"size": 18, "symbol": "star"},

@@ -9,7 +9,7 @@ from nago.errors import printable
 from nago.reporting.parts import Cell, Matrix, Section
 
 MOST_ROWS = 200
-_CODE = ("generator", "config", "in common", "last message", "configs")
+_CODE = ("generator", "config", "in common", "last message", "configs", "recipe")
 _COMMANDS = ("trained command", "command")
 _SAID_ONCE = ("study", "run", "budget", "samples", "configs", "fit")
 """Columns that stand above a table of several rows, if all have one value."""

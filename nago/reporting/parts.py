@@ -13,6 +13,9 @@ from nago.reporting.units import Unit
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 """After Okabe and Ito, for readers who are colour-blind."""
 GREY = -1
+FOUND, BASELINES, RANDOM = "What was found", "Against baselines", "Against random samples"
+COST, CERTAINTY = "What it cost", "How sure it is"
+"""The questions that a report opens with."""
 _HUGE = 1e200
 
 
@@ -207,7 +210,7 @@ class Section:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.rows or self.notes or self.plots or self.answers)
+        return not (self.rows or self.notes or self.plots or self.answers or self.drawings)
 
     @property
     def all_plots(self) -> list[Plot]:

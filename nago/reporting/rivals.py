@@ -12,7 +12,7 @@ from nago.baselines.names import SPEEDRUN
 from nago.reporting import checks, noise
 from nago.reporting.estimators import deviation
 from nago.reporting.noise import Gap, Noise
-from nago.reporting.parts import Finding
+from nago.reporting.parts import BASELINES, RANDOM, Finding
 from nago.reporting.subjects import Subject
 from nago.reporting.units import counted
 from nago.search_spaces.base import breach
@@ -21,7 +21,6 @@ from nago.study.repeats import merged
 from nago.study.results import FROM_A_PARENT
 from nago.trial import State, Trial, config_identity, samples_of
 
-BASELINES, RANDOM = "Against baselines", "Against random samples"
 FEWEST_RANDOM = 5
 
 
@@ -91,7 +90,7 @@ class Contest:
 
     @cached_property
     def drawn(self) -> list[Trial]:
-        """A result or a failure for each config that was drawn at random for the winner's budget."""
+        """How each config ended that was drawn at random for the winner's budget."""
         study = self.subject.study
         if self.winner.source in FROM_A_PARENT:
             return []
@@ -99,11 +98,12 @@ class Contest:
         for source in filter(None, (checks.random_study(study), study)):
             own: dict[Hashable, list[Trial]] = defaultdict(list)
             for trial in source.trials:
-                has_ended = study.counts(trial) or (trial.state is State.FAILED and not trial.lost)
+                has_ended = study.counts(trial) or (trial.state in (State.FAILED, State.PRUNED) and not trial.lost)
                 if trial.source == "random" and trial.budget == self.winner.budget and has_ended:
                     own[config_identity(trial.config)].append(trial)
             groups |= own
-        return list(map(merged, groups.values()))
+        finished = ([trial for trial in group if trial.state is State.DONE] or group[:1] for group in groups.values())
+        return list(map(merged, finished))
 
     @cached_property
     def random(self) -> list[Trial]:
@@ -181,7 +181,7 @@ def against_random(contest: Contest) -> Finding:
         f"deviation of {unit.gap(deviation([found]))}."
     ]
     if failed := len(contest.drawn) - len(found):
-        lines.append(f"That leaves out {failed:,} that failed.")
+        lines.append(f"That leaves out {failed:,} that failed or were pruned.")
     if config_identity(contest.winner.config) in {config_identity(trial.config) for trial in contest.random}:
         lines.append("The winner is one of them, so the search found nothing better than drawing at random did.")
     else:

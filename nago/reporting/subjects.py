@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nago import files, sizes, values
+from nago import sizes, values
 from nago.architecture import count_costs
+from nago.engines.liveness import is_in_use
 from nago.errors import ConfigError, printable
 from nago.reporting import units
 from nago.reporting.commands import call
@@ -74,7 +75,7 @@ class Subject:
     def state(self) -> str:
         if self.study.is_finished:
             return "finished"
-        return "running" if files.is_held(self.study.folder) else "stopped"
+        return "running" if is_in_use(self.study.folder) else "stopped"
 
     @cached_property
     def scores(self) -> dict[int, list[Trial]]:
@@ -152,11 +153,6 @@ def short_names(folders: Sequence[Path]) -> list[str]:
     paths = [os.path.abspath(folder) for folder in folders]
     shared = os.path.commonpath([os.path.dirname(path) for path in paths])
     return [os.path.relpath(path, shared) for path in paths]
-
-
-def subjects_of(studies: Sequence[Results]) -> list[Subject]:
-    names = short_names([study.folder for study in studies])
-    return [Subject(study, names[index], index) for index, study in enumerate(studies)]
 
 
 def by_objective(subjects: Sequence[Subject]) -> dict[tuple[Unit, bool], list[Subject]]:

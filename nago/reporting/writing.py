@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -11,19 +11,22 @@ from nago import files, values
 from nago.architecture.drawing import render
 from nago.csv_files import any_text, for_spreadsheets
 from nago.errors import ConfigError, printable
-from nago.reporting import evidence, findings
+from nago.reporting import auto_runs, evidence, findings, run_answer, run_sections, units
 from nago.reporting.answer import answer
 from nago.reporting.failures import failures
-from nago.reporting.figures import figure
+from nago.reporting.figures import figure, matrix_figure
 from nago.reporting.fronts import front
 from nago.reporting.hpbandster_logs import export_hpbandster
 from nago.reporting.page import page
-from nago.reporting.parts import Section
-from nago.reporting.subjects import Subject, subjects_of
+from nago.reporting.parts import Section, opening
+from nago.reporting.runs import Trained, check_folder, runs_in
+from nago.reporting.subjects import Subject, short_names
+from nago.study.manifest import MANIFEST
 from nago.study.results import Results
 
 FORMATS = ("html", "pdf", "png", "csv", "hpbandster")
 MAX_STUDIES = 64
+"""Studies and runs together."""
 SECTIONS = (
     answer,
     findings.winner,
@@ -43,9 +46,9 @@ StudyLike = Results | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Report:
-    """`files` are all that were written, the page first. `tables` has `trials`, and one for each section with rows.
+    """`files` are all that were written, the page first. `tables` has one for each section with rows.
 
-    `notes` say what the studies cannot tell.
+    A report on studies also has the table `trials`. `notes` say what cannot be told.
     """
 
     files: list[Path]
@@ -53,10 +56,55 @@ class Report:
     notes: list[str]
 
 
-def sections_of(subjects: Sequence[Subject]) -> list[Section]:
-    """Those that have something to say."""
-    sections = (section(subjects) for section in SECTIONS)
-    return [one for one in sections if not one.is_empty]
+@dataclass(frozen=True)
+class _Content:
+    """What a page is about, by `names`, and what it says."""
+
+    names: list[str]
+    studies: list[Subject]
+    sections: list[Section]
+
+
+def _of_auto(folder: Path) -> _Content:
+    [name] = short_names([folder])
+    sections = auto_runs.sections(folder, name)
+    if not (folder / auto_runs.SEARCH / MANIFEST).is_file():
+        return _Content([name], [], sections)
+    search = Subject(Results(folder / auto_runs.SEARCH), auto_runs.SEARCH, 0)
+    found = (section([search]) for section in SECTIONS if section is not answer)
+    sections += [replace(one, title=f"Search: {one.title}") for one in found if one.rows or one.plots]
+    return _Content([name], [search], sections)
+
+
+def _of_folders(given: Sequence[Path]) -> _Content:
+    steps = map(auto_runs.latest_step, given)
+    found = [one for step in steps for one in [run.folder for run in runs_in(step)] or [step]]
+    folders = list({folder.resolve(): folder for folder in found}.values())
+    if len(folders) > MAX_STUDIES:
+        raise ConfigError(f"A report takes 1 to {MAX_STUDIES} studies and runs, but got {len(folders):,}. Name fewer.")
+    names = short_names(folders)
+    studies: list[Subject] = []
+    runs: list[Trained] = []
+    for folder, name in zip(folders, names, strict=True):
+        check_folder(folder)
+        if inner := runs_in(folder):
+            runs.append(Trained(inner[0], name, len(runs)))
+        else:
+            studies.append(Subject(Results(folder), name, len(studies)))
+    sections = [section(studies) for section in SECTIONS] if studies else [opening([], units.ABOUT_COSTS, "run")]
+    if runs:
+        first = sections[0]
+        both = opening([*first.answers, *run_answer.answers(runs)], first.about, "study" if studies else "run")
+        sections = [replace(both, notes=first.notes), *sections[1:], *run_sections.sections(runs)]
+    return _Content(names, studies, sections)
+
+
+def _pictures(section: Section, format: str) -> list[bytes]:
+    return [
+        *(figure(plot, format) for plot in section.all_plots),
+        *(matrix_figure(matrix, format) for matrix in section.matrices),
+        *(render(drawing.arch, format) for drawing in section.drawings),
+    ]
 
 
 def report(
@@ -65,45 +113,49 @@ def report(
     *,
     formats: str | Sequence[str] = (),
 ) -> Report:
-    """Write a page on one study or several, finished or not. It changes nothing of theirs, and runs no plug-in.
+    """Write a page on studies, trained runs or a folder of `auto`, finished or not. It runs no plug-in of theirs.
 
-    The page is `output`: by default `report.html` in the study, or for several in the working folder. `formats` adds
+    The page is `output`: by default `report.html` in that folder, or for several in the working folder. `formats` adds
     "pdf" or "png" figures, "csv" tables and "hpbandster" logs, in a folder beside the page and of its name.
     """
     given = [studies] if isinstance(studies, str) else values.items(studies)
     if not 1 <= len(given) <= MAX_STUDIES:
-        raise ConfigError(f"A report takes 1 to {MAX_STUDIES} studies, but got {len(given):,}.")
+        raise ConfigError(f"A report takes 1 to {MAX_STUDIES} studies and runs, but got {len(given):,}.")
     wanted = [values.choice("format", name, FORMATS) for entry in values.items(formats) for name in values.items(entry)]
-    loaded = (Results(study.path if isinstance(study, Results) else study) for study in given)
-    subjects = subjects_of(list({study.folder.resolve(): study for study in loaded}.values()))
-    home = subjects[0].study.folder if len(subjects) == 1 else Path.cwd()
+    typed = [one.path if isinstance(one, Results) else one for one in given]
+    folders = [values.path("study", one) for one in typed]
+    is_one = len({folder.resolve() for folder in folders}) == 1
+    home = folders[0] if is_one else Path.cwd()
     path = home / "report.html" if output is None else values.path("output", output)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ConfigError(f"The output {path} must be a file that ends in .html. For figures, add --format pdf.")
 
-    sections = sections_of(subjects)
+    content = _of_auto(home) if is_one and auto_runs.is_finished(home) else _of_folders(folders)
+    subjects = content.studies
+    if "hpbandster" in wanted and not subjects:
+        raise ConfigError("The format hpbandster holds the trials of a study, and there is none. Leave it out.")
+    sections = [section for section in content.sections if not section.is_empty]
     folder = path.with_suffix("")
+    tables = {}
     with any_text():
-        trials = pd.concat({one.name: one.study.to_dataframe() for one in subjects}, names=["study"])
-        tables = {"trials": trials.reset_index("study").reset_index(drop=True)}
+        if subjects:
+            trials = pd.concat({one.name: one.study.to_dataframe() for one in subjects}, names=["study"])
+            tables["trials"] = trials.reset_index("study").reset_index(drop=True)
         tables |= {section.key: pd.DataFrame(section.records()) for section in sections if section.rows}
-    contents = {path: page([one.name for one in subjects], sections, len(subjects) > 1).encode()}
+    contents = {path: page(content.names, sections, len(content.names) > 1).encode()}
     if "csv" in wanted:
         contents |= {folder / f"{name}.csv": for_spreadsheets(table) for name, table in tables.items()}
     for format in sorted({"pdf", "png"}.intersection(wanted)):
         for section in sections:
-            for number, plot in enumerate(section.all_plots, 1):
-                contents[folder / f"{section.key}-{number}.{format}"] = figure(plot, format)
-            for number, drawing in enumerate(section.drawings, 1):
-                contents[folder / f"{section.key}-{number}.{format}"] = render(drawing.arch, format)
-    for file, content in contents.items():
-        files.write_bytes(file, content)
+            for number, picture in enumerate(_pictures(section, format), 1):
+                contents[folder / f"{section.key}-{number}.{format}"] = picture
+    for file, file_content in contents.items():
+        files.write_bytes(file, file_content)
     written = list(contents)
     for subject in subjects if "hpbandster" in wanted else []:
         written += export_hpbandster(subject.study, folder / "hpbandster" / (subject.name if subjects[1:] else ""))
-    typed = output or (subjects[0].study.path if len(subjects) == 1 else "")
     return Report(
-        [values.as_typed(file, typed) for file in written],
+        [values.as_typed(file, output or (typed[0] if is_one else "")) for file in written],
         tables,
         [printable(note) for section in sections for note in section.notes],
     )

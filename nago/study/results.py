@@ -33,6 +33,7 @@ from nago.study.carrying import carried_recipe
 from nago.study.edges import edges
 from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest, load_plugins
+from nago.study.rejections import by_reason
 from nago.study.repeats import merged
 from nago.train.run import ARCHITECTURE, Run, carried_reading, follow
 from nago.train.spec import DataSpec
@@ -416,6 +417,7 @@ class Results:
             "limits": self.manifest.limits,
             **{str(state): states[state] for state in (State.DONE, State.FAILED, State.PRUNED, State.RUNNING)},
             "rejected": len(self.rejections),
+            "rejections": by_reason(self.rejections),
             "sources": dict(Counter(trial.source for trial in self.trials)),
             "epochs": self.epochs,
             "seconds": self.seconds,

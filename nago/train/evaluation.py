@@ -50,48 +50,53 @@ def score(
     """A model's predictions for a split of `data`. Under torchrun, each image is scored by one rank."""
     device = devices.pick_device(execution.device)
     group = ProcessGroup.join(device)
-    batches = Batches(split, data.image_size, *normalisation, device, execution.workers, group.share)
+    numbered = replace(split, labels=np.arange(len(split.labels)))  # So a batch says which rows it holds.
+    batches = Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
     batch_size = inference_batch(model, data.shape)
     is_tuned = isinstance(model, Network) and model.tuned
     pairs = (
-        (outputs_of(model(images if is_tuned else images.contiguous()))[0], labels)
-        for images, labels in batches.in_order(batch_size)
+        (outputs_of(model(images if is_tuned else images.contiguous()))[0], rows)
+        for images, rows in batches.in_order(batch_size)
     )
     dtype = torch.float32 if data.units else devices.pick_dtype(execution, device)  # 16 bits would round numbers.
     model.to(device).eval()
     with torch.no_grad(), devices.autocast(device, dtype):
         if data.target == CLASS:
-            return _class_scores(pairs, group, device)
-        outputs, labels = _gathered(pairs, group)
-    return NumberScores(labels, outputs, data.units[1]) if data.units else LabelScores(labels, outputs)
+            return _class_scores(pairs, split.labels, group, device)
+        outputs, rows = _gathered(pairs, group)
+    labels = split.labels[rows]
+    return NumberScores(labels, outputs, data.units[1], rows) if data.units else LabelScores(labels, outputs, rows)
 
 
 def _gathered(pairs: Iterable[tuple[Tensor, Tensor]], group: ProcessGroup) -> tuple[np.ndarray, np.ndarray]:
-    """The outputs and the labels of all ranks."""
-    own = [(outputs.double().cpu().numpy(), labels.cpu().numpy()) for outputs, labels in pairs]
+    """The outputs and the rows of all ranks."""
+    own = [(outputs.double().cpu().numpy(), rows.cpu().numpy()) for outputs, rows in pairs]
     if not (found := [pair for share in group.gathered(own) for pair in share]):
         raise ConfigError(_UNREADABLE)
-    outputs, labels = map(np.concatenate, zip(*found, strict=True))
+    outputs, rows = map(np.concatenate, zip(*found, strict=True))
     if not np.isfinite(outputs).all():
         raise TrainingError(_DIVERGED)
-    return outputs, labels
+    return outputs, rows
 
 
-def _class_scores(batches: Iterable[tuple[Tensor, Tensor]], group: ProcessGroup, device: torch.device) -> Scores:
-    """Only the predicted classes are kept, since there may be very many logits."""
-    totals = torch.zeros(2, dtype=torch.float64, device=device)
-    pairs = [torch.zeros(2, 0, dtype=torch.int64, device=device)]
-    for logits, labels in batches:
+def _class_scores(
+    pairs: Iterable[tuple[Tensor, Tensor]], labels: np.ndarray, group: ProcessGroup, device: torch.device
+) -> Scores:
+    """Only four figures of each image are kept, since there may be very many logits. The host waits once."""
+    on_device = torch.tensor(labels, device=device)
+    figures = []
+    all_rows = []
+    for logits, rows in pairs:
+        truths = on_device[rows]
         predictions = logits.argmax(1)
-        near = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) | (predictions == labels)
-        totals += torch.stack([near.sum(), F.cross_entropy(logits.float(), labels, reduction="sum")])
-        pairs.append(torch.stack([labels, predictions]))
-    if not group.total(totals).isfinite().all():
-        raise TrainingError(_DIVERGED)
-    truths, predicted = np.hstack(group.gathered(torch.cat(pairs, 1).cpu().numpy()))
-    if not len(truths):
-        raise ConfigError(_UNREADABLE)
-    return Scores(truths, predicted, *totals.tolist())
+        near = (logits.topk(min(5, logits.shape[1])).indices == truths[:, None]).any(1) | (predictions == truths)
+        losses = F.cross_entropy(logits.float(), truths, reduction="none")
+        columns = predictions, near, losses, logits.float().softmax(1).amax(1)
+        figures.append(torch.stack([column.double() for column in columns], 1))
+        all_rows.append(rows)
+    found, scored = _gathered([(torch.cat(figures), torch.cat(all_rows))] if figures else [], group)
+    predicted, is_near, loss, probability = found.T
+    return Scores(labels[scored], predicted.astype(np.int64), float(is_near.sum()), loss, probability, scored)
 
 
 def test_metrics(scores: AnyScores, class_names: Sequence[str]) -> dict[str, Any]:
@@ -102,12 +107,11 @@ def test_metrics(scores: AnyScores, class_names: Sequence[str]) -> dict[str, Any
             "or if that is the commonest class, use --class-weights balanced.",
             show(class_names[label] if label < len(class_names) else label),
         )
-    return {f"test_{name}": value for name, value in (scores.summary() | scores.details(class_names)).items()}
+    found = scores.summary() | scores.details(class_names) | {"mistakes": scores.mistakes(class_names)}
+    return {f"test_{name}": value for name, value in found.items()}
 
 
-def _data_for_runs(
-    runs: list[Run], dataset: Any, data_dir: Source | None, split: str | None, **options: Any
-) -> Dataset:
+def data_for_runs(runs: list[Run], dataset: Any, data_dir: Source | None, split: str | None, **options: Any) -> Dataset:
     """By default the data set that the runs trained on, and split as it was."""
     run = runs[0]
     manifest = run.manifest()
@@ -176,7 +180,7 @@ def evaluate(
     if target not in (None, CLASS) and not isinstance(dataset, Dataset):
         reading = {"target": target} | reading
     if not isinstance(run, nn.Module):
-        data = _data_for_runs(Run.all_in(run), dataset, data_dir, split, image_size=size, **reading)
+        data = data_for_runs(Run.all_in(run), dataset, data_dir, split, image_size=size, **reading)
     elif dataset is None:
         raise ConfigError("A module does not know its data. Give the dataset to score it on.")
     else:

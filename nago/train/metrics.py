@@ -11,16 +11,28 @@ import numpy as np
 MOST_LISTED = 10_000
 MOST_IN_MATRIX = 200
 """Up to these numbers of classes, a result has the figures of each class, and the confusion matrix."""
+WORST = 12
+"""How many mistakes a result lists. Each names its `row` in the images that the split was taken from."""
+_LABELS_NAMED, _CALIBRATED, _GROUPS = 5, 4, 10
+
+
+def _worst(losses: np.ndarray, is_wrong: np.ndarray, rows: np.ndarray | None) -> list[tuple[int, int]]:
+    """The place and row of the wrong images with the highest loss. Without `rows`, the two are the same."""
+    rows = np.arange(len(losses)) if rows is None else rows
+    order = np.lexsort((rows, -losses))
+    return [(place, int(rows[place])) for place in order[is_wrong[order]][:WORST]]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """`labels` and `predictions` have an entry an image. `top5` counts images, and `loss` is a sum over them."""
+    """The arrays have an entry an image, and `probabilities` are those of the `predictions`. `top5` counts images."""
 
     labels: np.ndarray
     predictions: np.ndarray
     top5: float
-    loss: float
+    losses: np.ndarray
+    probabilities: np.ndarray
+    rows: np.ndarray | None = None
 
     def _counts(self, classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each class: its images, those of them that are right, and the images that are taken for it."""
@@ -38,7 +50,7 @@ class Scores:
             "accuracy": int(hits.sum()) / count,
             "balanced_accuracy": float(np.mean(hits[images > 0] / images[images > 0])),
             "top5_accuracy": self.top5 / count,
-            "loss": self.loss / count,
+            "loss": float(self.losses.mean(dtype=np.float64)),
             "images": count,
         }
 
@@ -72,6 +84,19 @@ class Scores:
             found["confusion_matrix"] = np.bincount(cells, minlength=classes**2).reshape(classes, -1).tolist()
         return found
 
+    def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
+        """Those that gave the true class the least probability. A module may have more outputs than names."""
+        names = dict(enumerate(class_names))
+        return [
+            {
+                "row": row,
+                "true": names[self.labels[place]],
+                "predicted": names.get(self.predictions[place], f"output {self.predictions[place]}"),
+                "probability": float(self.probabilities[place]),
+            }
+            for place, row in _worst(self.losses, self.labels != self.predictions, self.rows)
+        ]
+
     def only_class(self) -> int | None:
         """The class that is predicted for nearly every image, even for 98% of the other classes' images."""
         commonest = int(np.bincount(self.predictions).argmax())
@@ -93,6 +118,11 @@ class LabelScores:
 
     labels: np.ndarray
     logits: np.ndarray
+    rows: np.ndarray | None = None
+
+    @cached_property
+    def _losses(self) -> np.ndarray:
+        return np.asarray(np.logaddexp(0, np.where(self.labels, -self.logits, self.logits)).sum(1))
 
     @cached_property
     def _precisions(self) -> list[float | None]:
@@ -105,7 +135,7 @@ class LabelScores:
         return {
             "mean_ap": statistics.fmean([value for value in self._precisions if value is not None] or [0]),
             "f1": float(2 * (taken & self.labels).sum() / max(1, taken.sum() + self.labels.sum())),
-            "loss": float(np.logaddexp(0, np.where(self.labels, -self.logits, self.logits)).sum(1).mean()),
+            "loss": float(self._losses.mean()),
             "images": len(self.labels),
         }
 
@@ -118,6 +148,20 @@ class LabelScores:
         per_label = {name: {"images": images, "average_precision": precision} for name, images, precision in rows}
         return {"per_label": per_label} if len(class_names) <= MOST_LISTED else {}
 
+    def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
+        """Each has a few of the labels that were `missed`, and of those `added` wrongly. The surest come first."""
+        is_wrong = (self.logits > 0) != self.labels
+
+        def named(place: int, is_present: bool) -> list[str]:
+            order = np.argsort(-abs(self.logits[place]), kind="stable")
+            is_listed = is_wrong[place] & (self.labels[place] == is_present)
+            return [class_names[label] for label in order[is_listed[order]][:_LABELS_NAMED]]
+
+        return [
+            {"row": row, "missed": named(place, True), "added": named(place, False)}
+            for place, row in _worst(self._losses, np.asarray(is_wrong.any(1)), self.rows)
+        ]
+
 
 @dataclass(frozen=True)
 class NumberScores:
@@ -126,6 +170,7 @@ class NumberScores:
     numbers: np.ndarray
     predictions: np.ndarray
     std: Sequence[float]
+    rows: np.ndarray | None = None
 
     @cached_property
     def _columns(self) -> dict[str, np.ndarray]:
@@ -157,7 +202,37 @@ class NumberScores:
             name: {key: float(column[index]) for key, column in self._columns.items()}
             for index, name in enumerate(class_names[:MOST_LISTED])
         }
-        return {"per_number": per_number} if len(class_names) <= MOST_LISTED else {}
+        calibration = {name: self._calibration(index) for index, name in enumerate(class_names[:_CALIBRATED])}
+        return ({"per_number": per_number} if len(class_names) <= MOST_LISTED else {}) | {"calibration": calibration}
+
+    def _calibration(self, column: int) -> list[dict[str, float]]:
+        """For each tenth of the images by their true number: its mean, and the predictions' mean, 5% and 95%."""
+        true = self.numbers[:, column]
+        predicted = self.predictions[:, column]
+        return [
+            {
+                "true": float(true[group].mean()),
+                "predicted": float(predicted[group].mean()),
+                "low": float(np.quantile(predicted[group], 0.05)),
+                "high": float(np.quantile(predicted[group], 0.95)),
+            }
+            for group in np.array_split(np.argsort(true, kind="stable"), min(_GROUPS, len(true)))
+        ]
+
+    def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
+        """The images that are furthest off, in deviations. Each names the `number` that is furthest off."""
+        squares = np.square((self.predictions - self.numbers) / self.std)
+        losses = squares.mean(1)
+        columns = squares.argmax(1)
+        return [
+            {
+                "row": row,
+                "number": class_names[columns[place]],
+                "true": float(self.numbers[place, columns[place]]),
+                "predicted": float(self.predictions[place, columns[place]]),
+            }
+            for place, row in _worst(losses, losses > 0, self.rows)
+        ]
 
 
 AnyScores = Scores | LabelScores | NumberScores
