@@ -36,6 +36,7 @@ from nago.optimizers.gp import surrogate as gp
 Config = dict[str, Any]
 EDGES = ["e01", "e02", "e12", "e03", "e13", "e23"]
 RESULTS, HELD_OUT_SHARE, MOST_HELD_OUT, SPLITS = 100, 0.25, 200, 20
+STRETCH = 4
 BATCH = 8
 SEARCHES = {"graphs": (32, 40), "c100": (64, 12), "in16": (64, 12)}
 """For each table, the trials of a search and the number of seeds."""
@@ -43,9 +44,9 @@ REFERENCE_ERRORS = {"c10": 20, "c100": 50, "in16": 75}
 METHODS = {  # The method, and what is switched off.
     "random": ("random", None),
     "mobo": ("mobo", None),
-    "mobo, one noise": ("mobo", "noise"),
+    "mobo, one noise": ("mobo", "gp noise"),
     "mobo-bnn": ("mobo-bnn", None),
-    "mobo-bnn, one noise": ("mobo-bnn", "noise"),
+    "mobo-bnn, one noise": ("mobo-bnn", "bnn noise"),
     "mobo-bnn, no penalty": ("mobo-bnn", "penalty"),
 }
 
@@ -83,8 +84,26 @@ class Runs:
         return self.hypervolume(self.table.configs())
 
 
+class StretchedRuns(Runs):
+    """A control with simulated noise: the runs of the best config lie STRETCH times closer to their mean than they do,
+    and those of the worst STRETCH times further. Between them, the factor grows geometrically with the rank.
+    """
+
+    @functools.cached_property
+    def _means(self) -> list[float]:
+        return sorted(statistics.fmean(Runs.errors(self, config)) for config in self.table.configs())
+
+    def errors(self, config: Config) -> list[float]:
+        errors = super().errors(config)
+        mean = statistics.fmean(errors)
+        factor = STRETCH ** (2 * self._means.index(mean) / (len(self._means) - 1) - 1)
+        return [mean + factor * (error - mean) for error in errors]
+
+
 @functools.cache
 def load(folder: Path, name: str) -> Runs:
+    if name == "stretched":
+        return StretchedRuns(load(folder, "graphs").table, "graphs")
     if name != "graphs":
         return Runs(nago.Table(folder / "nasbench201.csv.xz", EDGES), name)
 
@@ -97,10 +116,11 @@ def load(folder: Path, name: str) -> Runs:
 
 @contextlib.contextmanager
 def without(part: str | None) -> Iterator[None]:
-    """Without "noise", each model fits one noise for all configs. Without "penalty", there is no local penalty."""
+    """Without "bnn noise" or "gp noise", that model fits one noise for all configs. "penalty" is the local one."""
     with contextlib.ExitStack() as stack:
-        if part == "noise":
+        if part == "bnn noise":
             stack.enter_context(mock.patch.object(network, "NOISE_GAIN", 0.0))
+        if part == "gp noise":
             stack.enter_context(mock.patch.object(gp, "_local_noise", lambda x, y, _, noise: torch.full_like(y, noise)))
         if part == "penalty":
             stack.enter_context(mock.patch.object(proposer, "log_penalty", lambda points, *_: np.zeros(len(points))))
@@ -140,7 +160,7 @@ def predict(
 ) -> tuple[gp.Belief, np.ndarray]:
     """The posterior of the noise-free metric at `new`, and the variance of a run's noise, on the model's scale."""
     levels = np.zeros(len(y), int)
-    with without("noise" if one_noise else None):
+    with without(f"{model} noise" if one_noise else None):
         if model == "bnn":
             sampled = bnn.BnnPosterior(keys, x, y)
             return sampled.belief(new), sampled.samples(new)[1].mean(0)
@@ -230,36 +250,40 @@ def run_deviations(runs: Runs) -> dict[str, dict[str, float]]:
     return {"best": summarise(deviations[:quarter]), "worst": summarise(deviations[-quarter:])}
 
 
-def likelihoods(runs: Runs, work: Path) -> dict[str, Any]:
+def likelihoods(tables: Path, name: str, work: Path) -> dict[str, Any]:
+    runs = load(tables, name)
     splits = [
-        kept(work / f"likelihood {runs.name} {RESULTS} {seed}.json", functools.partial(held_out, runs, seed))
+        kept(work / f"likelihood {name} {RESULTS} {seed}.json", functools.partial(held_out, runs, seed))
         for seed in range(SPLITS)
     ]
     found = compared({label: [split[label] for split in splits] for label in splits[0]})
     return {"results": RESULTS, "run_deviations": run_deviations(runs)} | found
 
 
-def searches(runs: Runs, work: Path) -> dict[str, Any]:
-    trials, count = SEARCHES[runs.name]
+def searches(tables: Path, name: str, work: Path) -> dict[str, Any]:
+    runs = load(tables, name)
+    trials, count = SEARCHES[name]
     ended: dict[str, list[dict[str, float]]] = {label: [] for label in METHODS}
     for seed in range(count):
         for label in METHODS:
             measure = functools.partial(search, runs, label, trials, seed)
-            ended[label].append(kept(work / f"search {runs.name} {trials} {label} {seed}.json", measure))
+            ended[label].append(kept(work / f"search {name} {trials} {label} {seed}.json", measure))
     found = compared({label: [one["score"] for one in ended[label]] for label in METHODS})
     for label in METHODS:
         found[label]["fallbacks"] = sum(one["fallbacks"] for one in ended[label])
-    return {"trials": trials, "batch": BATCH, "reference_error": REFERENCE_ERRORS.get(runs.name)} | found
+    return {"trials": trials, "batch": BATCH, "reference_error": REFERENCE_ERRORS.get(name)} | found
 
 
 if __name__ == "__main__":
-    tests = {"likelihood": likelihoods, "search": searches}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", type=Path)
     parser.add_argument("work", type=Path, help="A folder for each seed's figures, from which a stopped run goes on.")
-    parser.add_argument("--test", action="append", choices=list(tests), help="Default: both.")
+    parser.add_argument("--test", action="append", choices=["likelihood", "search"], help="Default: both.")
     args = parser.parse_args()
     torch.set_num_threads(1)
     args.work.mkdir(parents=True, exist_ok=True)
-    for test in args.test or tests:
-        record(f"noise_{test}", {name: tests[test](load(args.tables, name), args.work) for name in SEARCHES})
+    if not args.test or "likelihood" in args.test:
+        by_table = {name: likelihoods(args.tables, name, args.work) for name in [*SEARCHES, "stretched"]}
+        record("noise_likelihood", by_table | {"stretch": STRETCH})
+    if not args.test or "search" in args.test:
+        record("noise_search", {name: searches(args.tables, name, args.work) for name in SEARCHES})

@@ -1,5 +1,6 @@
 import math
 import statistics
+from pathlib import Path
 
 import ConfigSpace as CS
 import moocore
@@ -7,7 +8,7 @@ import noise as experiment
 import numpy as np
 import pytest
 import torch
-from helpers import bowl, plane
+from helpers import SMALL_FLAGS, bowl, plane
 
 import nago
 from nago.optimizers.bnn import network, proposer, sampler, surrogate
@@ -176,6 +177,26 @@ def test_every_repeat_of_a_listed_config_is_a_result_of_its_own(tmp_path, monkey
     assert all(trial.config in table.configs() for trial in batch)
 
 
+def test_a_sampler_that_overflows_costs_only_its_proposals(monkeypatch):
+    monkeypatch.setattr(sampler, "STEP", 1e6)
+    study = nago.search(space=plane(), task=bowl, method="mobo-bnn", objectives="error", trials=7)
+    assert [trial.source for trial in study.trials] == 5 * ["random"] + 2 * ["fallback"]
+
+
+@pytest.mark.slow
+def test_real_networks_are_searched_in_parallel_within_a_limit_and_resumed(cli):
+    flags = "--method", "mobo-bnn", "--engine", "local", "--parallel", 2, "--limit", "memory=0.017"
+    cli("search", *SMALL_FLAGS, *flags, "--max-epochs", 1, "--no-compile", "--trials", 7, "--output", "s")
+    before = nago.load_study("s").trials
+    cli("search", "s", "--no-compile", "--trials", 9)
+    study = nago.load_study("s")
+    done = [trial for trial in study.trials if trial.state is nago.State.DONE]
+    assert study.trials[: len(before)] == before
+    assert study.objectives == ["val_error", "memory"]
+    assert [trial.source for trial in done[6:]] == 3 * ["model"]
+    assert max(trial.metrics["memory"] for trial in done) <= 0.017
+
+
 @pytest.mark.parametrize("model", ["bnn", "gp"])
 def test_the_experiment_sees_the_gain_of_a_noise_model_where_the_noise_varies(model):
     x, y = noisy_above_half(300)
@@ -193,3 +214,31 @@ def test_the_experiment_gives_the_gp_the_noise_that_a_search_does():
     levels = np.zeros(40, int)
     posterior = Surrogate(ONE_KEY, [1]).posterior(x, levels, y, (x[:0], levels[:0]))
     np.testing.assert_allclose(experiment.gp_noise_at(posterior, x), posterior.noises, rtol=1e-4)
+
+
+def small_table():
+    """Three runs of each config, 0.5 apart."""
+    rows = [f"{n},{90 + n / 10 + run}" for n in range(41) for run in (-0.5, 0, 0.5)]
+    Path("runs.csv").write_text("\n".join(["n,c10_test", *rows]))
+    return nago.Table("runs.csv", numbers=["n"])
+
+
+def test_the_experiments_control_keeps_the_means_and_makes_poor_configs_noisy():
+    runs = experiment.StretchedRuns(small_table(), "graphs")
+    found = [runs.errors({"n": n}) for n in (40, 20, 0)]
+    np.testing.assert_allclose(found, [[6.125, 6, 5.875], [8.5, 8, 7.5], [12, 10, 8]])
+    deviations = experiment.run_deviations(runs)
+    assert deviations["best"]["mean"] < 0.25 < 1 < deviations["worst"]["mean"]
+
+
+def test_the_experiments_search_returns_the_mean_of_the_winners_runs():
+    found = experiment.search(experiment.Runs(small_table(), "graphs"), "mobo-bnn, one noise", 16, seed=0)
+    assert found["fallbacks"] == 0
+    assert 93.5 <= found["score"] <= 94
+
+
+def test_the_experiment_pairs_each_switched_off_part_with_its_own_method():
+    found = experiment.compared({"a": [1, 5, 9], "b": [0, 0, 1], "a, less": [2, 7, 6]})
+    assert found["a, less"]["change"] == pytest.approx(
+        {"mean": 0, "std": math.sqrt(7), "sem": math.sqrt(7 / 3), "count": 3, "lower": 2}
+    )
