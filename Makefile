@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DEMO ?= runs/demo
 MARKS ?= not slow
 
-.PHONY: check-gpu demo install reference test test-gpu
+.PHONY: check-gpu demo install reference site test test-gpu tutorial
 
 demo: $(VENV)/.installed
 	$(BIN)/nago auto --dataset digits --max-hours 0.04 --output $(DEMO)/auto
@@ -21,6 +21,14 @@ test: install
 
 reference: install
 	$(BIN)/python docs/make_reference.py
+	$(BIN)/python docs/make_benchmarks.py
+
+site: install
+	$(BIN)/mkdocs build --strict
+
+# IMAGES names a folder with a subfolder for each class: CIFAR-10's train/ for the page as it is.
+tutorial: install
+	$(BIN)/python docs/make_tutorial.py "$(IMAGES)"
 
 test-gpu: install
 	$(BIN)/pytest -m "gpu or triton" --require gpu

@@ -1,19 +1,29 @@
 """Write the page of benchmarks from experiments/results, so that its figures cannot drift from what was measured."""
 
 import json
-from collections.abc import Mapping
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from scipy import stats
 
 DOCS = Path(__file__).parent
 SECTIONS = DOCS / "benchmark_sections"
 RESULTS = DOCS.parent / "experiments" / "results"
+README = DOCS.parent / "README.md"
+HEADLINE = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.S)
 
 
 def result(name: str) -> Any:
     return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def is_recorded(name: str) -> bool:
+    return (RESULTS / f"{name}.json").exists()
 
 
 def fixed(number: float, digits: int = 1) -> str:
@@ -32,14 +42,57 @@ def with_interval(found: Mapping[str, float], digits: int = 1) -> str:
     return f"{fixed(found['estimate'], digits)} ({fixed(found['low'], digits)} to {fixed(found['high'], digits)})"
 
 
+def in_percent(found: Mapping[str, float]) -> dict[str, float]:
+    return {key: value if key == "count" else 100 * value for key, value in found.items() if key != "runs"}
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    return {"mean": statistics.fmean(values), "std": statistics.stdev(values), "count": len(values)}
+
+
+def lead(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
+    """The difference of two means, with Welch's 95% interval."""
+    variances = [one["std"] ** 2 / one["count"] for one in (first, second)]
+    weights = variances[0] ** 2 / (first["count"] - 1) + variances[1] ** 2 / (second["count"] - 1)
+    margin = stats.t.ppf(0.975, sum(variances) ** 2 / weights) * math.sqrt(sum(variances))
+    estimate = first["mean"] - second["mean"]
+    return {"estimate": estimate, "low": estimate - margin, "high": estimate + margin}
+
+
+def scientific(number: float) -> str:
+    mantissa, exponent = f"{number:.1e}".split("e")
+    return f"{mantissa}e{int(exponent)}"
+
+
+def hardware(found: Mapping[str, Any]) -> str:
+    """What a result was measured on."""
+    machine = found["machine"]
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    return f"{threads}, {machine['cpu']} {'with' if machine['bfloat16_units'] else 'without'} bfloat16"
+
+
 def section(name: str) -> str:
     """One Jinja template of SECTIONS, filled in. `result(name)` reads a file of results."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(SECTIONS), undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"fixed": fixed, "sd": with_deviation, "se": with_standard_error, "interval": with_interval}
-    return templates.get_template(name).render(result=result).strip()
+    templates.filters |= {"percent": in_percent, "spread": spread, "scientific": scientific, "hardware": hardware}
+    return templates.get_template(name).render(result=result, is_recorded=is_recorded, lead=lead).strip()
 
 
 def page() -> str:
-    return "\n\n".join(section(path.name) for path in sorted(SECTIONS.glob("*.md.j2"))) + "\n"
+    sections = [section(path.name) for path in sorted(SECTIONS.glob("[0-9]*.md.j2"))]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def readme() -> str:
+    """The README, with its headline figures as they are now."""
+    return HEADLINE.sub(lambda _: f"\n{section('headline.md.j2')}\n\n", README.read_text())
+
+
+FILES = {DOCS / "benchmarks.md": page, README: readme}
+
+if __name__ == "__main__":
+    for path, content in FILES.items():
+        path.write_text(content())

@@ -1,6 +1,9 @@
-"""Write what is derived from the settings' declarations: the reference page, and the keywords that editors show."""
+"""Write the reference: the settings' page, the keywords that editors show, and the pages on commands and the API."""
 
 from pathlib import Path
+
+import make_api
+import make_commands
 
 from nago.settings import AUTO, FIT, FIT_MANY, REFINE, SEARCH
 from nago.settings.schema import PYTHON_ONLY, SWITCH, Setting
@@ -73,7 +76,12 @@ def keywords() -> str:
     return "\n".join(lines) + "\n"
 
 
-FILES = {ROOT / "docs" / "settings.md": page, ROOT / "nago" / "settings" / "keywords.pyi": keywords}
+FILES = {
+    ROOT / "docs" / "settings.md": page,
+    ROOT / "nago" / "settings" / "keywords.pyi": keywords,
+    ROOT / "docs" / "commands.md": make_commands.page,
+    ROOT / "docs" / "api.md": make_api.page,
+}
 
 if __name__ == "__main__":
     for path, content in FILES.items():

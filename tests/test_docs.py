@@ -1,44 +1,154 @@
+"""The manual's examples run, its links lead somewhere, and its generated pages are up to date."""
+
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import make_benchmarks
+import numpy as np
 import pytest
+import yaml
 from helpers import ROOT
+from PIL import Image
+from sklearn.datasets import load_digits
 from typer.main import get_command
 
 import nago
 from nago.cli import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"(?:Save this as\s`([^`]+)`:\n\n)?```(\w+)\n(.*?)```", re.S)
+QUICK = {"README.md", "data.md", "exporting.md", "generator.md", "tables.md"}
+"""The pages whose examples run without the slow tests."""
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
+def commands_in(text, prompt=""):
+    lines = re.findall(rf"^{prompt}(?:.* -m )?nago (.*)", text.replace("\\\n", ""), re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in QUICK else pytest.mark.slow)
+        for page in PAGES
+        if re.search("```(sh|python)", page.read_text()) and page.name != "tutorial.md"
+    ],
+)
 def test_the_examples_run(page, cli):
-    """`console` blocks need a cluster or outside data, so only their flags are checked."""
     for name, kind, text in BLOCK.findall(page.read_text()):
         if name:
             Path(name).write_text(text)
         elif kind == "python":
             exec(text, {})
-        for words in map(shlex.split, re.findall(r"(?:^|\$ |-m )nago (.*)", text.replace("\\\n", ""), re.M)):
-            if kind == "sh":
+        elif kind == "sh":
+            for words in commands_in(text):
                 cli(*words)
-            else:
-                known = {flag for option in get_command(app).commands[words[0]].params for flag in option.opts}
-                assert {word for word in words if word.startswith("-")} <= known
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda one: one.name)
+def test_examples_that_need_a_cluster_or_data_have_flags_that_exist(page):
+    root = get_command(app)
+    for text in re.findall(r"```console\n(.*?)```", page.read_text(), re.S):
+        for words in commands_in(text, r"\$ " if "$ " in text else ""):
+            command = root.commands[words[0]]
+            command = command.commands[words[1]] if hasattr(command, "commands") else command
+            known = {flag for option in command.params for flag in [*option.opts, *option.secondary_opts]}
+            assert {word for word in words if word.startswith("-")} <= known
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, heading in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-        assert (page.parent / file).exists()
-        if heading:
-            titles = re.findall(r"^#+ (.*)", (page.parent / file).read_text().lower(), re.M)
-            assert heading in [title.replace(" ", "-") for title in titles]
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose_of(page)):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", prose_of(target).lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], file
 
 
-def test_the_api_page_lists_the_public_names():
-    names, members = (ROOT / "docs" / "api.md").read_text().split("## A study")
-    assert sorted(re.findall(r"`(\w+)`", names)) == sorted(["nago", *nago.__all__])
-    assert set(re.findall(r"`study\.(\w+)", members)) <= set(dir(nago.Study))
+@pytest.mark.parametrize("listing", ["README.md", "docs/index.md", "mkdocs.yml"])
+def test_every_page_is_listed(listing):
+    assert set(re.findall(r"[\w-]+\.md", (ROOT / listing).read_text())) | {"index.md"} >= {
+        page.name for page in DOCS.glob("*.md")
+    }
+
+
+def test_the_api_page_has_an_entry_for_each_public_name():
+    entries = re.findall(r"^### (?:class )?(\w+)", (DOCS / "api.md").read_text(), re.M)
+    assert sorted(entries) == sorted(nago.__all__)
+
+
+@pytest.mark.parametrize("path", make_benchmarks.FILES, ids=lambda path: path.name)
+def test_the_figures_are_those_of_the_recorded_results(path):
+    assert path.read_text() == make_benchmarks.FILES[path](), "Run make reference."
+
+
+def test_a_changed_result_changes_the_benchmarks_and_the_readme(monkeypatch, tmp_path):
+    results = shutil.copytree(make_benchmarks.RESULTS, tmp_path / "results")
+    speed = results / "speed_float32.json"
+    speed.write_text(re.sub(r'"mean": [\d.]+', '"mean": 77.7', speed.read_text()))
+    monkeypatch.setattr(make_benchmarks, "RESULTS", results)
+    assert re.search(r"77\.70 ± [\d.]+ times", make_benchmarks.page())
+    assert re.search(r"77\.7 ± [\d.]+ times", make_benchmarks.readme())
+
+
+def test_only_the_generated_pages_give_means_and_spreads():
+    with_figures = {page.name for page in PAGES if re.search(r"\d ± \d", prose_of(page))}
+    assert with_figures == {"README.md", "benchmarks.md"}
+
+
+def test_the_citation_and_the_upgrade_notes_name_this_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == nago.__version__
+    assert (DOCS / "upgrading.md").read_text().startswith(f"# Upgrade to {nago.__version__.rpartition('.')[0]}\n")
+
+
+@pytest.mark.slow
+def test_the_site_builds_without_a_warning(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path / "site"]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert {path.stem for path in tmp_path.glob("site/*.html")} >= {page.stem for page in DOCS.glob("*.md")}
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_its_onnx_file_scores_as_its_run(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    check = "assert result.test_accuracy > 0.8\nassert abs(onnx_accuracy - result.test_accuracy) < 0.01"
+    notebook.cells.append(nbformat.v4.new_code_cell(check))
+    nbclient.execute(notebook, cwd=tmp_path)
+    assert (tmp_path / "runs" / "tour" / "search" / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_and_its_script_agrees_with_predict(tmp_path):
+    import make_tutorial
+
+    digits = load_digits()
+    names = ["airplane", "automobile", "bird", "cat"]
+    for index in np.flatnonzero(digits.target < len(names)):
+        path = tmp_path / "images" / names[digits.target[index]] / f"{index}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((15 * digits.images[index]).astype(np.uint8)).resize((16, 16)).save(path)
+    make_tutorial.lay_out(tmp_path / "images", tmp_path)
+    Image.open("new/cat.jpg").resize((30, 24)).save("new/cat.jpg")
+
+    page = re.sub(r"--max-hours [\d.]+", "--max-hours 0.005", make_tutorial.PAGE.read_text())
+    output = make_tutorial.followed(page, tmp_path)
+
+    [(name, percent)] = re.findall(r"\$ python classify.py .*\n(\w+) ([\d.]+)%", output)
+    [predicted] = nago.predict("runs/auto/final", "new/cat.jpg")
+    assert (tmp_path / make_tutorial.REPORT).exists()
+    assert name == predicted["class"]
+    assert float(percent) / 100 == pytest.approx(max(predicted["top"].values()), abs=0.01)

@@ -1,0 +1,99 @@
+"""Run the tutorial's commands, write what they print into its page, and take the picture of its report."""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+PAGE = Path(__file__).with_name("tutorial.md")
+PICTURE = PAGE.with_name("report.png")
+REPORT = "runs/auto/report.html"
+BLOCK = re.compile(r"Save this as\s`(?P<name>[^`]+)`:\n\n```\w+\n(?P<code>.*?)```|```console\n(?P<shell>.*?)```", re.S)
+CLASSES, IMAGES_A_CLASS = 4, 1000
+_PROGRESS = re.compile(r"\w+, (trial|epoch) \d+")
+_PICTURE_SIZE = {"width": 1100, "height": 720}
+
+
+def lay_out(images: Path, folder: Path) -> None:
+    """Fill `my-images` with the first classes of `images`, and `new` with one further image of two of them."""
+    (folder / "new").mkdir()
+    for index, source in enumerate(sorted(filter(Path.is_dir, images.iterdir()))[:CLASSES]):
+        *known, unseen = sorted(source.iterdir())[: IMAGES_A_CLASS + 1]
+        (folder / "my-images" / source.name).mkdir(parents=True)
+        for path in known:
+            shutil.copy(path, folder / "my-images" / source.name)
+        if index % 3 == 0:
+            shutil.copy(unseen, folder / "new" / f"{source.name}{unseen.suffix}")
+
+
+def shortened(output: str) -> str:
+    """Of each step's lines of progress, the first and the last."""
+    lines = [line.rstrip() for line in output.splitlines()]
+    steps = [line.partition(",")[0] if _PROGRESS.match(line) else None for line in lines]
+    kept: list[str] = []
+    for line, before, step, after in zip(lines, [None, *steps], steps, [*steps[1:], None], strict=False):
+        if not step or not before == step == after:
+            kept.append(line)
+        elif kept[-1] != "...":
+            kept.append("...")
+    return "".join(f"{line}\n" for line in kept)
+
+
+def printed(command: str, folder: Path) -> str:
+    variables = os.environ | {"COLUMNS": "100", "NAGO_CACHE": str(folder / "cache"), "PYTHONUNBUFFERED": "1"}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        shlex.split(command), cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{command} exited with {done.returncode}:\n{done.stdout}")
+    return shortened(done.stdout.replace(f"{folder.resolve()}{os.sep}", ""))
+
+
+def followed(page: str, folder: Path) -> str:
+    """The page with the output of its commands, which run in `folder`."""
+
+    def follow(block: re.Match[str]) -> str:
+        if block["name"]:
+            (folder / block["name"]).write_text(block["code"])
+            return block[0]
+        commands = re.findall(r"^\$ (.*)", block["shell"], re.M)
+        return "```console\n" + "".join(f"$ {command}\n{printed(command, folder)}" for command in commands) + "```"
+
+    return BLOCK.sub(follow, page)
+
+
+def photograph(report: Path, picture: Path) -> None:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport=_PICTURE_SIZE)
+        page.goto(report.resolve().as_uri(), wait_until="networkidle")
+        page.screenshot(path=picture)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", help="A folder with a subfolder of JPEG files for each class.")
+    parser.add_argument("--keep", type=Path, help="Work in this new folder, and not in a temporary one.")
+    args = parser.parse_args()
+    if not args.images or not Path(args.images).is_dir():
+        parser.error("Name a folder of images, such as CIFAR-10's train/.")
+    if not shutil.which("chromium"):
+        parser.error("The picture needs chromium on the PATH.")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = args.keep or Path(temporary)
+        folder.mkdir(exist_ok=True)
+        lay_out(Path(args.images), folder)
+        PAGE.write_text(followed(PAGE.read_text(), folder))
+        photograph(folder / REPORT, PICTURE)
+
+
+if __name__ == "__main__":
+    main()
