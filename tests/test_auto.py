@@ -53,6 +53,7 @@ def test_it_searches_confirms_trains_exports_and_ends_on_time_also_when_interrup
     for clock.alarm in 60, 330:
         with pytest.raises(KeyboardInterrupt):
             nago.auto(colours, **settings)
+        assert "Next: nago" in cli("status", "a", "--watch").stdout
     result = nago.auto(colours, **settings)
     assert clock.now == pytest.approx(360, rel=0.1)
     assert result.metrics["seconds"] == pytest.approx(clock.now)
@@ -60,7 +61,11 @@ def test_it_searches_confirms_trains_exports_and_ends_on_time_also_when_interrup
     assert result.metrics["params"] == result.model.arch.params <= 30_000
     assert "speedrun, which is over your limits" in result.verdict
     assert "random sample" in result.verdict
-    assert "The final network is" in Path("a/report.html").read_text()
+    opening = Path("a/report.html").read_text().partition("<nav>")[0]
+    assert "The final network reaches 100.00% test accuracy. The search" in opening
+    assert "The final network is" in opening and "The mean of" in opening
+    assert {"answer", "contenders", "classes", "front"} <= nago.report("a").tables.keys()
+    assert json.loads(cli("status", "a", "--json").stdout)["output"] == "a/final"
     assert onnxruntime.InferenceSession("a/model.onnx").get_inputs()[0].shape[1:] == [3, 8, 8]
 
     search, confirming = nago.load_study("a/search"), nago.load_study("a/confirming")

@@ -28,13 +28,15 @@ function linkToRows(plot) {
   const link = plot.parentNode.querySelector(".aside").appendChild(document.createElement("a"));
   let points = [];
   const follow = (event) => {
+    if (!event.isTrusted) return; // Plotly repeats a tap as a click, at the wrong place.
     points = nearestPoints(plot, event);
     if (points.length) {
       Plotly.Fx.hover(plot, points.map(({ curveNumber, pointNumber }) => ({ curveNumber, pointNumber })));
       markRows(points, link);
     }
   };
-  for (const name of ["pointermove", "pointerdown", "pointerup"]) plot.addEventListener(name, follow, true);
+  // While a finger is down, Plotly drops its label. The click that follows brings it back.
+  for (const name of ["pointermove", "pointerdown", "click"]) plot.addEventListener(name, follow, true);
   plot.on("plotly_beforehover", () => points.length === 0);
 }
 

@@ -102,8 +102,7 @@ class Contest:
                 if trial.source == "random" and trial.budget == self.winner.budget and has_ended:
                     own[config_identity(trial.config)].append(trial)
             groups |= own
-        finished = ([trial for trial in group if trial.state is State.DONE] or group[:1] for group in groups.values())
-        return list(map(merged, finished))
+        return list(map(merged, groups.values()))
 
     @cached_property
     def random(self) -> list[Trial]:
