@@ -31,6 +31,7 @@ class Method:
     `searches` are the structures of the spaces that it suits. `for_several` names what to take in place of a method
     for one objective. `default_costs` are objectives unless the user names others. `extra` is the optional package that
     it needs, `options` are its own settings with their defaults, and `optimizer` is the class of a user's method.
+    With `takes_signals`, it learns from the metrics that need no training.
     """
 
     summary: str
@@ -43,6 +44,7 @@ class Method:
     options: Mapping[str, Any] = field(default_factory=dict)
     optimizer: type[Optimizer] | None = None
     name: str = ""
+    takes_signals: bool = False
 
     def check(self, domain: "SearchSpace", objectives: Sequence[str]) -> None:
         if self.extra:
@@ -112,7 +114,9 @@ METHODS = {
     "bohb": _scheduled(
         "Hyperband, with new configs from a density model of results", DensityProposer, Hyperband, for_several="mo-bohb"
     ),
-    "mf-bo": _scheduled("multi-fidelity: a Gaussian process over all budgets", _gaussian_process, Tapering),
+    "mf-bo": _scheduled(
+        "multi-fidelity: a Gaussian process over all budgets", _gaussian_process, Tapering, takes_signals=True
+    ),
     "mobo": _scheduled(
         "a Gaussian process and hypervolume improvement, at the full budget",
         _gaussian_process,

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,14 @@ from nago.errors import ConfigError, PluginError
 from nago.optimizers.problem import Counting
 from nago.search_spaces.base import breach
 from nago.searching.latency import LATENCY, Timer
+from nago.settings.search import PROXIES
 from nago.study.manifest import Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
 from nago.trial import Config, config_key, from_json
 
 Known = Callable[[Config], Mapping[str, Any]]
 _REMEMBERED = 4_096
+_PROXY_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,25 @@ class Admission:
             return {}
         return {LATENCY: self._timer.of_architecture(self._manifest.search_space.candidate(config, seed).architecture)}
 
+    def _scored(self, config: Config) -> dict[str, float | None]:
+        """The zero-cost proxy that the study takes as a signal, of one sample. None stands for a score that failed."""
+        name = self._manifest.settings.get("signals")
+        if name not in PROXIES:
+            return {}
+        from nago.models import create_model
+        from nago.refinement.proxies import score
+
+        arch = self._manifest.search_space.candidate(config, seed=0).architecture
+        channels, *sides = arch.input_shape
+        longest = _PROXY_SIDE**2 if len(sides) == 1 else _PROXY_SIDE
+        shape = channels, *(min(side, longest) for side in sides)
+        found = score(name, lambda: (create_model(arch, tuned=False), shape))
+        return {name: found if math.isfinite(found) else None}
+
     def _count(self, config: Config, rough: bool = False) -> tuple[dict[str, Any], str | None]:
         """The metrics, or why there can be none."""
         try:
-            metrics: dict[str, Any] = self._manifest.search_space.count(config, rough)
+            metrics: dict[str, Any] = self._manifest.search_space.count(config, rough) | self._scored(config)
         except PluginError:
             raise
         except ConfigError as error:  # More nodes than the parameter limit has room for.

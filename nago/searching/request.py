@@ -37,7 +37,7 @@ from nago.settings import (
     StopSettings,
 )
 from nago.settings.recipe import default_recipe
-from nago.settings.search import MAX_TRIALS
+from nago.settings.search import KNOWN_SIGNALS, MAX_TRIALS, NO_SIGNALS, PROXIES
 from nago.study.journal import holds_work
 from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, load_plugins
 from nago.targets import CLASS, LABELS, NUMBER
@@ -163,6 +163,7 @@ class Request:
             **{key: getattr(value, "fingerprint", value) for key, value in self.options.items()},
         }
         settings |= {LATENCY: self.timer.name} if self.timer else {}
+        settings |= self._signals(goal)
         chosen = {key: value for key, value in self.given.items() if key in SEARCHABLE}
         if self.trains:
             settings |= self._training(info, chosen, budgets[-1])
@@ -176,6 +177,31 @@ class Request:
             stop_is_default=not stop,
             baselines=self._baselines(info),
         )
+
+    def _signals(self, goal: Objectives) -> dict[str, str]:
+        """The setting as it is stored. A study without signals lacks it, as do all from before there were any."""
+        stored = self.resumed.settings.get("signals", NO_SIGNALS) if self.resumed else None
+        has_any = bool(self.known or self.space.costs)
+        default = KNOWN_SIGNALS if self.method.takes_signals and has_any and len(goal.names) == 1 else NO_SIGNALS
+        signals = self.search.signals or stored or default
+        if self.search.signals not in (None, NO_SIGNALS):
+            self._check_signals(signals, goal)
+        if stored and signals != stored:
+            raise ConfigError(
+                f"{self.common.output} was started with signals {stored}, not {signals}. "
+                "Leave signals out to resume, or choose another --output."
+            )
+        return {} if signals == NO_SIGNALS else {"signals": signals}
+
+    def _check_signals(self, signals: str, goal: Objectives) -> None:
+        if not self.method.takes_signals:
+            raise ConfigError(f"signals has no effect with the method {self.method.name}. Remove it, or use mf-bo.")
+        if len(goal.names) > 1:
+            raise ConfigError(f"signals serve one objective, not {show(goal.names)}. Bound the others by --limit.")
+        if signals in PROXIES and not self.space.costs:
+            raise ConfigError(f"{signals} scores networks, and this space has none. Return a score from known=.")
+        if not self.known and not self.space.costs:
+            raise ConfigError("signals in a space of your own need known=, a function from config to metrics.")
 
     def _timer(self, goal: Objectives) -> Timer | None:
         """What times networks before they train. Without one, each worker times its network afterwards."""

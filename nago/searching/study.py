@@ -193,7 +193,8 @@ class Study(Results):
             proposal = checked_ask(self._optimizer, rng, name) if self._method else self._optimizer.ask(rng)
             if proposal.parent is None and self._starts:
                 return replace(proposal, config=self._starts[0], source="given")
-            vouched = proposal.parent is not None or (proposal.source == "model" and self._optimizer.keeps_limits)
+            is_chosen = proposal.source in ("model", "signal")
+            vouched = proposal.parent is not None or (is_chosen and self._optimizer.keeps_limits)
             if vouched or (excess := self._costs.excess(proposal.config)) <= 0:
                 return proposal
             tried.append((excess, attempt, proposal))

@@ -98,6 +98,7 @@ class SearchKeywords(SharedKeywords, total=False):
     limits: Any
     repeats: float | str | None
     start_from: Any
+    signals: str | None
     baselines: Any
     prune: bool | str | None
     latency: Any
@@ -144,6 +145,7 @@ class RefineKeywords(SharedKeywords, total=False):
     directions: Any
     limits: Any
     repeats: float | str | None
+    signals: str | None
     baselines: Any
     prune: bool | str | None
     latency: Any

@@ -17,6 +17,8 @@ MAX_TRIALS = 1_000_000
 MAX_RUNGS = 32
 MAX_OBJECTIVES = 3
 RUNTIMES = ("cpu", "onnx", "cuda")
+PROXIES = ("naswot", "zen", "synflow")
+KNOWN_SIGNALS, NO_SIGNALS = "known", "none"
 
 
 def _objectives(name: str, value: object) -> tuple[str, ...]:
@@ -56,6 +58,12 @@ def _latency(name: str, value: object) -> Any:
     return values.choice(name, value, RUNTIMES, "Or name a function of your own, as module:function.")
 
 
+def _signals(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return KNOWN_SIGNALS if value else NO_SIGNALS
+    return values.choice(name, value, (KNOWN_SIGNALS, NO_SIGNALS, *PROXIES))
+
+
 def merged_limits(earlier: Mapping[str, float], given: object) -> dict[str, float]:
     """The `earlier` limits on cost with the `given` ones on top. Giving `{}` lifts them all."""
     return {} if given == {} else dict(earlier) | _limits("limits", given)
@@ -92,6 +100,12 @@ class SearchSettings(Group):
     repeats: int = setting(whole(1, 1_000), "N", "Score each config by N trials.", 1)
     start_from: tuple[Any, ...] = setting(
         checks.entries, "DIR|KEY=VALUE,...", "Try these first: a study's best configs, or a config.", (), repeats=True
+    )
+    signals: str | None = setting(
+        _signals,
+        "known|none|naswot|zen|synflow",
+        "What mf-bo takes as hints of quality, as far as results bear them out: the metrics that need no training, "
+        "nothing, or those and a zero-cost proxy. Default: known, for one objective.",
     )
     baselines: tuple[str, ...] = changeable(
         checks.names,
@@ -176,7 +190,7 @@ class GeneratorSettings(Group):
 
 
 def _proxy(name: str, value: object) -> str:
-    return str(one_of(("naswot", "zen", "synflow"))(name, "zen" if values.find(value, ["zen-score"]) else value))
+    return str(one_of(PROXIES)(name, "zen" if values.find(value, ["zen-score"]) else value))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _FIT_STEPS = 40
 _EFFECTS = 1.5
+_SLOPE_VARIANCE = 0.25
 
 
 class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
@@ -24,14 +25,19 @@ class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
 
     Each unordered choice also has an effect of its own, whose variance is not fitted. So a choice that was never tried
     stays in doubt, even where the others of its key have made no difference.
+
+    The last `signals` features belong to no key. They act linearly, with slopes that all budgets share.
     """
 
-    def __init__(self, keys: np.ndarray, budgets: Sequence[int]) -> None:
+    def __init__(self, keys: np.ndarray, budgets: Sequence[int], signals: int = 0) -> None:
         super().__init__()
+        self.signals = signals
+        self.levels = len(budgets)
         count, logs = int(keys.max(initial=0)) + 1, torch.tensor(budgets, dtype=torch.float64).log()
         self._keys, self._gaps = torch.as_tensor(keys), (logs[:, None] - logs).abs() / (logs[-1] - logs[0] + 1e-9)
         is_choice = np.bincount(keys)[keys] > 1  # A choice's feature is the root of 1/8.
-        self._effects = torch.as_tensor(is_choice * 8 * _EFFECTS / count)
+        slopes = np.full(signals, _SLOPE_VARIANCE / max(1, signals))
+        self._effects = torch.as_tensor(np.concatenate([is_choice * 8 * _EFFECTS / count, slopes]))
         priors = {
             "lengths": (count, math.log(0.6 * math.sqrt(count)), 0.5),
             "scale": (1, 0.2, 0.5),
@@ -45,7 +51,8 @@ class BudgetKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: object) -> Tensor:
         lengths, scales = self.lengths.exp()[self._keys] / math.sqrt(5), (self.scale + self.budget_scales).exp()
         between = scales[:, None] * scales * (-self.fading.exp() * self._gaps).exp()
-        a, b, first, second = x1[:, :-1] / lengths, x2[:, :-1] / lengths, x1[:, -1].long(), x2[:, -1].long()
+        width = len(self._keys)
+        a, b, first, second = x1[:, :width] / lengths, x2[:, :width] / lengths, x1[:, -1].long(), x2[:, -1].long()
         if diag:
             squares, shared, same = (a - b).square().sum(1), between[first, second], first == second
         else:

@@ -35,15 +35,21 @@ class KnownCosts:
             del self._told[next(iter(self._told))]
 
     @cached_property
-    def _probes(self) -> list[tuple[np.ndarray, Mapping[str, Any]]]:
+    def probes(self) -> list[tuple[np.ndarray, Mapping[str, Any]]]:
+        """Random configs, each encoded and with its metrics."""
         space, rng = self._problem.space, np.random.default_rng(0)
         configs = [space.sample(rng) for _ in range(PROBES)]
         return [(space.encode(config), self._problem.counting.rough(config)) for config in configs]
 
+    @property
+    def told(self) -> list[tuple[np.ndarray, Mapping[str, Any]]]:
+        """The latest proposed configs, as `probes`."""
+        return list(self._told.values())
+
     def _counted(self, name: str) -> list[tuple[np.ndarray, Mapping[str, Any]]]:
         """The probes lack a cost that is too slow to find for them all, such as latency."""
-        probes = self._probes if any(name in metrics for _, metrics in self._probes) else []
-        return [*probes, *self._told.values()]
+        probes = self.probes if any(name in metrics for _, metrics in self.probes) else []
+        return probes + self.told
 
     def values(self, name: str) -> np.ndarray:
         """Of all counted configs; NaN for those that cannot be built."""

@@ -8,12 +8,14 @@ import numpy as np
 
 from nago.optimizers.gp.improvement import Improvement, chance_within
 from nago.optimizers.gp.known import KnownCosts
+from nago.optimizers.gp.signals import Signals
 from nago.optimizers.gp.surrogate import Belief, Surrogate
 from nago.optimizers.problem import Problem
 from nago.optimizers.proposers import RandomProposer, thin
 from nago.optimizers.rankings import best_first, non_dominated
 from nago.optimizers.schedules import HANDFUL
 from nago.optimizers.time_model import TimeModel
+from nago.search_spaces.base import breach
 from nago.trial import Config, State, Trial, samples_of
 
 RANDOM_CANDIDATES, NEIGHBOURS, ROUNDS, PARENTS = 256, 192, 3, 8
@@ -35,11 +37,13 @@ class GpProposer(RandomProposer):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.known = KnownCosts(problem)
+        self.signals = Signals(problem, self.known)
         self.surrogates = {name: Surrogate(self.space.feature_keys, problem.budgets) for name in problem.objectives}
         self.ended: dict[int, Trial] = {}
         self._by_budget: dict[int, dict[int, Trial]] = defaultdict(dict)
         self.running: dict[int, Trial] = {}
         self.points: dict[int, np.ndarray] = {}
+        self.counted: dict[int, Mapping[str, Any]] = {}
         self._configs: dict[bytes, Config] = {}
         self._longest: dict[bytes, float] = {}  # The largest budget that a config has had. Rejected ones get no more.
         self._times = TimeModel(problem)
@@ -59,12 +63,17 @@ class GpProposer(RandomProposer):
         self._configs[key] = trial.config
         self._longest[key] = max(self._longest.get(key, 0), np.inf if rejected else trial.budget)
         if not rejected:
-            self.running[trial.id], self.points[trial.id] = trial, point
+            self.running[trial.id] = trial
+            self.points[trial.id] = point
+            self.counted[trial.id] = trial.metrics
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
         done = sum(trial.state is State.DONE for trial in self.ended.values())
-        if len(self.ended) < HANDFUL or done < 2 or not len(self.space.feature_keys):
+        if not len(self.space.feature_keys):
             return super().propose(rng, budget)
+        if len(self.ended) < HANDFUL or done < 2:
+            start = self._start(rng) if self._starts_from_signals() else None
+            return (start, "signal") if start else super().propose(rng, budget)
         acquisition = _Acquisition(self, budget)
         pool: dict[bytes, tuple[bool, float, np.ndarray]] = {}
         parents = acquisition.elite
@@ -81,17 +90,41 @@ class GpProposer(RandomProposer):
             parents, points = np.array([point for *_, point in best[:PARENTS]]), points[:0]
 
         # A config is trained again at a budget that it has had only once the pool holds nothing new.
-        length = self.problem.counting.shortlist if self.known.names else 1
+        length = self.problem.counting.shortlist if self.known.names or self.signals else 1
         shortlist = [point for is_new, _, point in best[:length] if is_new == best[0][0]]
         configs = [self._configs.get(_keys(point[None])[0]) or self.space.config_at(point) for point in shortlist]
-        if not self.known.names:
+        if not self.known.names and not self.signals:
             return configs[0], "model"
         counted = [self.problem.counting.exact(config) for config in configs]
         exact = {name: np.nan_to_num(_column(counted, name), nan=np.inf) for name in self.known.names}
-        scores = acquisition.score(acquisition.beliefs(np.array(shortlist)) | exact)
+        scores = acquisition.score(acquisition.beliefs(np.array(shortlist), counted) | exact)
         scores = scores * np.exp(self._times.log_discount(np.array(shortlist)))
         within = np.all([found <= self.problem.limits.get(name, 1e300) for name, found in exact.items()], axis=0)
         return configs[int(np.where(within, scores, -1).argmax())], "model"
+
+    def _starts_from_signals(self) -> bool:
+        """Every other start is random, so that the first results can show a signal to be wrong.
+
+        Against the clock they all are: the largest networks take the longest, and nothing has been timed yet.
+        """
+        return not self.problem.weighs_time and len(self.points) % 2 == 0 and bool(self.signals)
+
+    def _start(self, rng: np.random.Generator) -> Config | None:
+        """Of many random configs, the new one with the highest signals that keeps the limits."""
+        points = self.space.snap(rng.random((RANDOM_CANDIDATES, len(self.space.dimensions))))
+        points = points[[key not in self._longest for key in _keys(points)]]
+        features = self.space.features(points)
+        scores = np.exp(self.signals.model().predict(features).mean(1))
+        for name, limit in self.problem.limits.items():
+            if len(self.known.values(name)) > 1:
+                scores *= chance_within(self.known.posterior(name).belief(features, 0), limit) ** 4
+        shortlist = points[np.argsort(-scores, kind="stable")[: self.problem.counting.shortlist]]
+        configs = list(map(self.space.config_at, shortlist))
+        counted = list(map(self.problem.counting.exact, configs))
+        for row in np.argsort(-self.signals.of(counted).mean(1), kind="stable"):
+            if counted[row] and not breach(counted[row], self.problem.limits):
+                return configs[row]
+        return None
 
     def _neighbours(self, parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Each changes one key or a few: a choice is drawn anew, and a number takes a step of random length."""
@@ -112,15 +145,19 @@ class _Acquisition:
     def __init__(self, source: GpProposer, budget: int) -> None:
         problem, known, space = source.problem, source.known, source.space
         self._problem, self._known = problem, known.names
+        self._signals = source.signals
+        self._signal_model = source.signals.model() if source.signals else None
         level_of = problem.budgets.index
+
+        def inputs(trials: Sequence[Trial]) -> np.ndarray:
+            features = space.features(np.array([source.points[trial.id] for trial in trials]))
+            return np.hstack([features, source.signals.of([source.counted[trial.id] for trial in trials])])
+
         rows = [(trial, metrics) for trial in source.ended.values() for metrics in samples_of(trial) or [{}]]
         levels = np.array([level_of(trial.budget) for trial, _ in rows])
-        features = space.features(np.array([source.points[trial.id] for trial, _ in rows]))
+        features = inputs([trial for trial, _ in rows])
         running = list(source.running.values())
-        pending = (
-            space.features(np.array([source.points[trial.id] for trial in running])),
-            np.array([level_of(trial.budget) for trial in running]),
-        )
+        pending = inputs(running), np.array([level_of(trial.budget) for trial in running])
         self._posteriors = {name: known.posterior(name) for name in known.names} | {
             name: surrogate.posterior(features, levels, _column([metrics for _, metrics in rows], name), pending)
             for name, surrogate in source.surrogates.items()
@@ -133,7 +170,7 @@ class _Acquisition:
         trials = done + running
         points = np.array([source.points[trial.id] for trial in trials])
         costs = {name: _column([trial.metrics for trial in trials], name) for name in known.names}
-        learned, features = self._posteriors.keys() - costs.keys(), space.features(points)
+        learned, features = self._posteriors.keys() - costs.keys(), inputs(trials)
         medians = costs | {name: self._posteriors[name].belief(features, self._target).median for name in learned}
         expected = np.column_stack([medians[name] for name in problem.objectives])
         within = np.all([costs[name] <= limit for name, limit in problem.limits.items()], axis=0)
@@ -150,10 +187,16 @@ class _Acquisition:
         span = abs(worst - expected.min(0))
         return np.asarray(worst + 0.1 * np.where(span > 0, span, abs(worst) + 1e-9))
 
-    def beliefs(self, points: np.ndarray) -> dict[str, Belief | np.ndarray]:
-        features = self._problem.space.features(points)
+    def beliefs(self, points: np.ndarray, counted: Sequence[Mapping[str, Any]] = ()) -> dict[str, Belief | np.ndarray]:
+        """The signals are those in `counted`, which has each point's known metrics, or else predicted."""
+        inputs = features = self._problem.space.features(points)
+        if self._signal_model:
+            signals = self._signals.of(counted) if counted else self._signal_model.predict(features)
+            inputs = np.hstack([features, signals])
         return {
-            name: posterior.belief(features, *((0,) if name in self._known else (self._target, self._trained_at)))
+            name: posterior.belief(features, 0)
+            if name in self._known
+            else posterior.belief(inputs, self._target, self._trained_at)
             for name, posterior in self._posteriors.items()
         }
 

@@ -16,6 +16,8 @@ FITTED_ROWS, USED_ROWS = 200, 1_000
 _REFITS = frozenset(math.ceil(3 * 1.4**step) for step in range(50))
 _SHIFT_QUANTILE = 0.5
 _WIDEST = 100
+PRIOR_SLOPE = -0.5
+"""What a standard deviation more of the signals is expected to do to a standardised loss, before any result."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,29 @@ def _rows(features: np.ndarray, levels: np.ndarray | int) -> Tensor:
     return torch.from_numpy(np.column_stack([features, np.broadcast_to(levels, len(features))]).astype(float))
 
 
+class _Trend:
+    """The prior mean: it falls with the kernel's signals, and is zero at their mean over the rows `x`.
+
+    Short trials understate what a signal such as size is worth, so it counts up to twice as much at longer budgets.
+    That holds for whatever slope the results show, and so also for a signal that points the wrong way.
+    """
+
+    def __init__(self, x: Tensor, kernel: BudgetKernel) -> None:
+        self._columns = slice(-1 - kernel.signals, -1)
+        self._slope = PRIOR_SLOPE / max(1, kernel.signals)
+        self._centre = x[:, self._columns].mean(0)
+        self._weights = torch.linspace(1, 2, kernel.levels, dtype=torch.float64)
+
+    def centred(self, x: Tensor) -> Tensor:
+        """The rows as the kernel takes them, with their signals centred and weighted by budget."""
+        x = x.clone()
+        x[:, self._columns] = (x[:, self._columns] - self._centre) * self._weights[x[:, -1:].long()]
+        return x
+
+    def __call__(self, centred: Tensor) -> Tensor:
+        return self._slope * centred[:, self._columns].sum(1)
+
+
 def _local_noise(x: Tensor, y: Tensor, covariance: Tensor, noise: float) -> Tensor:
     """Each result's own noise: the common one, scaled by the residuals of like configs with like results.
 
@@ -82,8 +107,11 @@ class Posterior:
     """`pending` rows are being trained. They are taken to end as expected, which removes the doubt about them."""
 
     def __init__(self, kernel: BudgetKernel, noise: float, x: Tensor, scale: _Scale, pending: Tensor) -> None:
-        self._kernel, self._noise, self._scale, self._x = kernel, noise, scale, torch.cat([x, pending])
-        y, covariance = scale.standardised, kernel.forward(self._x, self._x)
+        self._kernel, self._noise, self._scale = kernel, noise, scale
+        self._trend = _Trend(x, kernel)
+        self._x = self._trend.centred(torch.cat([x, pending]))
+        y = scale.standardised - self._trend(self._x[: len(x)])
+        covariance = kernel.forward(self._x, self._x)
         self.noises = _local_noise(x, y, covariance[: len(y), : len(y)], noise)
         covariance.diagonal().add_(torch.cat([self.noises, torch.full((len(pending),), noise)]))
         self._root = torch.linalg.cholesky(covariance)
@@ -91,16 +119,16 @@ class Posterior:
 
     def _explained(self, x: Tensor) -> tuple[Tensor, Tensor]:
         cross = self._kernel.forward(self._x, x)
-        mean = self._weights @ cross[: len(self._weights)]
+        mean = self._trend(x) + self._weights @ cross[: len(self._weights)]
         return mean, torch.linalg.solve_triangular(self._root, cross, upper=False)
 
     def belief(self, features: np.ndarray, level: int, trained_at: int | None = None) -> Belief:
         """Of the noise-free metric at `level`. The deviation is that of what a trial at `trained_at` would teach."""
-        x = _rows(features, level)
+        x = self._trend.centred(_rows(features, level))
         mean, explained = self._explained(x)
         variance = self._kernel.forward(x, x, diag=True) - explained.square().sum(0)
         if trained_at is not None and trained_at < level:
-            short = _rows(features, trained_at)
+            short = self._trend.centred(_rows(features, trained_at))
             other = self._explained(short)[1]
             shared = self._kernel.forward(x, short, diag=True) - (explained * other).sum(0)
             own = self._kernel.forward(short, short, diag=True) - other.square().sum(0)
@@ -113,7 +141,8 @@ class Posterior:
 class Surrogate:
     """The settings are fitted again each time a budget's results have grown by 40%.
 
-    They depend on the results up to then alone, so a resumed study finds the same.
+    They depend on the results up to then alone, so a resumed study finds the same. Features beyond those that `keys`
+    names are standardised free signals.
     """
 
     def __init__(self, keys: np.ndarray, budgets: Sequence[int]) -> None:
@@ -130,9 +159,13 @@ class Surrogate:
             due = row if counts[level] in _REFITS else due
         due = due or len(values)
         if not self._fitted or self._fitted[0] != due:
-            rows, kernel = _kept(values[:due], levels[:due], FITTED_ROWS), BudgetKernel(self._keys, self._budgets)
-            y = _Scale(values[rows], levels[rows]).standardised
-            self._fitted = due, kernel, fit_settings(kernel, _rows(features[rows], levels[rows]), y)
+            rows = _kept(values[:due], levels[:due], FITTED_ROWS)
+            kernel = BudgetKernel(self._keys, self._budgets, signals=features.shape[1] - len(self._keys))
+            x = _rows(features[rows], levels[rows])
+            trend = _Trend(x, kernel)
+            x = trend.centred(x)
+            y = _Scale(values[rows], levels[rows]).standardised - trend(x)
+            self._fitted = due, kernel, fit_settings(kernel, x, y)
         rows = _kept(values, levels, USED_ROWS)
         scale = _Scale(values[rows], levels[rows])
         return Posterior(*self._fitted[1:], _rows(features[rows], levels[rows]), scale, _rows(*pending))
