@@ -1,136 +1,198 @@
-"""Compare the search methods with each other and with Optuna's, on tables of trained networks.
+"""Set mf-bo against Optuna, Syne Tune and SMAC on tables of trained networks, with the same budgets and known costs.
 
-The folder `tables` holds nasbench201.csv.xz (Dong and Yang, 2020) and random_graphs_cifar.csv.xz (Nowak and Janik,
-2020). The first has a row for each cell: its six edges e01 to e23, and for each of c10, c100 and in16 the columns
-_val_12, _val_200, _test_200, _train_s_200 and _mflops. The second has family, nodes, p, k, m and c10_test.
+The test `peers` needs the packages of requirements.txt. The test `signals` runs mf-bo without signals, with them, and
+with them reversed. methods_tables.py says which files and columns the folder `tables` holds.
+
+Each finished run is appended to --runs and never repeated, so the experiment can be stopped and started again.
 """
 
 import argparse
-import functools
-import itertools
+import contextlib
+import json
 import statistics
 import tempfile
-import time
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import moocore
-import numpy as np
-import optuna
 import torch
-from common import record, summarise
+from common import record
+from methods_peers import PEERS, largest_first
+from methods_tables import Account, Benchmark, Spent, load, misleading
 
 import nago
 
-EDGES = ["e01", "e02", "e12", "e03", "e13", "e23"]
-PEERS = {"tpe": optuna.samplers.TPESampler, "gp": optuna.samplers.GPSampler, "nsga2": optuna.samplers.NSGAIISampler}
-OURS = ["random", "hyperband", "evolution", "bohb", "hpbandster", "bo", "mf-bo"]
-SINGLE = [*OURS, "optuna tpe", "optuna gp"]
-SEVERAL = ["random", "evolution", "mo-bohb", "mobo", "mf-bo", "optuna nsga2", "optuna tpe", "optuna gp"]
-TESTS = {  # The table, the epochs at which a search is judged, the seeds, and the methods. "x8" has eight workers.
-    "accuracy": ("c100", [2_000, 6_000], 20, [*SINGLE, "mf-bo x8"]),
-    "hypervolume": ("c100", [12_000], 20, [*SEVERAL, "mobo x8"]),
-    "cifar10": ("c10", [2_000], 10, SINGLE),
-    "imagenet16": ("in16", [2_000], 10, SINGLE),
-    "random_graphs": ("graphs", [2_000], 10, ["random", "evolution", "bohb", "hpbandster", "bo", "mf-bo"]),
+Curve = Sequence[tuple[int, float]]
+OURS, RULE, STARTS = "mf-bo", "largest first", " + starts"
+VARIANTS = [f"{OURS}, none", f"{OURS}, reversed"]
+STEPS = 20
+"""The points at which a mean curve is kept."""
+
+
+class Seeds(NamedTuple):
+    """How many each task gets, by what a method's proposals cost."""
+
+    ours: int
+    variants: int
+    quick_peers: int
+    smac_and_gp: int
+    cqr: int
+
+
+class Group(NamedTuple):
+    """Tasks whose scores are averaged."""
+
+    tasks: Sequence[str]
+    is_higher_better: bool
+    seeds: Seeds
+
+
+TRANSNAS = ["transnas/class_scene", "transnas/segmentsemantic", "transnas/autoencoder"]
+GROUPS = {  # Settings were chosen on nasbench201/c10, transnas/class_object and transnas/jigsaw, so those are left out.
+    "cifar100": Group(["nasbench201/c100"], True, Seeds(20, 10, 20, 4, 3)),
+    "imagenet16": Group(["nasbench201/in16"], True, Seeds(6, 0, 20, 3, 2)),
+    "taskset": Group(["taskset/GRU", "taskset/IRNN"], False, Seeds(6, 0, 10, 2, 2)),
+    "graphs": Group(["graphs/c10_test"], True, Seeds(20, 20, 20, 6, 4)),
+    "transnas": Group(TRANSNAS, False, Seeds(4, 4, 10, 2, 2)),
 }
 
 
-@functools.cache
-def table(folder: Path, name: str) -> nago.Table:
-    if name == "graphs":  # The three families whose settings have columns.
-        return nago.Table(
-            *(folder / "random_graphs_cifar.csv.xz", ["family"], ["nodes", "p", "k", "m"]),
-            metrics=lambda row, budget: {"error": 100 - row["c10_test"]},
-            where=lambda row: row["family"] == "ba" or (row["family"] in ("ws", "er") and row["p"] is not None),
-        )
-    return nago.Table(
-        *(folder / "nasbench201.csv.xz", EDGES),
-        metrics=lambda row, budget: {
-            "error": 100 - row[f"{name}_val_{budget}"],
-            "train_seconds": row[f"{name}_train_s_200"] * budget / 200,
-        },
-        known=lambda row: {"mflops": row[f"{name}_mflops"]},
-    )
+class Run(NamedTuple):
+    task: str
+    method: str
+    seed: int
 
 
-def hypervolume_missed(task: nago.Table, configs: Sequence[dict[str, Any]]) -> float:
-    def points(configs: Sequence[dict[str, Any]]) -> np.ndarray:
-        return np.array([[task(config, 200, 0)["error"], task.known(config)["mflops"]] for config in configs])
-
-    everything = points(task.configs())
-    reference = [50, everything[:, 1].max()]
-    return 100 * (1 - moocore.hypervolume(points(configs), reference) / moocore.hypervolume(everything, reference))
-
-
-def peer(task: nago.Table, name: str, objectives: list[str], trials: int, seed: int) -> list[dict[str, Any]]:
-    """The configs that an Optuna sampler, with its defaults, trains for 200 epochs."""
-
-    def objective(trial: optuna.Trial) -> list[float]:
-        config = {edge: trial.suggest_categorical(edge, range(5)) for edge in EDGES}
-        return [(task(config, 200, 0) | task.known(config))[key] for key in objectives]
-
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(directions=["minimize"] * len(objectives), sampler=PEERS[name](seed=seed))
-    study.optimize(objective, trials)
-    return [trial.params for trial in study.trials]
+def ours(benchmark: Benchmark, account: Account, seed: int, signals: bool) -> None:
+    """NAGO trains each budget from the start, so it pays in full where a peer continues a run."""
+    known = {"known": benchmark.known} if signals and benchmark.signals else {}
+    with tempfile.TemporaryDirectory() as output:
+        settings = {"space": benchmark.space(), "budgets": benchmark.budgets, "seed": seed, "output": output}
+        with nago.create_study(method=OURS, **settings, **known) as study:
+            while True:
+                trial = study.ask()
+                study.tell(trial, account.train(trial.config, trial.budget))
 
 
-def run(folder: Path, test: str, method: str, seed: int) -> dict[str, float]:
-    torch.set_num_threads(1)
-    (name, marks, *_), started, result = TESTS[test], time.process_time(), {}
-    task, objectives = table(folder, name), ["error", "mflops"] if test == "hypervolume" else ["error"]
-    budgets = [100] if name == "graphs" else [12, 200]
-    if method.startswith("optuna"):
-        trained = [(config, 200) for config in peer(task, method.split()[1], objectives, marks[-1] // 200, seed)]
-    else:
-        method, _, workers = method.partition(" x")
-        with tempfile.TemporaryDirectory() as output:
-            settings = {"method": method, "objectives": objectives, "budgets": budgets, "total_epochs": marks[-1]}
-            study = nago.search(
-                task=task, engine="simulated", parallel=workers or 1, seed=seed, output=output, **settings
-            )
-        trained = [(trial.config, trial.budget) for trial in study.trials]
-        result["fallbacks"] = sum(trial.source == "fallback" for trial in study.trials)
-        if workers:  # All the time that the search really took counts as if every worker had waited for it.
-            own, last_start = time.process_time() - started, max(t.finished - t.cost for t in study.trials)
-            result["busy"] = study.seconds / (int(workers) * (study.elapsed + own))
-            tail = sum(max(0, trial.finished - last_start) for trial in study.trials)
-            result["busy until the last start"] = (study.seconds - tail) / (int(workers) * (last_start + own))
-    if name == "graphs":
-        luckiest = min(study.trials, key=lambda trial: trial.metrics["error"])
-        for key, trial in ("best", study.best()), ("luckiest", luckiest):
-            result[key] = statistics.fmean(row["c10_test"] for row in task.rows(trial.config))
-    for mark in marks if name != "graphs" else []:
-        spent = itertools.accumulate(budget for _, budget in trained)
-        full = [config for (config, budget), sum in zip(trained, spent, strict=True) if budget == 200 and sum <= mark]
-        if test == "hypervolume":
-            result[f"missed after {mark}"] = hypervolume_missed(task, full)
+def curve_of(folder: Path, run: Run) -> Curve:
+    benchmark = load(folder, run.task)
+    method, _, variant = run.method.partition(", ")
+    if variant == "reversed":
+        benchmark = misleading(benchmark)
+    account = Account(benchmark, run.seed)
+    with contextlib.suppress(Spent):
+        if method == OURS:
+            ours(benchmark, account, run.seed, signals=variant != "none")
+        elif method == RULE:
+            largest_first(benchmark, account, run.seed)
         else:
-            best = max((task.rows(config)[0] for config in full), key=lambda row: row[f"{name}_val_200"])
-            result[f"test after {mark}"] = best[f"{name}_test_200"]
-    return result | {"core_seconds": time.process_time() - started}
+            starts = benchmark.starts(run.seed) if method.endswith(STARTS) else []
+            PEERS[method.removesuffix(STARTS)](benchmark, account, run.seed, starts)
+    return account.curve
 
 
-def compare(folder: Path, test: str, methods: Sequence[str], seeds: Sequence[int], jobs: int) -> dict[str, Any]:
-    result = {}
-    with ProcessPoolExecutor(jobs) as pool:
-        for method in methods:
-            runs = list(pool.map(functools.partial(run, folder, test, method), seeds))
-            result[method] = {key: summarise([found[key] for found in runs]) for key in runs[0]}
-            words = (f"{key} {row['mean']:.2f} ± {row['sem']:.2f}" for key, row in result[method].items())
-            print(f"{test}, {method}: {', '.join(words)}", flush=True)
-    return result
+def peers_of(group: Group, benchmark: Benchmark) -> dict[str, int]:
+    """Each peer's seeds. The quick ones run with and without starts, and the slow ones with them if there are any."""
+    *_, quick, slow, slowest = group.seeds
+    suffix = STARTS if benchmark.signals else ""
+    seeds = {name + own: quick for name in ("optuna tpe", "syne-tune asha") for own in ("", suffix)}
+    seeds |= {f"optuna gp{suffix}": slow} if len(benchmark.budgets) == 1 else {}
+    return seeds | {f"smac{suffix}": slow, f"syne-tune cqr{suffix}": slowest}
+
+
+def methods_of(test: str, group: Group, benchmark: Benchmark) -> dict[str, int]:
+    """The number of seeds of each method."""
+    seeds = group.seeds
+    if test == "signals":
+        return {OURS: seeds.ours} | dict.fromkeys(VARIANTS, seeds.variants) if seeds.variants else {}
+    return {OURS: seeds.ours} | peers_of(group, benchmark) | ({RULE: seeds.quick_peers} if benchmark.signals else {})
+
+
+def planned(folder: Path, test: str) -> list[Run]:
+    """All methods advance through their seeds together, so that a stopped experiment is still a balanced one."""
+    shares = {}
+    for group in GROUPS.values():
+        for task in group.tasks:
+            for method, count in methods_of(test, group, load(folder, task)).items():
+                shares |= {Run(task, method, seed): seed / count for seed in range(count)}
+    return sorted(shares, key=shares.__getitem__)
+
+
+def stored(path: Path) -> dict[Run, Curve]:
+    lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return {Run(*run): curve for *run, curve in lines}
+
+
+def score_at(curve: Curve, epochs: float) -> float | None:
+    """None before the first full training has ended."""
+    return next((score for spent, score in reversed(curve) if spent <= epochs), None)
+
+
+def pooled(tasks: Iterable[Sequence[Curve]], epochs: float) -> dict[str, float] | None:
+    """The mean of the tasks' means. Its standard error counts the differences among seeds, and not among tasks."""
+    scores = [[score_at(curve, epochs) for curve in curves] for curves in tasks]
+    if any(None in own for own in scores):
+        return None
+    variance = sum(statistics.variance(own) / len(own) for own in scores)
+    mean = statistics.fmean(map(statistics.fmean, scores))
+    return {"mean": mean, "sem": variance**0.5 / len(scores), "count": sum(map(len, scores))}
+
+
+def summaries(folder: Path, test: str, curves: Mapping[Run, Curve]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Of each group: its methods' scores after half and after all of the epochs, and their mean curves."""
+    seeds: dict[tuple[str, str], list[Curve]] = defaultdict(list)
+    for run in planned(folder, test):
+        if run in curves:
+            seeds[run.task, run.method].append(curves[run])
+    for name, group in GROUPS.items():
+        benchmark = load(folder, group.tasks[0])
+        methods = {}
+        for method in methods_of(test, group, benchmark):
+            tasks = [seeds[task, method] for task in group.tasks]
+            if min(map(len, tasks)) > 1:
+                steps = [pooled(tasks, benchmark.epochs * step / STEPS) for step in range(1, STEPS + 1)]
+                means = [step and step["mean"] for step in steps]
+                methods[method] = {"half": steps[STEPS // 2 - 1], "full": steps[-1], "curve": means}
+        if methods:
+            found = {"epochs": benchmark.epochs, "tasks": len(group.tasks), "is_higher_better": group.is_higher_better}
+            yield name, found | {"methods": methods} | (verdict(group, methods) if test == "peers" else {})
+
+
+def verdict(group: Group, methods: Mapping[str, Any]) -> dict[str, Any]:
+    """The best library's peer at the end, our lead over it, and the share of the epochs from which we stay level."""
+    sign = 1 if group.is_higher_better else -1
+    peers = [method for method in methods if method not in (OURS, RULE)]
+    if OURS not in methods or not peers:
+        return {}
+    best = max(peers, key=lambda method: sign * methods[method]["full"]["mean"])
+    own, peer = methods[OURS]["full"], methods[best]["full"]
+    is_level = [mean is not None and sign * (mean - peer["mean"]) >= -1e-9 for mean in methods[OURS]["curve"]]
+    return {
+        "best_peer": best,
+        "lead": {"mean": sign * (own["mean"] - peer["mean"]), "sem": (own["sem"] ** 2 + peer["sem"] ** 2) ** 0.5},
+        "level_after": next(((step + 1) / STEPS for step in range(STEPS) if all(is_level[step:])), None),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", type=Path)
+    parser.add_argument("--runs", type=Path, default=Path("methods_runs.jsonl"))
+    parser.add_argument("--test", action="append", choices=["peers", "signals"], help="Default: both.")
+    parser.add_argument("--only", default="", metavar="START", help="Run only methods whose names start so, as a,b.")
+    parser.add_argument("--no-runs", action="store_true", help="Only record the results of the runs so far.")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    curves = stored(args.runs)
+    for test in args.test or ["peers", "signals"]:
+        for run in [] if args.no_runs else planned(args.tables, test):
+            if run not in curves and run.method.startswith(tuple(args.only.split(","))):
+                curves[run] = curve_of(args.tables, run)
+                with args.runs.open("a") as file:
+                    print(json.dumps([*run, curves[run]]), file=file)
+        record(f"methods_{test}", dict(summaries(args.tables, test, curves)))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tables", type=Path)
-    parser.add_argument("--test", action="append", choices=list(TESTS), help="Default: all.")
-    parser.add_argument("--jobs", type=int, default=2)
-    args = parser.parse_args()
-    for test in args.test or TESTS:
-        *_, count, methods = TESTS[test]
-        record(f"methods_{test}", compare(args.tables, test, methods, range(count), args.jobs))
+    main()
