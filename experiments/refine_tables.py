@@ -10,7 +10,6 @@ import functools
 import json
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from common import record, summarise
+from common import HERE, record, summarise
 from scipy import stats
 
 import nago
@@ -27,8 +26,8 @@ import nago
 DATASETS = ["c10", "c100", "in16"]
 EDGES = ["e01", "e02", "e12", "e03", "e13", "e23"]
 METHODS = ["random", "textbook evolution", "evolution", "arch2vec-bo", "arch2vec-gd", "arch2vec-rl", "supervised-bo"]
-METHODS += ["delta-nas", "delta-nas-published"]
-DRAWS, PAIRS = 10_000, 2_000
+METHODS += ["supervised-gd", "supervised-rl", "delta-nas", "delta-nas-published", "sep-evolution"]
+PAIRS = 2_000
 
 
 def live(config: dict[str, int]) -> dict[str, int]:
@@ -73,50 +72,6 @@ def pretrained(args: argparse.Namespace, name: str, kl: bool = True) -> Path:
     return path
 
 
-def prior_samples(space: Any, encoder: nago.Encoder, rng: np.random.Generator) -> dict[str, float]:
-    """Decode draws from a normal with each node's mean and deviation among cells of one size."""
-    by_size = defaultdict(list)
-    for means in encoder.node_means([space.member_graph(index) for index in rng.integers(space.size, size=DRAWS)]):
-        by_size[len(means)].append(means)
-    draws = [rng.normal(np.mean(same, 0), np.std(same, 0), np.shape(same)) for same in by_size.values()]
-    graphs = [encoder.decode(nodes) for same in draws for nodes in same]
-    valid = [row for row in map(space.row_of, graphs) if row is not None]
-    result = {"validity": len(valid) / DRAWS, "uniqueness": len(set(valid)) / max(1, len(valid))}
-    if len(by_size) == 1:  # The published test for NAS-Bench-201 skips the edges and the first inner node.
-        ops = [[space.fields["op"][label] for label in graph.labels[:, 0]] for graph in graphs]
-        passed = [
-            (graph.labels.tobytes(), graph.edges.tobytes())
-            for graph, (first, _, *inner, last) in zip(graphs, ops, strict=True)
-            if (first, last) == ("input", "output") and not {"input", "output"} & set(inner)
-        ]
-        result |= {"lenient validity": len(passed) / DRAWS, "lenient uniqueness": len(set(passed)) / len(passed)}
-    return result
-
-
-def by_edit_distance(space: Any, encoder: nago.Encoder, rng: np.random.Generator) -> dict[str, Any]:
-    """Random walks on which each edit changes another key, so that k steps are k edits."""
-    found = defaultdict(list)
-    for _ in range(PAIRS // 4):
-        walk = [start := space.sample(rng)]
-        for step in range(1, 7):
-            onward = [other for other in space.neighbours(walk[-1]) if sum(other[k] != start[k] for k in start) == step]
-            walk += [onward[rng.integers(len(onward))]] if onward else []
-        first, *others = encoder.embed(map(space.graph, walk))
-        for edits, other in enumerate(others, 1):
-            found[edits].append(float(np.linalg.norm(other - first)))
-    spearman = stats.spearmanr([(edits, distance) for edits, same in found.items() for distance in same]).statistic
-    return {"distance by edits": {edits: summarise(same) for edits, same in found.items()}, "spearman": spearman}
-
-
-def encoders(args: argparse.Namespace) -> dict[str, Any]:
-    result = {}
-    for name, kl in ("c10", True), ("c10", False), ("nb101", True), ("nb101", False):
-        encoder = nago.Encoder.load(path := pretrained(args, name, kl))
-        given = table(args.tables, name).space, encoder, np.random.default_rng(0)
-        result[path.stem] = encoder.metrics | prior_samples(*given) | by_edit_distance(*given)
-    return result
-
-
 def textbook_evolution(task: Any, trials: int, seed: int) -> list[dict[str, Any]]:
     """Regularised evolution with a population of 10 and tournaments of 3. Unlike ours, it pays for repeats."""
     rng = np.random.default_rng(seed)
@@ -149,11 +104,21 @@ def over_seeds(rows: Iterable[dict[str, float]]) -> dict[str, Any]:
     return {key: summarise(column.tolist()) for key, column in pd.DataFrame(list(rows)).items()}
 
 
+def recorded(name: str) -> dict[str, Any]:
+    """What an earlier call has recorded, for one that measures only a part again."""
+    path = HERE / "results" / f"{name}.json"
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    return {key: value for key, value in stored.items() if key != "machine"}
+
+
 def searches(args: argparse.Namespace, names: list[str], seeds: int) -> dict[str, Any]:
     result = {}
-    pretrained(args, names[0])
+    methods = args.method or METHODS
+    seeds = args.seeds or seeds
+    if any(method.startswith("arch2vec") for method in methods):
+        pretrained(args, names[0])
     with ProcessPoolExecutor(args.jobs) as pool:
-        for key in [(name, method) for name in names for method in METHODS]:
+        for key in [(name, method) for name in names for method in methods]:
             if not (kept := args.output / f"{'-'.join(key)}.json").exists():
                 kept.write_text(json.dumps(list(pool.map(functools.partial(search, args, *key), range(seeds)))))
             result[", ".join(key)] = found = over_seeds(json.loads(kept.read_text()))
@@ -211,7 +176,6 @@ def checks(args: argparse.Namespace) -> dict[str, Any]:
 
 
 PARTS = {
-    "encoders": encoders,
     "checks": checks,
     "nb201": lambda args: searches(args, DATASETS, 50),
     "nb101": lambda args: searches(args, ["nb101"], 10),
@@ -221,9 +185,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", type=Path)
     parser.add_argument("--part", action="append", choices=list(PARTS), help="Default: all.")
+    parser.add_argument("--method", action="append", choices=METHODS, help="Default: all. Others keep their results.")
+    parser.add_argument("--seeds", type=int, help="Default: 50 on NAS-Bench-201, and 10 on NAS-Bench-101.")
     parser.add_argument("--output", type=Path, default=Path("runs/refine"), help="Finished work is reused from here.")
     parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
+    given.output.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     for part in given.part or PARTS:
-        record(f"refine_{part}", PARTS[part](given))
+        record(f"refine_{part}", recorded(f"refine_{part}") | PARTS[part](given))

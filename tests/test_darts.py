@@ -90,7 +90,20 @@ def test_only_a_whole_cell_is_read_from_a_graph():
     assert space.row_of(Graph(labels[::-1], edges)) is None
 
 
-@pytest.mark.parametrize("method", ["arch2vec-bo", pytest.param("delta-nas", marks=pytest.mark.slow)])
+def test_arch2vec_pretrains_on_the_pool_and_picks_new_cells_from_it(monkeypatch):
+    monkeypatch.setattr(pretraining, "FEWEST_STEPS", 5)
+    space = DartsCells(20)
+    with nago.create_study(space=space, method="arch2vec-bo", output="study") as study:
+        for _ in range(8):
+            trial = study.ask()
+            study.tell(trial, list(trial.config.values()).count("none"))
+    assert [trial.source for trial in study.trials[5:]] == ["model"] * 3
+    assert len({space.identity(trial.config) for trial in study.trials} & set(range(20))) == 8
+    assert nago.Encoder.load("study/encoder.safetensors").fields == space.fields
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["arch2vec-bo", "delta-nas"])
 def test_cells_are_searched_without_the_test_split_and_the_winner_is_trained(method, monkeypatch):
     monkeypatch.setattr(pretraining, "FEWEST_STEPS", 5)
     splits = []
@@ -114,6 +127,16 @@ def test_cells_are_searched_without_the_test_split_and_the_winner_is_trained(met
 def test_a_cell_learns_digits():
     task = nago.Darts("digits", width=8, cells=3, pool=2, train_size=600, device="cpu")
     assert task(darts.config_of(V2_NORMAL), 4, 0)["error"] < 0.2
+
+
+@pytest.mark.slow
+def test_workers_train_cells_as_the_driver_does():
+    settings = {"task": nago.Darts("digits", **SMALL), "method": "random", "max_epochs": 1, "trials": 2}
+    inline = nago.search(output="inline", **settings)
+    local = nago.search(output="local", engine="local", parallel=1, **settings)
+    assert [trial.metrics["val_loss"] for trial in local.trials] == pytest.approx(
+        [trial.metrics["val_loss"] for trial in inline.trials], rel=1e-2
+    )
 
 
 def test_a_stopped_trial_goes_on_from_its_last_epoch_with_the_same_result(monkeypatch):

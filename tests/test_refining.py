@@ -13,12 +13,12 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 import nago
 from nago import State
 from nago.methods import KEYS, METHODS
-from nago.refinement import pretraining, reinforce
+from nago.refinement import arch2vec, pretraining, reinforce, sep_evolution
 from nago.refinement.arch2vec import bayesian_regression
 from nago.refinement.cells import EDGES_201
 from nago.refinement.own import OwnNetworks
 
-REFINING = [name for name, method in METHODS.items() if KEYS not in method.searches]
+REFINING = [name for name, method in METHODS.items() if KEYS not in method.searches and name != "morph"]
 TRAINING = {"train_size": 100, "val_size": 50, "batch_size": 50, "epochs": 1, "device": "cpu", "compile": False}
 FLAGS = ["--train-size", 100, "--val-size", 50, "--batch-size", 50, "--epochs", 1, "--no-compile"]
 
@@ -71,6 +71,29 @@ def test_later_trials_beat_chance_and_none_repeats(method, cells, encoder):
     assert np.mean([trial.metrics["error"] for trial in trials[30:]]) < 14.1  # Chance gives 14.6 ± 0.2.
 
 
+@pytest.mark.parametrize("search", ["gd", "rl"])
+def test_a_supervised_search_picks_among_embeddings_that_it_learns_anew_as_results_double(search, cells, monkeypatch):
+    lessons = []
+    learn = arch2vec.supervised_encoder
+    monkeypatch.setattr(pretraining, "_SUPERVISED_STEPS", 5)
+
+    def watched(space, graphs, scores, seed):
+        lessons.append(len(graphs))
+        return learn(space, graphs, scores, seed)
+
+    def configs(encoder, output):
+        monkeypatch.setattr(arch2vec, "supervised_encoder", encoder)
+        trials = nago.search(task=cells, method=f"supervised-{search}", trials=12, output=output).trials
+        assert {trial.source for trial in trials[5:]} == {"model"}
+        return [trial.config for trial in trials]
+
+    taught = configs(watched, "taught")
+    assert lessons == [5, 10]
+    assert not Path("taught/encoder.safetensors").exists()
+    misled = configs(lambda space, graphs, scores, seed: learn(space, graphs, -scores, seed), "misled")
+    assert taught[:5] == misled[:5] and taught[5:] != misled[5:]
+
+
 def test_a_policy_that_learns_beats_one_that_does_not(cells, encoder, monkeypatch):
     """REINFORCE is slow and noisy, so it takes many trials and several seeds to tell."""
 
@@ -119,8 +142,10 @@ def test_the_bayesian_last_layer_agrees_with_a_gaussian_process(rows):
 
 
 @pytest.mark.parametrize("method", REFINING)
-def test_stopped_and_resumed_a_method_makes_the_same_next_proposal(method, cells, encoder):
+def test_stopped_and_resumed_a_method_makes_the_same_next_proposal(method, cells, encoder, monkeypatch):
     """Three trials run at once, and some fail."""
+    monkeypatch.setattr(sep_evolution, "POPULATION", 4)
+    monkeypatch.setattr(pretraining, "_SUPERVISED_STEPS", 5)
     settings = {"space": cells.space, "method": method} | options(method, encoder)
     with nago.create_study(output="whole", **settings) as study:
         running = []

@@ -34,6 +34,9 @@ Genotype = list[tuple[str, int]]
 Sources 0 and 1 are the two cells before. Edges 0 and 1 sum to node 2, edges 2 and 3 to node 3, and so on.
 """
 _ORDERS = list(itertools.permutations(range(NODES)))
+_NUMBERS = np.array([(0, 1, *(2 + order.index(node) for node in range(NODES))) for order in _ORDERS])
+"""For each order of the nodes, the new number of each source."""
+_CHUNK = 4_096
 _EARLIER, _LATEST, _OUTPUT = range(len(OPS), len(OPS) + 3)
 
 
@@ -60,8 +63,7 @@ def renumberings(config: Config) -> list[Config]:
     """The same cell with its nodes in each order in which they can run."""
     cell = genotype(config)
     found = []
-    for order in _ORDERS:
-        numbers = [0, 1, *(2 + order.index(node) for node in range(NODES))]
+    for order, numbers in zip(_ORDERS, _NUMBERS.tolist(), strict=True):
         moved = [(op, numbers[source]) for node in order for op, source in cell[2 * node : 2 * node + 2]]
         if all(source < source_count(edge) for edge, (_, source) in enumerate(moved)):
             found.append(config_of(moved))
@@ -74,14 +76,11 @@ def _codes(ops: np.ndarray, sources: np.ndarray) -> np.ndarray:
     The order of the nodes and of a node's two edges does not count, and neither does the source of a `none`.
     """
     sources = np.where(ops == OPS.index("none"), 0, sources)
-    lowest = np.full(len(ops), np.iinfo(np.int64).max)
-    for order in _ORDERS:
-        places = np.argsort(order)
-        edges = np.array([0, 1, *(2 + places)])[sources] * len(OPS) + ops
-        one, other = edges[:, 0::2], edges[:, 1::2]
-        nodes = np.minimum(one, other) << 6 | np.maximum(one, other)
-        lowest = np.minimum(lowest, (nodes << 12 * places).sum(1))
-    return lowest
+    edges = _NUMBERS[:, sources] * len(OPS) + ops  # (orders, cells, 8), and each fits in 6 bits.
+    one = edges[:, :, 0::2]
+    other = edges[:, :, 1::2]
+    nodes = np.minimum(one, other) << 6 | np.maximum(one, other)
+    return np.asarray((nodes << 12 * (_NUMBERS[:, None, 2:] - 2)).sum(2).min(0))
 
 
 def _draw(count: int, rng: np.random.Generator) -> np.ndarray:
@@ -126,7 +125,8 @@ class DartsCells(NetworkSpace):
         codes = np.empty(0, np.int64)
         while len(cells) < self.size:
             drawn = _draw(self.size - len(cells), rng)
-            codes = np.concatenate([codes, _codes(drawn[:, 0], drawn[:, 1])])
+            chunks = np.split(drawn, range(_CHUNK, len(drawn), _CHUNK))
+            codes = np.concatenate([codes, *(_codes(chunk[:, 0], chunk[:, 1]) for chunk in chunks)])
             firsts = np.sort(np.unique(codes, return_index=True)[1])
             cells = np.concatenate([cells, drawn])[firsts]
             codes = codes[firsts]
