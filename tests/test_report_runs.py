@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -103,6 +104,8 @@ def test_several_labels_and_numbers_of_signals_have_mistakes_of_their_kind(cli, 
     assert section(report, "mistakes").count("<polyline") == 2 * len(report.tables["mistakes"])
     assert "30 test signals" in findings(report)["How sure it is"]
     assert f"row {first.row}: " in cli("status", "run").stdout
+    cli(*shlex.split(report.tables["answer"].command.dropna().item())[1:])
+    assert "the baseline speedrun" in findings(nago.report("run"))["In short"]
 
 
 @pytest.mark.parametrize("release", ["version-1", "version-2"])

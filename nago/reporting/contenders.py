@@ -89,12 +89,13 @@ class Judged:
         return lines
 
     def in_short(self) -> str:
-        outcomes = []
+        outcomes: dict[str, list[str]] = {}
         for kind, name in (BASELINE, "the baseline"), (RANDOM, "random samples"):
             for gain, noise in map(self._gain, self._rivals(kind).values()):
                 verb = "showed no gain over" if abs(gain) <= noise else "beat" if gain > 0 else "lost to"
-                outcomes.append(f"{verb} {name}")
-        return f"The search {', and '.join(outcomes) or 'could not be compared with anything'}."
+                outcomes.setdefault(verb, []).append(name)
+        parts = (verb + " " + (" or " if "no" in verb else " and ").join(names) for verb, names in outcomes.items())
+        return f"The search {', and '.join(parts) or 'could not be compared with anything'}."
 
     def choice(self) -> list[str]:
         lines = [f"The final network is {self.chosen['name']}."]

@@ -13,7 +13,7 @@ _CODE = ("generator", "config", "in common", "last message", "configs", "recipe"
 _COMMANDS = ("trained command", "command")
 _SAID_ONCE = ("study", "run", "budget", "samples", "configs", "fit")
 """Columns that stand above a table of several rows, if all have one value."""
-_MOST_NARROW_COLUMNS = 4
+_MOST_NARROW_COLUMNS = 5
 Row = Mapping[str, Any]
 
 
