@@ -7,6 +7,9 @@ theme:
   name: mkdocs
   navigation_depth: 3
 
+hooks:
+  - docs/site_hooks.py
+
 exclude_docs: |
   *.py
   __pycache__/

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
@@ -18,7 +19,9 @@ REPORT = "runs/auto/report.html"
 BLOCK = re.compile(r"Save this as\s`(?P<name>[^`]+)`:\n\n```\w+\n(?P<code>.*?)```|```console\n(?P<shell>.*?)```", re.S)
 CLASSES, IMAGES_A_CLASS = 4, 1000
 _PROGRESS = re.compile(r"\w+, (trial|epoch) \d+")
-_PICTURE_SIZE = {"width": 1100, "height": 720}
+_SET_UP = re.compile(r"Looking|Decoding|Training|Validation|Test:|Left out|Device|Recipe|The search has|.* classes \(")
+_COLUMNS = 100
+_PICTURE_SIZE = {"width": 1100, "height": 700}
 
 
 def lay_out(images: Path, folder: Path) -> None:
@@ -34,20 +37,20 @@ def lay_out(images: Path, folder: Path) -> None:
 
 
 def shortened(output: str) -> str:
-    """Of each step's lines of progress, the first and the last."""
+    """Without the lines of set-up, with only the first and last of each step's progress, and wrapped."""
     lines = [line.rstrip() for line in output.splitlines()]
     steps = [line.partition(",")[0] if _PROGRESS.match(line) else None for line in lines]
     kept: list[str] = []
     for line, before, step, after in zip(lines, [None, *steps], steps, [*steps[1:], None], strict=False):
-        if not step or not before == step == after:
-            kept.append(line)
-        elif kept[-1] != "...":
+        if not _SET_UP.match(line) and not (step and before == step == after):
+            kept.append(textwrap.fill(line, _COLUMNS))
+        elif kept[-1:] != ["..."]:
             kept.append("...")
     return "".join(f"{line}\n" for line in kept)
 
 
 def printed(command: str, folder: Path) -> str:
-    variables = os.environ | {"COLUMNS": "100", "NAGO_CACHE": str(folder / "cache"), "PYTHONUNBUFFERED": "1"}
+    variables = os.environ | {"COLUMNS": str(_COLUMNS), "NAGO_CACHE": str(folder / "cache"), "PYTHONUNBUFFERED": "1"}
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         shlex.split(command), cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

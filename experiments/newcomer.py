@@ -68,7 +68,7 @@ def reinstall(shell: Shell, source: str, clone: Path) -> None:
     """Replace NAGO itself, and keep its dependencies."""
     requirement = f"{clone}[onnx]"
     if source == "git":
-        requirement = f"{DISTRIBUTION}[onnx] @ git+{clone.as_uri()}"
+        requirement = f"{DISTRIBUTION}[onnx] @ git+file://localhost{clone}"  # Older pips insist on a host.
     if source == "wheel":
         shell.run("pip wheel --no-deps --wheel-dir dist .", clone)
         requirement = f"{next(clone.glob('dist/*.whl'))}[onnx]"

@@ -117,6 +117,7 @@ def test_the_site_builds_without_a_warning(tmp_path):
     built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     assert {path.stem for path in tmp_path.glob("site/*.html")} >= {page.stem for page in DOCS.glob("*.md")}
+    assert "<code>--image-size N|HxW</code>" in (tmp_path / "site" / "settings.html").read_text()
 
 
 @pytest.mark.slow
