@@ -8,6 +8,8 @@ from enum import StrEnum
 from typing import Any
 
 Config = dict[str, Any]
+INHERITED, CONTROL = FROM_A_PARENT = ("inherited", "control")
+"""The sources of trials that begin with a parent's weights. Their scores cannot be compared with others."""
 _SCALARS = frozenset([int, float, bool, str, type(None)])
 
 
@@ -66,9 +68,10 @@ class Proposal:
     """A config to evaluate for `budget` epochs.
 
     `source` says what chose it: "random", "model", "promotion", "given", or "fallback" where a model failed
-    or was rejected again and again.
-    `parent` is the id of the trial that a promotion follows. `predictions` counts the networks that a refinement's
-    predictor scored to find it.
+    or was rejected again and again. An "inherited" trial is an edit that starts from the weights of its `parent`, and
+    a "control" is that parent trained on for as long.
+    `parent` is the id of that trial, or of the one that a promotion follows. `predictions` counts the networks that
+    a refinement's predictor scored to find it.
     """
 
     config: Config

@@ -26,7 +26,7 @@ def configs(trials):
 
 @pytest.mark.parametrize("method", OF_GENERATORS)
 def test_every_method_maximises_as_it_minimises_the_negative_also_after_a_resume(method):
-    trials = 8 if method in ("bo", "mobo", "mf-bo") else 30
+    trials = 8 if method in ("bo", "mobo", "mobo-bnn", "mf-bo") else 30
     settings = {"space": plane(), "method": method, "budgets": [1, 2]}
     for count in trials - 2, trials:
         high = nago.search(task=hill, objectives="accuracy", direction="max", trials=count, output="high", **settings)

@@ -31,6 +31,36 @@ def test_any_run_of_edits_leaves_a_network_that_trains_within_the_limit(seed, ch
     assert sum(weight.numel() for weight in model.parameters()) <= VARIED.max_params
 
 
+@settings(max_examples=5)
+@given(st.integers(0, 999), st.randoms(use_true_random=False))
+def test_nodes_come_and_go_and_the_network_still_trains_within_the_limit(seed, chance):
+    arch = VARIED.sample(seed, image_size=8)
+    for kind in chance.choices(["insert", "delete", "delete", "width"], k=6):
+        before = len(arch.operations)
+        arch = nago.apply_edits(arch, chance.choice(nago.list_edits(arch, kind)))
+        assert len(arch.operations) - before == {"insert": 1, "delete": -1, "width": 0}[kind]
+    assert nago.Architecture.from_dict(arch.to_dict()) == arch
+    model = nago.create_model(arch, tuned=False)
+    model(torch.randn(2, 3, 8, 8)).sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+    assert sum(weight.numel() for weight in model.parameters()) <= VARIED.max_params
+
+
+def test_a_new_node_takes_over_its_sources_consumers_and_deleting_it_gives_them_back():
+    arch = TINY.sample(0)
+    new = max(arch.shapes) + 1
+    longer = nago.apply_edits(arch, "insert 1 conv1x1", max_params=1e6)
+    graph = longer.to_networkx()
+    assert (set(graph[1]), set(graph[new])) == ({new}, set(arch.to_networkx()[1]))
+    assert nago.apply_edits(longer, f"delete {new}").nodes == arch.nodes
+
+
+def test_widening_one_stage_at_the_limit_narrows_the_others():
+    arch = TINY.sample(0)
+    moved = nago.apply_edits(arch, f"width 0 {3 * arch.widths[0]}")
+    assert moved.widths[0] > arch.widths[0] and moved.widths[2] < arch.widths[2] and moved.params <= 6000
+
+
 def test_the_listed_edits_are_all_that_are_possible_between_near_nodes():
     arch = VARIED.sample(3, image_size=8)
     graph, ids, possible = arch.to_networkx().to_undirected(), list(arch.shapes), set()
@@ -63,6 +93,10 @@ def test_stages_are_narrowed_only_if_the_limit_needs_it():
         ("add 1 0", "exists"),
         ("remove 1 0", "only input"),
         ("swap 1", "such as"),
+        ("insert 999 conv1x1", "no such node"),
+        ("delete 1 2", "only a node"),
+        ("width 3 8", "stages are 0 to 2"),
+        ("width 0 0", "width must be"),
     ],
 )
 def test_an_impossible_edit_is_refused_with_its_reason(edit, reason):

@@ -171,7 +171,7 @@ def _cluster(summary: dict[str, Any]) -> list[RenderableType]:
 def report(study: "Study", every: bool, is_killed: bool = False) -> Report:
     """`is_killed` says that Slurm no longer knows the study's driver."""
     from nago.engines.detached import is_detached, was_killed
-    from nago.study.results import FROM_A_PARENT
+    from nago.trial import FROM_A_PARENT
 
     summary, ranking, several = study.summary(), study.ranking(), len(study.objectives) > 1
     if is_killed := (is_killed or was_killed(study.folder)) and not study.is_finished:

@@ -1,4 +1,4 @@
-"""The smallest changes to an architecture. Node ids, stages and the running order never change."""
+"""The smallest changes to an architecture. A node keeps its id, its stage and its place in the running order."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,13 +9,17 @@ from typing import Any, Self
 from nago import values
 from nago.architecture import Architecture, Node
 from nago.architecture.frame import WIDTH_STEP
-from nago.architecture.nodes import JUNCTION, MAX_PARAMS, MEAN, MERGES, STEM
+from nago.architecture.nodes import JUNCTION, MAX_PARAMS, MAX_STAGES, MAX_WIDTH, MEAN, MERGES, STEM
 from nago.errors import ConfigError, show
 from nago.generators.widths import Skeleton
 from nago.operations.table import OPERATIONS, PAPER_OPERATIONS, has_separable_form, in_fixed_order
 from nago.registry import REMEDY
 
 KINDS = ("add", "remove", "op", "merge")
+"""The edits that keep the nodes and the widths."""
+RESHAPING = ("insert", "delete", "width")
+WIDTH_FACTOR = 1.3
+"""`list_edits` offers each stage's width times and over this."""
 REACH = 3
 """`list_edits` offers a new edge between nodes that at most this many edges join, whatever their direction."""
 
@@ -35,33 +39,44 @@ class Edit:
 
     "op" sets its operation, where `sep_conv3x3` is the separable form. "merge" sets how its two or more inputs merge.
     "add" makes the earlier node `value` its last input. "remove" takes the input `value` away, if the node has
-    another and that input feeds another.
+    another and that input feeds another. "insert" puts a new node with the operation `value` behind it. "delete" has
+    no value: the node goes, or stays as a junction if it merges inputs or begins a stage. In `width 1 48`, the numbers
+    are a stage, counted from 0, and its new width.
     """
 
     kind: str
     node: int
-    value: str | int
+    value: str | int = ""
 
     def __post_init__(self) -> None:
-        kind = values.choice("kind of edit", self.kind, KINDS)
+        kind = values.choice("kind of edit", self.kind, KINDS + RESHAPING)
         value: str | int
-        if kind == "op":
+        if kind in ("op", "insert"):
             value = values.choice(kind, self.value, with_separable_forms(OPERATIONS.names()), REMEDY)
         elif kind == "merge":
             value = values.choice(kind, self.value, (*MERGES, MEAN))
+        elif kind == "delete":
+            if (value := self.value) != "":
+                raise ConfigError(f"delete takes only a node, as in 'delete 7'. Leave {show(value)} out.")
+        elif kind == "width":
+            value = values.integer("A stage's width", self.value, 1, MAX_WIDTH)
         else:
             value = values.integer("An input", self.value, STEM)
-        values.settle(self, kind=kind, node=values.integer("The node of an edit", self.node, 1), value=value)
+        if kind == "width":
+            node = values.integer("The stage of an edit", self.node, 0, MAX_STAGES - 1)
+        else:
+            node = values.integer("The node of an edit", self.node, STEM if kind == "insert" else 1)
+        values.settle(self, kind=kind, node=node, value=value)
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.node} {self.value}"
+        return f"{self.kind} {self.node} {self.value}".rstrip()
 
     @classmethod
     def of(cls, edit: object) -> Self:
         if isinstance(edit, cls):
             return edit
         words: list[Any] = str(edit).split()
-        if len(words) != 3:
+        if len(words) != 3 and (len(words) != 2 or not values.find(words[0], ["delete"])):
             raise ConfigError(f"An edit is a kind, a node and a value, such as 'op 7 conv5x5', not {show(edit)}.")
         return cls(*words)
 
@@ -70,28 +85,51 @@ def op_name(node: Node) -> str:
     return f"sep_{node.op}" if node.separable else node.op
 
 
+def width_step(arch: Architecture) -> int:
+    return 1 if arch.stem == "paper" else WIDTH_STEP
+
+
+def _with_op(node: Node, name: str) -> Node:
+    return replace(node, op=OPERATIONS.resolve(name.removeprefix("sep_")), separable=name.startswith("sep_"))
+
+
 class Draft:
     """An architecture's nodes while they are edited. Their widths are out of date until `finish`."""
 
     def __init__(self, arch: Architecture, edits: Iterable[Edit] = ()) -> None:
-        self._arch, self.nodes = arch, {node.id: node for node in arch.nodes}
-        self.positions = {id: position for position, id in enumerate([STEM, *self.nodes])}
-        self._consumers: dict[int, set[int]] = defaultdict(set)
-        for node in arch.nodes:
-            for source in node.inputs:
-                self._consumers[source].add(node.id)
+        self._arch = arch
+        self._output = arch.output
+        self._aux_input = arch.aux_input
+        self._next_id = max(arch.shapes) + 1
+        self.widths = list(arch.widths)
+        self._set_nodes(arch.nodes)
         for edit in edits:
             self.apply(edit)
 
+    def _set_nodes(self, nodes: Iterable[Node]) -> None:
+        self.nodes = {node.id: node for node in nodes}
+        self.positions = {id: position for position, id in enumerate([STEM, *self.nodes])}
+        self._consumers: dict[int, set[int]] = defaultdict(set)
+        for node in self.nodes.values():
+            for source in node.inputs:
+                self._consumers[source].add(node.id)
+
+    def _stage(self, id: int) -> int:
+        return 0 if id == STEM else self.nodes[id].stage
+
     def _objection(self, node: Node, kind: str, value: Any) -> str | None:
+        if kind in ("op", "delete") and node.op == JUNCTION:
+            return "a junction has no operation"
         if kind == "op":
-            return "a junction has no operation" if node.op == JUNCTION else None
+            return None
+        if kind == "delete":
+            return "it is the only node" if len(self.nodes) == 1 else None
         if kind == "merge":
             return "the node has one input" if len(node.inputs) == 1 else None
         if kind == "add":
             if self.positions.get(value, len(self.positions)) >= self.positions[node.id]:
                 return f"no node {value} runs before it"
-            if self._arch.shapes[value][1] > node.stage:
+            if self._stage(value) > node.stage:
                 return f"node {value} lies in a later stage"
             return "the edge exists" if value in node.inputs else None
         if value not in node.inputs:
@@ -100,13 +138,57 @@ class Draft:
             return "that is the node's only input"
         return f"nothing else uses node {value}" if len(self._consumers[value]) == 1 else None
 
+    def _refusal(self, edit: Edit) -> str | None:
+        if edit.kind == "width":
+            return None if edit.node < len(self.widths) else f"the stages are 0 to {len(self.widths) - 1}"
+        if edit.node not in self.positions:
+            return "there is no such node"
+        return None if edit.kind == "insert" else self._objection(self.nodes[edit.node], edit.kind, edit.value)
+
     def apply(self, edit: Edit) -> None:
-        node, value = self.nodes.get(edit.node), edit.value
-        if node is None or (reason := self._objection(node, edit.kind, value)):
-            raise ConfigError(f"The edit '{edit}' is not possible: {reason if node else 'there is no such node'}.")
+        if reason := self._refusal(edit):
+            raise ConfigError(f"The edit '{edit}' is not possible: {reason}.")
+        if edit.kind == "width":
+            self.widths[edit.node] = int(edit.value)
+        elif edit.kind == "insert":
+            self._insert(edit.node, str(edit.value))
+        elif edit.kind == "delete":
+            self._delete(self.nodes[edit.node])
+        else:
+            self._change(self.nodes[edit.node], edit)
+
+    def _redirected(self, old: int, new: int) -> list[Node]:
+        """The nodes, with all that read `old` reading `new`. So do the heads."""
+        self._output = new if self._output == old else self._output
+        self._aux_input = new if self._aux_input == old else self._aux_input
+        return [
+            replace(node, inputs=tuple(new if id == old else id for id in node.inputs)) if old in node.inputs else node
+            for node in self.nodes.values()
+        ]
+
+    def _insert(self, source: int, op: str) -> None:
+        """The new node lies in its source's cell and block, and is residual if the network's operations are."""
+        like = self.nodes.get(source, Node(STEM, JUNCTION, (), 1, 0))
+        is_residual = any(node.residual for node in self.nodes.values())
+        new = _with_op(replace(like, id=self._next_id, inputs=(source,), merge="sum", residual=is_residual), op)
+        self._next_id += 1
+        nodes = self._redirected(source, new.id)
+        nodes.insert(self.positions[source], new)
+        self._set_nodes(nodes)
+
+    def _delete(self, node: Node) -> None:
+        source = node.inputs[0]
+        is_needed = len(node.inputs) > 1 or self._stage(source) < node.stage
+        is_needed |= bool(self._consumers[node.id] & self._consumers[source])  # One would read the source twice.
+        if is_needed or (source == STEM and node.id == self._output):
+            self.nodes[node.id] = replace(node, op=JUNCTION, separable=False, residual=False)
+        else:
+            self._set_nodes(other for other in self._redirected(node.id, source) if other.id != node.id)
+
+    def _change(self, node: Node, edit: Edit) -> None:
+        value = edit.value
         if edit.kind == "op":
-            op = OPERATIONS.resolve(str(value).removeprefix("sep_"))
-            node = replace(node, op=op, separable=str(value).startswith("sep_"))
+            node = _with_op(node, str(value))
         elif edit.kind == "merge":
             node = replace(node, merge=str(value))
         else:
@@ -117,7 +199,7 @@ class Draft:
 
     @contextmanager
     def trying(self, edit: Edit) -> Iterator[None]:
-        """Apply `edit`, and take it back afterwards."""
+        """Apply `edit`, which is of KINDS, and take it back afterwards."""
         before = self.nodes[edit.node]
         self.apply(edit)
         yield
@@ -126,10 +208,14 @@ class Draft:
         self.nodes[edit.node] = before
 
     def edits_at(self, id: int, kind: str, ops: Sequence[str]) -> list[Edit]:
-        """Every edit of one kind that changes the node. `ops` are the values that an "op" edit may have."""
+        """Every edit of one kind at the node. `ops` are the operations to choose from."""
+        if kind == "insert":
+            return [Edit(kind, id, name) for name in ops]
         node = self.nodes[id]
         options: Iterable[str | int] = node.inputs
-        if kind == "op":
+        if kind == "delete":
+            options = [""]
+        elif kind == "op":
             options = (name for name in ops if name != op_name(node))
         elif kind == "merge":
             options = (name for name in (*MERGES, *[MEAN] * (node.op == JUNCTION)) if name != node.merge)
@@ -143,12 +229,26 @@ class Draft:
     def _inputs(self, id: int) -> tuple[int, ...]:
         return () if id == STEM else self.nodes[id].inputs
 
+    def width_edits(self) -> list[Edit]:
+        """Each stage wider and narrower, by at least one step."""
+        step = width_step(self._arch)
+        found = []
+        for stage, width in enumerate(self.widths):
+            wider = max(width + step, step * round(width * WIDTH_FACTOR / step))
+            narrower = min(width - step, step * round(width / WIDTH_FACTOR / step))
+            found += [Edit("width", stage, new) for new in (narrower, wider) if 1 <= new <= MAX_WIDTH]
+        return found
+
+    @property
+    def skeleton(self) -> Skeleton:
+        return Skeleton(self._arch.frame, self._output, self._aux_input, list(self.nodes.values()))
+
     def finish(self, limit: int, origin: Mapping[str, Any]) -> Architecture:
         """The stages keep their widths if those fit under `limit`, and else are narrowed in proportion."""
-        arch = self._arch
-        skeleton = replace(Skeleton.of(arch), nodes=list(self.nodes.values()))
-        step = 1 if arch.stem == "paper" else WIDTH_STEP
-        widths = arch.widths if skeleton.params(arch.widths) <= limit else skeleton.widest(arch.widths, limit, step)
+        skeleton = self.skeleton
+        widths = tuple(self.widths)
+        if skeleton.params(widths) > limit:
+            widths = skeleton.widest(widths, limit, width_step(self._arch))
         return skeleton.architecture(widths, origin)
 
 
@@ -174,11 +274,14 @@ def apply_edits(
     return Draft(arch, listed).finish(limit, dict(arch.origin) | {"edits": history, "max_params": limit})
 
 
-def list_edits(arch: Architecture) -> list[Edit]:
-    """The edits that a refinement may make next: all that change `arch`, with new edges between near nodes only.
+def list_edits(arch: Architecture, kinds: Iterable[str] | str = KINDS) -> list[Edit]:
+    """The edits of these `kinds` that change `arch`, with new edges between near nodes only.
 
-    They offer the paper's operations, and any others that `arch` has.
+    They offer the paper's operations, and any others that `arch` has. The default kinds keep the nodes and the
+    widths; the others are "insert", "delete" and "width".
     """
+    wanted = [values.choice("kind of edit", kind, KINDS + RESHAPING) for kind in values.items(kinds)]
     draft = Draft(arch)
     ops = with_separable_forms(offered_operations(node.op for node in arch.nodes))
-    return [edit for id in draft.nodes for kind in KINDS for edit in draft.edits_at(id, kind, ops)]
+    found = [edit for id in draft.nodes for kind in wanted if kind != "width" for edit in draft.edits_at(id, kind, ops)]
+    return found + (draft.width_edits() if "width" in wanted else [])

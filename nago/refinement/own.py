@@ -38,7 +38,7 @@ _SAMPLE_WEIGHT = 4  # In the encoding, two samples lie as far apart as 16 change
 
 
 class OwnNetworks(NetworkSpace):
-    """A config is `{"sample": 3, "edits": ["op 7 conv5x5"]}`. Its edits are the net change, in a fixed order.
+    """A config is `{"sample": 3, "edits": ["op 7 conv5x5"]}`. Its edits apply in their order.
 
     `record` has the `pool`'s size, a `seed` and `max_params`. With a `generator` and a `shape`, the pool is its
     samples. With an `architecture`, which is sample 0, the pool is that and variants with a few random edits.
@@ -59,7 +59,9 @@ class OwnNetworks(NetworkSpace):
         space = CS.ConfigurationSpace()
         space.add(key)
         super().__init__(space, record["pool"])
-        self._base, self._variant = functools.lru_cache(256)(self._draw), functools.cache(self._vary)
+        self.base = functools.lru_cache(256)(self._draw)
+        """The unedited network of a sample."""
+        self._variant = functools.cache(self._vary)
 
     @classmethod
     def new(cls, record: Mapping[str, Any], operations: Iterable[str] = ()) -> Self:
@@ -95,17 +97,17 @@ class OwnNetworks(NetworkSpace):
         return generator_from_dict(self.record["generator"]).sample(seeds.derive(self._seed, sample), **self.shape)
 
     def _draft(self, config: Config) -> Draft:
-        return Draft(self._base(config["sample"]), map(Edit.of, config["edits"]))
+        return Draft(self.base(config["sample"]), map(Edit.of, config["edits"]))
 
     def architecture(self, config: Config) -> Architecture:
-        base = self._base(config["sample"])
+        base = self.base(config["sample"])
         if not config["edits"] and base.params <= parameter_limit(base, self.record["max_params"]):
             return base
         return apply_edits(base, config["edits"], self.record["max_params"])
 
     def _net_change(self, sample: int, draft: Draft, touched: Iterable[int]) -> Config:
         """What sets the `touched` nodes of `draft` apart from those of the sample."""
-        edits, nodes = [], self._base(sample).nodes
+        edits, nodes = [], self.base(sample).nodes
         for id in set(touched):
             old, new = nodes[draft.positions[id] - 1], draft.nodes[id]
             edits += [Edit("add", id, source) for source in new.inputs if source not in old.inputs]
@@ -124,7 +126,7 @@ class OwnNetworks(NetworkSpace):
         return None
 
     def _vary(self, index: int) -> Config:
-        draft, touched, rng = Draft(self._base(0)), [], seeds.stream(self._seed, "variant", index)
+        draft, touched, rng = Draft(self.base(0)), [], seeds.stream(self._seed, "variant", index)
         most = min(max(4, len(draft.nodes) // 4), MOST_EDITS)
         for _ in range(rng.integers(1, most + 1) if index else 0):
             if edit := self._random_edit(draft, rng):
@@ -160,7 +162,7 @@ class OwnNetworks(NetworkSpace):
 
     def encoding(self, config: Config) -> Mapping[str, int]:
         """Relative to the sample, so that its length follows the edits and not the network."""
-        sample, nodes = config["sample"], {node.id: node for node in self._base(config["sample"]).nodes}
+        sample, nodes = config["sample"], {node.id: node for node in self.base(config["sample"]).nodes}
         entries = {f"{sample}": _SAMPLE_WEIGHT}
         for edit in map(Edit.of, config["edits"]):
             place = f"{sample} {edit.node}"

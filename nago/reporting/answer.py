@@ -14,9 +14,8 @@ from nago.reporting.rivals import Contest
 from nago.reporting.subjects import Subject, by_objective, differences
 from nago.reporting.units import counted
 from nago.study.estimates import is_finite_number
-from nago.study.results import FROM_A_PARENT
 from nago.train.run import Run
-from nago.trial import State, Trial, config_identity, samples_of
+from nago.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
 
 _ABOUT_NOISE = (
     "The noise is half a 95% interval, from the number of validation images and, where configs were trained several "

@@ -12,8 +12,7 @@ from nago.reporting.parts import Cell, Plot, Section, Series
 from nago.reporting.subjects import Subject, by_objective, label
 from nago.reporting.units import Unit, counted
 from nago.study.estimates import is_finite_number
-from nago.study.results import FROM_A_PARENT
-from nago.trial import State, config_key, samples_of
+from nago.trial import FROM_A_PARENT, State, config_key, samples_of
 
 FEWEST_PAIRS, FEWEST_REPEATED, FEWEST_CONFIGS, FEWEST_RANDOM = 8, 4, 20, 10
 LOWEST_FIT = 0.1

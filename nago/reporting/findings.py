@@ -13,9 +13,8 @@ from nago.reporting import units
 from nago.reporting.parts import Cell, Drawing, Plot, Section, Series
 from nago.reporting.subjects import Subject, by_objective
 from nago.reporting.units import Unit
-from nago.study.results import FROM_A_PARENT
 from nago.train.run import MANIFEST, Run
-from nago.trial import State
+from nago.trial import FROM_A_PARENT, State
 
 _CLASSES_SHOWN, _CURVES = 12, 6
 _EPOCHS = Unit("epochs so far")

@@ -16,7 +16,7 @@ from nago.study import journal
 from nago.study.manifest import MANIFEST, Manifest
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
 from nago.study.results import Results
-from nago.trial import Config, State, Trial
+from nago.trial import FROM_A_PARENT, Config, State, Trial
 
 CONFIGS, RESULTS = "configs.json", "results.json"
 MAX_BYTES = 2**30
@@ -34,7 +34,7 @@ def export_hpbandster(study: Results, folder: Path) -> list[Path]:
     taken: set[tuple[ConfigId, int]] = set()
     opened, configs, results = Counter[int](), [], []
     for trial in study.trials:
-        id = None if trial.parent is None else ids.get(trial.parent)
+        id = None if trial.parent is None or trial.source in FROM_A_PARENT else ids.get(trial.parent)
         if id is None or (id, trial.budget) in taken:
             id = (bracket := trial.bracket or 0), 0, opened[bracket]
             opened[bracket] += 1

@@ -18,8 +18,7 @@ from nago.reporting.units import counted
 from nago.search_spaces.base import breach
 from nago.study.estimates import is_finite_number
 from nago.study.repeats import merged
-from nago.study.results import FROM_A_PARENT
-from nago.trial import State, Trial, config_identity, samples_of
+from nago.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
 
 FEWEST_RANDOM = 5
 

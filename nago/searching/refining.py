@@ -7,12 +7,13 @@ from nago import values
 from nago.architecture import Architecture
 from nago.errors import ConfigError
 from nago.generators import generator_from_dict, load_plugin
+from nago.optimizers.rounds import Rounds
 from nago.refinement.edits import parameter_limit
 from nago.refinement.own import OwnNetworks
 from nago.searching.launch import OnTrial, search
 from nago.searching.study import Study
 from nago.searching.tasks import OnStep
-from nago.settings import REFINE, SEARCH, CommonSettings, RefineSettings
+from nago.settings import REFINE, SEARCH, BudgetSettings, CommonSettings, RefineSettings, SearchSettings
 from nago.settings.search import merged_limits
 from nago.study.manifest import MANIFEST
 from nago.study.results import Results
@@ -66,6 +67,9 @@ def refine_settings(start: Start, **given: Any) -> dict[str, Any]:
     elif own.epochs:
         settings["max_epochs"] = own.epochs
 
+    if values.find(settings.get("method", ""), ["morph"]):
+        settings = _in_rounds(settings)
+
     record: dict[str, Any] = {"pool": own.pool, "seed": common.seed}
     if isinstance(source, Architecture):
         settings.setdefault("image_size", source.image_size)
@@ -75,6 +79,14 @@ def refine_settings(start: Start, **given: Any) -> dict[str, Any]:
         shape = DataSpec.of(settings, common.seed).describe().shape
         record |= {"generator": generator, "shape": shape, "max_params": generator["max_params"]}
     return settings | {"space": OwnNetworks.new(record)}
+
+
+def _in_rounds(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a refinement by morph, which has a short budget beside the full one."""
+    if SearchSettings.among(settings).repeats > 1:
+        raise ConfigError("repeats has no effect with morph, which pools the results of like edits. Remove it.")
+    budgets = Rounds.budgets(BudgetSettings.among(settings).max_epochs)
+    return {key: value for key, value in settings.items() if key != "max_epochs"} | {"budgets": budgets}
 
 
 def _open(start: Start) -> Architecture | Results:

@@ -8,22 +8,26 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from nago import files, values
+from nago import files, seeds, values
 from nago.data import DataInfo
 from nago.engines import Dispatcher, EngineSetup
 from nago.engines.base import Job, Outcome
+from nago.errors import ConfigError
 from nago.jobs.training import TrainingJob
 from nago.searching.pruning import CURVE, PRUNED, Bars
 from nago.settings import SEARCHABLE, Execution, OwnCode, Recipe
 from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.study.results import Results
-from nago.train.run import Run, lasting
+from nago.train.run import CHECKPOINT, WEIGHTS, Run, lasting
 from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec
 from nago.train.suiting import suited_recipe
-from nago.trial import Trial
+from nago.train.warm_start import Inheritance
+from nago.trial import FROM_A_PARENT, Trial
 
 OnStep = Callable[[Trial, int, int], object]
 TIMED_METRICS = ("train_seconds", "latency")
+INHERITED_RATE = 1.0
+"""The share of the learning rate with which a trial goes on from its parent's weights."""
 log = logging.getLogger(__name__)
 
 
@@ -137,16 +141,30 @@ class TrainingTask:
         candidate = self.study.space.candidate(trial.config, trial.seed)
         full = self.recipe(candidate.recipe)
         recipe = replace(full, epochs=trial.budget, warmup_epochs=full.warmup_epochs * trial.budget / full.epochs)
+        seed = trial.seed
+        start = None
+        if trial.source in FROM_A_PARENT and trial.parent is not None:
+            start = self._inheritance(trial.parent)
+            seed = seeds.derive(self.study.trial(trial.parent).seed, "children")  # All see the same batches.
+            recipe = replace(recipe, learning_rate=INHERITED_RATE * recipe.learning_rate)
         run = Run(self.study.trial_folder(trial.id))
-        keyed_by = asdict(recipe) | self.own.record() | {"seed": trial.seed, "dataset": self._identity}
+        keyed_by = asdict(recipe) | self.own.record() | {"seed": seed, "dataset": self._identity}
         if run.holds_other(candidate.architecture, keyed_by):
             aside = files.set_aside(self.study.folder, run.folder)
             log.warning("%s held another training than trial %d. That is now in %s.", run.folder, trial.id, aside)
-        spec = self.spec(SampledModel(candidate.architecture), recipe, trial.seed, run.folder)
+        spec = self.spec(SampledModel(candidate.architecture), recipe, seed, run.folder)
+        spec = replace(spec, has_curve=bool(bars), warm_start=start)
         on_step = functools.partial(self._step, trial) if self.engine.is_in_process else None
-        return TrialJob(
-            replace(spec, has_curve=bool(bars)), on_step=on_step, bars=bars, is_timing="latency" in trial.metrics
-        )
+        return TrialJob(spec, on_step=on_step, bars=bars, is_timing="latency" in trial.metrics)
+
+    def _inheritance(self, parent: int) -> Inheritance:
+        folder = self.study.trial_folder(parent)
+        if not (folder / WEIGHTS).is_file():
+            raise ConfigError(
+                f"{folder / WEIGHTS} is missing, and the next trials start from it. Restore it, or go on from the "
+                f"best network so far: nago refine {self.study.path} --output NEW_FOLDER."
+            )
+        return Inheritance.of(folder, self.data.chosen.class_names)
 
     def spec(self, model: ModelSpec, recipe: Recipe, seed: int, folder: Path) -> TrainingSpec:
         execution = replace(self.execution, device=self.engine.device or "auto")
@@ -158,10 +176,14 @@ class TrainingTask:
             self.on_step(trial, done, total)
 
     def tidy(self, trial: Trial) -> None:
-        self.tidy_run(Run(self.study.trial_folder(trial.id)))
+        may_be_parent = self.study.manifest.settings["method"] == "morph" and trial.source not in FROM_A_PARENT
+        self.tidy_run(Run(self.study.trial_folder(trial.id)), keeps_weights=may_be_parent)
 
-    def tidy_run(self, run: Run) -> None:
+    def tidy_run(self, run: Run, keeps_weights: bool = False) -> None:
         if not self.study.manifest.execution["keep_checkpoints"]:
-            run.drop_weights()
+            if keeps_weights:
+                (run.folder / CHECKPOINT).unlink(missing_ok=True)
+            else:
+                run.drop_weights()
         if self.engine.is_in_process:
             gc.collect()

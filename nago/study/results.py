@@ -37,15 +37,13 @@ from nago.study.rejections import by_reason
 from nago.study.repeats import merged
 from nago.train.run import ARCHITECTURE, Run, carried_reading, follow
 from nago.train.spec import DataSpec
-from nago.trial import State, Trial, config_identity
+from nago.trial import FROM_A_PARENT, State, Trial, config_identity
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MAX_SAMPLES = 100_000
 TRIALS = "trials"
-FROM_A_PARENT = ("inherited", "control")
-"""The sources of trials that begin with a parent's weights. Their scores cannot be compared with others."""
 
 
 def planned(manifest: Manifest) -> list[int] | None:

@@ -50,3 +50,17 @@ class WarmStart:
                 f"{show(unlike[0])}. Train that run's own network, or leave init_from out."
             )
         model.load_state_dict({name: stored[name] for name in wanted}, strict=False)
+
+
+@dataclass(frozen=True)
+class Inheritance(WarmStart):
+    """The weights of a run of which the network to train is an edited form."""
+
+    def load_into(self, model: "nn.Module") -> None:
+        from nago.models import Network
+        from nago.models.inheriting import inherit_weights
+        from nago.train.weights import load_weights, network_with
+
+        assert isinstance(model, Network)
+        run = Run(self.folder)
+        inherit_weights(model, network_with(load_weights(run), run.architecture(), tuned=False))
