@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from claims_lab import DESIGNS, SCALES, Lab
+from claims_lab import DESIGNS, FAMILIES, SCALES, Lab
 from common import record, spread
 from scipy import stats
 
@@ -134,10 +134,18 @@ CLAIMS = {
 }
 
 
+def placed(study: nago.Study) -> Found:
+    """Each number of the winner, with the range in which it was searched."""
+    config = study.best().config
+    spans = {key: found.span for key, found in study.space.open_ranges().items() if key in config}
+    return {key: {"value": config[key], "low": span.low, "high": span.high} for key, span in spans.items()}
+
+
 def run(claim: Claim, lab: Lab) -> Found:
     searches = {name: lab.search(name) for name in claim.searches}
     failed = sum(len(study.trials) - len(done(study)) for study in searches.values())
-    return claim.judge(searches, {name: lab.final(name) for name in claim.finals}) | {"failed trials": failed}
+    found = claim.judge(searches, {name: lab.final(name) for name in claim.finals}) | {"failed trials": failed}
+    return found | {"in their ranges": {name: placed(searches[name]) for name in FAMILIES if name in searches}}
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -147,19 +155,24 @@ def main(words: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("claim", choices=list(CLAIMS))
     parser.add_argument("--scale", choices=list(SCALES), default="small")
+    parser.add_argument("--recipe", choices=["paper", "fast"], default="paper")
     parser.add_argument("--dataset", default="cifar10")
     parser.add_argument("--output", type=Path, default=Path("runs/claims"))
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Such as engine=slurm.")
     parser.add_argument("--dry-run", action="store_true", help="Check the settings, and count the trainings.")
     args = parser.parse_args(words)
-    shared = {"dataset": args.dataset, "recipe": "paper"}
+    shared = {"dataset": args.dataset, "recipe": args.recipe}
     shared |= {key: value for key, _, value in (pair.partition("=") for pair in args.set)}
-    claim, lab = CLAIMS[args.claim], Lab(SCALES[args.scale], args.output / args.scale, shared)
+    if args.recipe == "fast" and args.scale == "paper":
+        parser.error("The paper's scale sets the paper's learning rate. Leave --recipe out.")
+    name = args.scale if args.recipe == "paper" else f"{args.scale}_fast"
+    claim = CLAIMS[args.claim]
+    lab = Lab(SCALES[args.scale], args.output / name, shared)
     try:
         if args.dry_run:
             print(json.dumps(lab.plan(claim.searches, claim.finals), indent=2))
         else:
-            record(f"claims_{args.scale}_{args.claim}", run(claim, lab))
+            record(f"claims_{name}_{args.claim}", run(claim, lab))
     except nago.NagoError as error:
         parser.exit(2, f"{error}\n")
 

@@ -61,6 +61,7 @@ SCALES = {
     ),
 }
 PLAIN, REGULARISED = {"drop_path": 0, "aux_weight": 0}, {"drop_path": 0.2, "aux_weight": 0.4}
+FAMILIES = ("hnag", "hnag-sc", "rnag")
 MODELS = ["ws/er/ws", "ws/ws/ws", "er/er/er", "ba/ba/ba", "chain/chain/chain"]
 DESIGNS = [*MODELS, "two levels", "two levels, as many nodes"]
 
@@ -82,7 +83,7 @@ class Lab:
 
     def searches(self) -> dict[str, dict[str, Any]]:
         scale, found = self.scale, {}
-        for family in "hnag", "hnag-sc", "rnag":
+        for family in FAMILIES:
             found[family] = {"space": family + scale.suffix, "budgets": scale.budgets, "trials": scale.trials}
         chance = {"space": f"hnag{scale.suffix}", "method": "random"}
         surveyed = chance | {"start_from": self._random_configs(scale.generators, seed=0)}
@@ -103,7 +104,7 @@ class Lab:
     def finals(self) -> dict[str, tuple[str | None, dict[str, Any]]]:
         """The search whose winner is sampled, or None for random generators; and the settings."""
         long = {"epochs": self.scale.long_epochs}
-        found = {family: (family, PLAIN) for family in ("hnag", "hnag-sc", "rnag")} | {"random": (None, PLAIN)}
+        found = {family: (family, PLAIN) for family in FAMILIES} | {"random": (None, PLAIN)}
         found |= {"plain": ("hnag", long | PLAIN), "regularised": ("hnag", long | REGULARISED)}
         return {name: (source, self.scale.final | self.shared | own) for name, (source, own) in found.items()}
 

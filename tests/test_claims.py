@@ -47,7 +47,9 @@ def test_the_spread_is_that_of_the_samples_of_each_generator(tmp_path):
 
 
 def test_the_regularisers_are_tried_on_the_same_networks_and_seeds(tmp_path):
-    claims.run(claims.CLAIMS["regularisers"], claims_lab.Lab(TINY, tmp_path, {"dataset": "digits"}))
+    found = claims.run(claims.CLAIMS["regularisers"], claims_lab.Lab(TINY, tmp_path, {"dataset": "digits"}))
+    winner = nago.load_study(tmp_path / "search-hnag").best().config
+    assert found["in their ranges"]["hnag"]["top_n"] == {"value": winner["top_n"], "low": 3, "high": 5}
     plain, regularised = (tmp_path / f"final-{name}" / "sample-1" for name in ("plain", "regularised"))
     assert (plain / "architecture.json").read_text() == (regularised / "architecture.json").read_text()
     first, second = (json.loads((run / "run.json").read_text())["settings"] for run in (plain, regularised))
