@@ -24,7 +24,7 @@ SIZES = range(3, 8)
 POPULATION = 16
 GENERATIONS = 20
 LABELLINGS = 3
-POPULATIONS = 10
+POPULATIONS = 5
 """Random populations that climb for each labelling of pairs."""
 PAIRS = 128
 Levels = Callable[[Sequence[dict[str, Any]]], np.ndarray]
