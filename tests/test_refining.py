@@ -285,7 +285,7 @@ def test_a_network_of_a_thousand_operations_gets_proposals(method):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"method": "bohb"}, "Choose from: delta-nas"),
+        ({"method": "bohb"}, "Choose from: .*delta-nas"),
         ({"proxy": "naswat"}, "Did you mean 'naswot'"),
         ({"method": "arch2vec-bo", "proxy": "zen"}, "no effect"),
         ({"method": "arch2vec-bo", "encoder": "cells.safetensors"}, "another kind of network"),
