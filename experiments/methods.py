@@ -50,11 +50,11 @@ class Group(NamedTuple):
 
 TRANSNAS = ["transnas/class_scene", "transnas/segmentsemantic", "transnas/autoencoder"]
 GROUPS = {  # Settings were chosen on nasbench201/c10, transnas/class_object and transnas/jigsaw, so those are left out.
-    "cifar100": Group(["nasbench201/c100"], True, Seeds(20, 10, 20, 4, 3)),
-    "imagenet16": Group(["nasbench201/in16"], True, Seeds(6, 0, 20, 3, 2)),
-    "taskset": Group(["taskset/GRU", "taskset/IRNN"], False, Seeds(6, 0, 10, 2, 2)),
-    "graphs": Group(["graphs/c10_test"], True, Seeds(20, 20, 20, 6, 4)),
-    "transnas": Group(TRANSNAS, False, Seeds(4, 4, 10, 2, 2)),
+    "cifar100": Group(["nasbench201/c100"], True, Seeds(20, 20, 20, 6, 4)),
+    "imagenet16": Group(["nasbench201/in16"], True, Seeds(10, 0, 20, 4, 3)),
+    "taskset": Group(["taskset/GRU", "taskset/IRNN"], False, Seeds(10, 0, 20, 4, 2)),
+    "graphs": Group(["graphs/c10_test"], True, Seeds(20, 20, 20, 10, 5)),
+    "transnas": Group(TRANSNAS, False, Seeds(6, 6, 20, 3, 2)),
 }
 
 
@@ -93,11 +93,12 @@ def curve_of(folder: Path, run: Run) -> Curve:
 
 
 def peers_of(group: Group, benchmark: Benchmark) -> dict[str, int]:
-    """Each peer's seeds. The quick ones run with and without starts, and the slow ones with them if there are any."""
+    """Each peer's seeds. Where there are starts, each runs with them, and also without unless that takes too long."""
     *_, quick, slow, slowest = group.seeds
     suffix = STARTS if benchmark.signals else ""
     seeds = {name + own: quick for name in ("optuna tpe", "syne-tune asha") for own in ("", suffix)}
-    seeds |= {f"optuna gp{suffix}": slow} if len(benchmark.budgets) == 1 else {}
+    if len(benchmark.budgets) == 1:
+        seeds |= {name + own: slow for name in ("optuna gp", "smac") for own in ("", suffix)}
     return seeds | {f"smac{suffix}": slow, f"syne-tune cqr{suffix}": slowest}
 
 

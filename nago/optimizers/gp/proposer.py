@@ -121,7 +121,7 @@ class GpProposer(RandomProposer):
         shortlist = points[np.argsort(-scores, kind="stable")[: self.problem.counting.shortlist]]
         configs = list(map(self.space.config_at, shortlist))
         counted = list(map(self.problem.counting.exact, configs))
-        for row in np.argsort(-self.signals.of(counted).mean(1), kind="stable"):
+        for row in map(int, np.argsort(-self.signals.of(counted).mean(1), kind="stable")):
             if counted[row] and not breach(counted[row], self.problem.limits):
                 return configs[row]
         return None
