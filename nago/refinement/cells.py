@@ -62,7 +62,7 @@ class Cells201(Cells):
     """A config maps each of a cell's six edges to an index of OPS_201. In the graph, those edges are nodes."""
 
     choices = dict.fromkeys(EDGES_201, tuple(range(len(OPS_201))))
-    fields = {"op": (*OPS_201, "input", "output")}  # noqa: RUF012
+    fields: Mapping[str, tuple[str, ...]] = {"op": (*OPS_201, "input", "output")}
 
     @property
     def _ends(self) -> tuple[int, int]:

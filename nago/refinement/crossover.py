@@ -51,7 +51,8 @@ def nearest_spelling(first: Config, second: Config, rng: np.random.Generator) ->
             cell[edge : edge + 2] = cell[edge + 1], cell[edge]
             other = min(other, darts.config_of(cell), key=lambda spelling: len(_differing(one, spelling)))
         pairs.append((one, other))
-    return min((pairs[index] for index in rng.permutation(len(pairs))), key=lambda pair: len(_differing(*pair)))
+    shuffled: list[tuple[Config, Config]] = [pairs[index] for index in rng.permutation(len(pairs))]
+    return min(shuffled, key=lambda pair: len(_differing(*pair)))
 
 
 @cross.register

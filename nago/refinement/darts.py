@@ -111,9 +111,9 @@ class DartsCells(NetworkSpace):
 
     def __init__(self, size: int, seed: int = 0, about: Mapping[str, Any] | None = None) -> None:
         space = CS.ConfigurationSpace("darts")
+        stored: dict[Any, Any] = {"pool": size, "seed": seed, **(about or {})}
         for key, found in self.choices.items():
-            meta = {"pool": size, "seed": seed, **(about or {})} if key == "op0" else None
-            space.add(CS.CategoricalHyperparameter(key, found, meta=meta))
+            space.add(CS.CategoricalHyperparameter(key, found, meta=stored if key == "op0" else None))
         super().__init__(space, size)
         self._seed = seed
 

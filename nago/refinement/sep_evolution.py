@@ -18,8 +18,9 @@ class SepEvolution(Refiner):
     """
 
     def _winner(self, population: list[Trial], rng: np.random.Generator) -> Trial:
-        entrants = rng.choice(len(population), min(TOURNAMENT, len(population)), replace=False)
-        return min((population[index] for index in entrants), key=lambda trial: (self.loss(trial), trial.id))
+        drawn = rng.choice(len(population), min(TOURNAMENT, len(population)), replace=False)
+        entrants: list[Trial] = [population[index] for index in drawn]
+        return min(entrants, key=lambda trial: (self.loss(trial), trial.id))
 
     def _is_new(self, child: Config | None) -> bool:
         return child is not None and self.space.identity(child) not in self.seen
