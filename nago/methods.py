@@ -12,6 +12,7 @@ from nago.errors import ConfigError, PluginError, message_of, need, show
 from nago.optimizers import Optimizer
 from nago.optimizers.problem import Problem
 from nago.optimizers.proposers import DensityProposer, EvolutionProposer, RandomProposer
+from nago.optimizers.rounds import Rounds
 from nago.optimizers.scheduled import Scheduled
 from nago.optimizers.schedules import Hyperband, Tapering
 from nago.registry import Registry
@@ -31,12 +32,13 @@ class Method:
     `searches` are the structures of the spaces that it suits. `for_several` names what to take in place of a method
     for one objective. `default_costs` are objectives unless the user names others. `extra` is the optional package that
     it needs, `options` are its own settings with their defaults, and `optimizer` is the class of a user's method.
-    With `takes_signals`, it learns from the metrics that need no training.
+    With `takes_signals`, it learns from the metrics that need no training. With `inherits`, it starts networks from
+    the weights of others.
     """
 
     summary: str
     build: Callable[[Problem], Optimizer]
-    schedule: type[Hyperband | Tapering] | None = None
+    schedule: type[Hyperband | Tapering | Rounds] | None = None
     searches: tuple[str, ...] = (KEYS,)
     for_several: str | None = None
     default_costs: tuple[str, ...] = ()
@@ -45,18 +47,23 @@ class Method:
     optimizer: type[Optimizer] | None = None
     name: str = ""
     takes_signals: bool = False
+    inherits: bool = False
+
+    def suits(self, domain: "SearchSpace") -> bool:
+        return domain.structure in self.searches and (domain.can_inherit or not self.inherits)
 
     def check(self, domain: "SearchSpace", objectives: Sequence[str]) -> None:
         if self.extra:
             need(self.extra, f"The method {self.name}", self.extra)
-        if domain.structure not in self.searches:
-            fitting = [name for name, method in METHODS.items() if domain.structure in method.searches]
+        if not self.suits(domain):
+            fitting = [name for name, method in METHODS.items() if method.suits(domain)]
             fitting.sort(key=lambda name: len(METHODS[name].searches))
             hint = " Or run nago refine on a study or an architecture." if NETWORKS in self.searches else ""
-            raise ConfigError(
-                f"{self.name} searches {self.searches[0]}, and does not search {domain.structure}. "
-                f"Choose from: {', '.join(fitting)}.{hint}"
-            )
+            if domain.structure in self.searches:
+                cause = "passes weights from one network to the next, which it cannot do for cells"
+            else:
+                cause = f"searches {self.searches[0]}, and does not search {domain.structure}"
+            raise ConfigError(f"{self.name} {cause}. Choose from: {', '.join(fitting)}.{hint}")
         if len(objectives) > 1 and not self.optimizer and (self.for_several or domain.structure == NETWORKS):
             other = f"Use --method {self.for_several} or mf-bo, or bound" if self.for_several else "Bound"
             raise ConfigError(
@@ -145,7 +152,9 @@ METHODS = {
         for_several="mo-bohb",
         extra="hpbandster",
     ),
-    "morph": replace(_refining("edits that start from their parent's weights", "morph"), schedule=Hyperband),
+    "morph": replace(
+        _refining("edits that start from their parent's weights", "morph"), schedule=Rounds, inherits=True
+    ),
     "delta-nas": _refining("edits chosen by a proxy and by results", "delta-nas", proxy="naswot", pairs=64),
     "delta-nas-published": _refining("edits chosen by a proxy alone", "delta-nas-published", proxy="zen", pairs=256),
     "arch2vec-bo": _refining("Bayesian optimisation on pre-trained embeddings", "arch2vec-bo", encoder=None),

@@ -134,7 +134,7 @@ class _Inheritance:
         old = self._old.get(node.id)
         parent = self._parent.nodes[str(node.id)] if old else None
         assert isinstance(own, NodeModule) and isinstance(parent, NodeModule | None)
-        places = _places(node, old) if old else [None] * len(node.inputs)
+        places: list[int | None] = _places(node, old) if old else [None] * len(node.inputs)
         arriving = []
         for index, (source, place) in enumerate(zip(node.inputs, places, strict=True)):
             adapter = _adapter(own, index) or nn.Sequential()
@@ -145,8 +145,9 @@ class _Inheritance:
         result = _layers(own.body, parent.body if parent else None, merged)
         if own.shortcut is not None:
             _layers(own.shortcut, parent.shortcut if parent else None, merged)
-            for norm in [layer for layer in own.body if isinstance(layer, nn.BatchNorm2d) and not parent][-1:]:
-                norm.weight.fill_(_NEW_RESIDUAL_SCALE)
+            norms = [layer for layer in own.body if isinstance(layer, nn.BatchNorm2d)]
+            if norms and parent is None:
+                norms[-1].weight.fill_(_NEW_RESIDUAL_SCALE)
         return result
 
     def _merged(self, node: Node, old: Node | None, arriving: list[Channels], places: list[int | None]) -> Channels:

@@ -14,7 +14,6 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from nago.architecture import COSTS, Architecture, count_costs
-from nago.errors import ConfigError
 from nago.optimizers.problem import Problem
 from nago.optimizers.rounds import CHILDREN, STARTS
 from nago.refinement.edits import Draft, Edit, with_separable_forms
@@ -54,8 +53,6 @@ class Morph(Refiner):
     space: OwnNetworks
 
     def __init__(self, problem: Problem) -> None:
-        if not isinstance(problem.space, OwnNetworks):
-            raise ConfigError("morph needs the weights of real trainings. For a table, choose another method.")
         super().__init__(problem)
         self._trials: dict[int, Trial] = {}
         self._full: set[Hashable] = set()

@@ -46,6 +46,7 @@ class OwnNetworks(NetworkSpace):
     """
 
     other_keys = ("edits",)
+    can_inherit = True
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self.record = dict(record)

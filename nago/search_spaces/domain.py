@@ -39,6 +39,8 @@ class SearchSpace:
     structure = "keys"
     """What an optimizer can make use of; see `Method.searches`."""
     default_method = "bohb"
+    can_inherit = False
+    """Whether a trial can start from the weights of another."""
     other_keys: tuple[str, ...] = ()
     """The keys of every config that are no dimensions."""
 
