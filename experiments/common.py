@@ -29,6 +29,12 @@ def summarise(values: Sequence[float]) -> dict[str, float]:
     return spread(values) | {"sem": statistics.stdev(values) / len(values) ** 0.5}
 
 
+def recorded(name: str) -> dict[str, Any]:
+    """The result that results/ holds, without its machine; empty if there is none."""
+    path = HERE / "results" / f"{name}.json"
+    return {key: x for key, x in json.loads(path.read_text()).items() if key != "machine"} if path.exists() else {}
+
+
 def record(name: str, result: Mapping[str, Any]) -> None:
     """Print a result, and keep it in results/ with what it was measured on."""
     machine = {

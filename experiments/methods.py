@@ -4,6 +4,7 @@ The test `peers` needs the packages of requirements.txt. The test `signals` runs
 with them reversed. methods_tables.py says which files and columns the folder `tables` holds.
 
 Each finished run is appended to --runs and never repeated, so the experiment can be stopped and started again.
+A method with fewer than two runs there keeps its recorded figures.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from common import record
+from common import record, recorded
 from methods_peers import PEERS, largest_first
 from methods_tables import Account, Benchmark, Spent, load, misleading
 
@@ -51,8 +52,8 @@ class Group(NamedTuple):
 TRANSNAS = ["transnas/class_scene", "transnas/segmentsemantic", "transnas/autoencoder"]
 GROUPS = {  # Settings were chosen on nasbench201/c10, transnas/class_object and transnas/jigsaw, so those are left out.
     "cifar100": Group(["nasbench201/c100"], True, Seeds(20, 20, 20, 6, 4)),
-    "imagenet16": Group(["nasbench201/in16"], True, Seeds(10, 0, 20, 4, 3)),
-    "taskset": Group(["taskset/GRU", "taskset/IRNN"], False, Seeds(10, 0, 20, 4, 2)),
+    "imagenet16": Group(["nasbench201/in16"], True, Seeds(20, 0, 20, 4, 3)),
+    "taskset": Group(["taskset/GRU", "taskset/IRNN"], False, Seeds(20, 0, 20, 4, 2)),
     "graphs": Group(["graphs/c10_test"], True, Seeds(20, 20, 20, 10, 5)),
     "transnas": Group(TRANSNAS, False, Seeds(6, 6, 20, 3, 2)),
 }
@@ -148,7 +149,7 @@ def summaries(folder: Path, test: str, curves: Mapping[Run, Curve]) -> Iterator[
             seeds[run.task, run.method].append(curves[run])
     for name, group in GROUPS.items():
         benchmark = load(folder, group.tasks[0])
-        methods = {}
+        methods = recorded(f"methods_{test}").get(name, {}).get("methods", {})
         for method in methods_of(test, group, benchmark):
             tasks = [seeds[task, method] for task in group.tasks]
             if min(map(len, tasks)) > 1:

@@ -22,7 +22,7 @@ import moocore
 import numpy as np
 import optuna
 import torch
-from common import record, summarise
+from common import record, recorded, summarise
 
 import nago
 
@@ -133,7 +133,10 @@ if __name__ == "__main__":
     parser.add_argument("tables", type=Path)
     parser.add_argument("--test", action="append", choices=list(TESTS), help="Default: all.")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--only", default="", metavar="START", help="Run only methods whose names start so.")
     args = parser.parse_args()
     for test in args.test or TESTS:
         *_, count, methods = TESTS[test]
-        record(f"methods_{test}", compare(args.tables, test, methods, range(count), args.jobs))
+        chosen = [method for method in methods if method.startswith(args.only)]
+        found = compare(args.tables, test, chosen, range(count), args.jobs)
+        record(f"methods_{test}", recorded(f"methods_{test}") | found)

@@ -67,7 +67,7 @@ class State(StrEnum):
 class Proposal:
     """A config to evaluate for `budget` epochs.
 
-    `source` says what chose it: "random", "model", "promotion", "given", or "fallback" where a model failed
+    `source` says what chose it: "random", "model", "signal", "promotion", "given", or "fallback" where a model failed
     or was rejected again and again. An "inherited" trial is an edit that starts from the weights of its `parent`, and
     a "control" is that parent trained on for as long.
     `parent` is the id of that trial, or of the one that a promotion follows. `predictions` counts the networks that

@@ -38,8 +38,10 @@ def test_every_method_maximises_as_it_minimises_the_negative_also_after_a_resume
     assert configs(high.ranking()) == configs(low.ranking())
 
 
-@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if NETWORKS in method.searches])
-def test_every_refiner_maximises_as_it_minimises_the_negative(method, tmp_path):
+@pytest.mark.parametrize(
+    "method", [name for name, method in METHODS.items() if NETWORKS in method.searches and not method.inherits]
+)
+def test_every_refiner_of_cells_maximises_as_it_minimises_the_negative(method, tmp_path):
     rows = [f"{a},{b},{c},3,3,3,{a + 5 * b + 25 * c}" for a in range(5) for b in range(5) for c in (2, 3)]
     (tmp_path / "cells.csv").write_text("\n".join(["e01,e02,e12,e03,e13,e23,value", *rows]))
     proxies = dict.fromkeys(["naswot", "zen"], lambda config: len(str(config)))

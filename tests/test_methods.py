@@ -182,6 +182,30 @@ def test_the_plan_of_mf_bo_is_what_it_trains_and_it_models_after_five_trials():
     assert [trial.source for trial in trials[4:6]] == ["random", "model"]
 
 
+def needle(config, budget, seed):
+    """Most configs learn nothing, some diverge, and one in ten learns."""
+    return 0.3 + config["x"] if config["x"] < 0.1 else 30.0 if config["x"] > 0.8 else 0.693 + config["y"] / 1e3
+
+
+def test_mf_bo_trains_the_leader_of_each_budget_longer_and_only_once():
+    space = CS.ConfigurationSpace({"x": (0.0, 1.0), "y": (0.0, 1.0)})
+    trials = nago.search(space=space, task=needle, method="mf-bo", budgets=[1, 3, 9], trials=30).trials
+    promotions = [trial for trial in trials if trial.source == "promotion"]
+    assert {trial.budget for trial in promotions} == {3, 9}
+    assert len({trial.parent for trial in promotions}) == len(promotions)
+    for trial in promotions:
+        parent = trials[trial.parent]
+        rivals = [rival for rival in trials[: trial.id] if rival.budget == parent.budget]
+        assert parent == min(rivals, key=lambda rival: rival.metrics["error"])
+        assert trial.config == parent.config and trial.budget > parent.budget
+
+
+@pytest.mark.parametrize("settings", [{"max_hours": 1}, {"objectives": ["error", "cost"]}])
+def test_mf_bo_promotes_no_leader_against_the_clock_or_with_several_objectives(settings):
+    study = nago.search(space=mixed(), task=noisy, known=cost, method="mf-bo", budgets=[1, 2], trials=6, **settings)
+    assert (study.trials[5].budget, study.trials[5].source) == (2, "model")
+
+
 @given(seed=st.integers(0, 999))
 def test_snapping_many_points_equals_configspace_on_each(seed):
     space, points = nago.SearchSpace(mixed()), np.random.default_rng(seed).random((8, 6))

@@ -53,7 +53,7 @@ def test_every_method_gives_the_declared_values_also_after_a_resume(method, cli)
     with nago.load_study("s") as study:
         seen += [trial.config for trial in study.trials] + [study.ask().config]
     assert [trial.state for trial in study.trials[:20]] == ["done"] * 20
-    assert seen[0]["kernel"] == (1, 2)
+    assert study.trials[0].config["kernel"] == (1, 2)
     for config in seen:
         assert_declared(config)
     json.loads(cli("status", "s", "--json").stdout, parse_constant=pytest.fail)

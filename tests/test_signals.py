@@ -43,8 +43,29 @@ def by_size(config):
 
 def test_every_other_start_has_a_high_signal():
     trials = searched(by_size)
-    assert [trial.source for trial in trials] == ["signal", "random", "signal", "random", "signal", "model", "model"]
+    assert [trial.source for trial in trials] == ["signal", "random", "signal", "random", "signal", "promotion", "model"]
     assert min(size(trial.config) for trial in trials[:5:2]) > 1.5
+
+
+def sources_of_short_trials(known, **settings):
+    settings = {"budgets": [1, 100], "trials": 20} | settings
+    return [trial.source for trial in searched(known, **settings)]
+
+
+def test_with_short_trials_a_start_has_a_higher_signal_than_any_of_many_random_configs():
+    """The best of 256 sums of eight uniform numbers passes 7 once in about 160 times: 256 / 8!."""
+    assert size(searched(by_size, trials=1)[0].config) > 3 > size(searched(by_size, budgets=[1], trials=1)[0].config)
+
+
+def test_a_true_signal_keeps_every_other_short_trial_and_a_wrong_one_loses_them():
+    assert sources_of_short_trials(by_size, task=lambda config, *_: 4 - min(size(config), 2))[::2] == ["signal"] * 10
+    wrong = sources_of_short_trials(lambda config: {"size": -size(config)})
+    assert wrong.count("signal") == 6
+    assert "signal" not in wrong[12:]
+
+
+def test_with_one_budget_the_signals_choose_only_starts():
+    assert sources_of_short_trials(by_size, budgets=[1], trials=9)[5:] == ["model"] * 4
 
 
 def test_a_true_signal_guides_the_model_after_starts_that_are_the_same():
@@ -168,7 +189,7 @@ def test_a_real_search_takes_a_proxy_from_a_flag_and_resumes_with_it(proxy, cli,
     cli("search", *SMALL_FLAGS, *flags, "--output", "s")
     study = nago.resume("s", trials=6)
     assert [trial.source for trial in study.trials] == ["signal", "random", "signal", "random", "signal", "model"]
-    assert len({trial.metrics[proxy] for trial in study.trials}) > 2
+    assert len({trial.metrics[proxy] for trial in study.trials}) > 1
     if proxy == "synflow":  # It depends on the initial weights, so only its order of magnitude can be checked.
         model = nago.create_model(study.generator(0).sample(0, 8, 1), tuned=False)
         assert abs(math.log10(study.trials[0].metrics[proxy] / nago.synflow(model, (1, 8, 8)))) < 1

@@ -1,6 +1,7 @@
 """How long to train. With one budget, either schedule gives every trial that budget."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from nago.errors import ConfigError
 from nago.optimizers.problem import Problem
 from nago.optimizers.rankings import non_dominated
 from nago.settings.search import MAX_RUNGS
-from nago.trial import State, Trial
+from nago.trial import State, Trial, config_key
 
 HANDFUL = 5
 """The results that a Gaussian process starts from."""
+PROMOTES_LEADERS = "promotes_leaders"
+"""A stored setting. Studies of `mf-bo` from 0.1 lack it, and go on as they began."""
 _MOST_SHORT_TRIALS = 24
 
 
@@ -88,12 +91,37 @@ class Hyperband:
         return None
 
 
+class _Leaders:
+    """The best trial of each budget, for one objective.
+
+    A model can take one outstanding short result for noise, above all beside diverged ones, and never train it longer.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._best: dict[int, Trial] = {}
+        self._longest: dict[str, float] = {}  # The largest budget that a config has had. Rejected ones get no more.
+
+    def tell(self, trial: Trial) -> None:
+        key = config_key(trial.config)
+        self._longest[key] = max(self._longest.get(key, 0), math.inf if trial.state is State.REJECTED else trial.budget)
+        if trial.state is State.DONE:
+            rivals = self._best.get(trial.budget, trial), trial
+            self._best[trial.budget] = min(rivals, key=lambda rival: (self._problem.losses(rival), rival.id))
+
+    def waiting_for(self, budget: int) -> Trial | None:
+        """Of the leaders of shorter budgets that have had no longer trial, the one of the longest."""
+        leaders = (self._best[shorter] for shorter in sorted(self._best, reverse=True) if shorter < budget)
+        return next((trial for trial in leaders if self._longest[config_key(trial.config)] == trial.budget), None)
+
+
 class Tapering:
     """Short trials first, and ever fewer of them: they find a good region, but only long ones can rank within it.
 
     Before the k-th trial at the full budget, the shorter budgets share the epochs of 1.5 k ** (2/3) such trials.
     A given config that no proposed one has beaten in a short trial takes the next full one. The model would put
     that off, since it expects to learn more elsewhere, and a short search could then end behind its own start.
+    The leader of a budget is promoted too, but not against the clock, where the model weighs what a trial would cost.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -102,6 +130,8 @@ class Tapering:
         self._counts: Counter[int] = Counter()
         self._proposed: list[Trial] = []
         self._unbeaten: list[Trial] = []
+        promotes = PROMOTES_LEADERS in problem.settings and len(problem.objectives) == 1 and not problem.weighs_time
+        self._leaders = _Leaders(problem) if promotes else None
 
     @staticmethod
     def _next(budgets: Sequence[int], counts: Counter[int]) -> int:
@@ -122,6 +152,8 @@ class Tapering:
             counts[budget] += 1
 
     def tell(self, trial: Trial) -> None:
+        if self._leaders:
+            self._leaders.tell(trial)
         if trial.state is not State.REJECTED and trial.id not in self._started:
             self._started.add(trial.id)
             self._counts[trial.budget] += 1
@@ -140,4 +172,5 @@ class Tapering:
     def next_slot(self) -> Slot:
         budget = self._next(self._budgets, self._counts)
         waiting = self._problem.ranked(self._unbeaten) if budget == self._budgets[-1] else []
-        return Slot(None, budget, next(iter(waiting), None))
+        leader = self._leaders.waiting_for(budget) if self._leaders else None
+        return Slot(None, budget, next(iter(waiting), leader))

@@ -18,6 +18,7 @@ from nago.engines.setup import TLS_KEYS
 from nago.engines.tickets import pack
 from nago.errors import ConfigError, SearchError, announce, show
 from nago.optimizers.problem import ENCODER
+from nago.optimizers.schedules import PROMOTES_LEADERS
 from nago.searching.admission import Known
 from nago.searching.baselines import Baselines
 from nago.searching.folder import open_study
@@ -221,7 +222,8 @@ def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, 
         raise ConfigError(f"{folder} was started with a latency function of your own. Pass it to nago.resume.")
     load_plugins(CommonSettings.among(changes).plugins, manifest, folder)
     searched = SEARCHABLE.keys() & manifest.search_space.domain.keys.keys()
-    stored = {key: value for key, value in manifest.settings.items() if key not in ("task", "shape", *searched)}
+    derived = "task", "shape", PROMOTES_LEADERS, *searched
+    stored = {key: value for key, value in manifest.settings.items() if key not in derived}
     stored |= manifest.reading | manifest.execution
     stored |= {
         "output": study,

@@ -17,7 +17,7 @@ from nago.errors import ConfigError, show
 from nago.jobs.training import describe_device
 from nago.methods import find_method
 from nago.objectives import MAXIMIZE, MINIMIZE, Objectives
-from nago.optimizers.schedules import geometric_budgets
+from nago.optimizers.schedules import PROMOTES_LEADERS, Tapering, geometric_budgets
 from nago.searching.admission import Known
 from nago.searching.latency import LATENCY, OWN_FUNCTION, Timer
 from nago.searching.pruning import learned_objective
@@ -164,6 +164,8 @@ class Request:
         }
         settings |= {LATENCY: self.timer.name} if self.timer else {}
         settings |= self._signals(goal)
+        if self.method.schedule is Tapering and (not self.resumed or PROMOTES_LEADERS in self.resumed.settings):
+            settings[PROMOTES_LEADERS] = True
         chosen = {key: value for key, value in self.given.items() if key in SEARCHABLE}
         if self.trains:
             settings |= self._training(info, chosen, budgets[-1])

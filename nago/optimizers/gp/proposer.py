@@ -20,6 +20,7 @@ from nago.trial import Config, State, Trial, samples_of
 
 RANDOM_CANDIDATES, NEIGHBOURS, ROUNDS, PARENTS = 256, 192, 3, 8
 _PROMOTABLE = 64
+_CLIMBS, _MOST_SIGNAL_TRIALS, _PATIENCE = 3, 16, 6
 Beliefs = Mapping[str, Belief | np.ndarray]
 
 
@@ -47,6 +48,7 @@ class GpProposer(RandomProposer):
         self._configs: dict[bytes, Config] = {}
         self._longest: dict[bytes, float] = {}  # The largest budget that a config has had. Rejected ones get no more.
         self._times = TimeModel(problem)
+        self._signal_trials: set[int] = set()
 
     def tell(self, trial: Trial) -> None:
         self._times.tell(trial)
@@ -66,15 +68,20 @@ class GpProposer(RandomProposer):
             self.running[trial.id] = trial
             self.points[trial.id] = point
             self.counted[trial.id] = trial.metrics
+            if trial.source == "signal":
+                self._signal_trials.add(trial.id)
 
     def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
         done = sum(trial.state is State.DONE for trial in self.ended.values())
         if not len(self.space.feature_keys):
             return super().propose(rng, budget)
-        if len(self.ended) < HANDFUL or done < 2:
-            start = self._start(rng) if self._starts_from_signals() else None
-            return (start, "signal") if start else super().propose(rng, budget)
-        acquisition = _Acquisition(self, budget)
+        has_model = len(self.ended) >= HANDFUL and done >= 2
+        acquisition = _Acquisition(self, budget) if has_model else None
+        if self._is_turn_of_signals(budget, has_model) and (config := self._by_signals(rng, acquisition)):
+            return config, "signal"
+        return (self._by_model(rng, budget, acquisition), "model") if acquisition else super().propose(rng, budget)
+
+    def _by_model(self, rng: np.random.Generator, budget: int, acquisition: "_Acquisition") -> Config:
         pool: dict[bytes, tuple[bool, float, np.ndarray]] = {}
         parents = acquisition.elite
         points = np.vstack([self.space.snap(rng.random((RANDOM_CANDIDATES, parents.shape[1]))), parents])
@@ -94,37 +101,64 @@ class GpProposer(RandomProposer):
         shortlist = [point for is_new, _, point in best[:length] if is_new == best[0][0]]
         configs = [self._configs.get(_keys(point[None])[0]) or self.space.config_at(point) for point in shortlist]
         if not self.known.names and not self.signals:
-            return configs[0], "model"
+            return configs[0]
         counted = [self.problem.counting.exact(config) for config in configs]
         exact = {name: np.nan_to_num(_column(counted, name), nan=np.inf) for name in self.known.names}
         scores = acquisition.score(acquisition.beliefs(np.array(shortlist), counted) | exact)
         scores = scores * np.exp(self._times.log_discount(np.array(shortlist)))
         within = np.all([found <= self.problem.limits.get(name, 1e300) for name, found in exact.items()], axis=0)
-        return configs[int(np.where(within, scores, -1).argmax())], "model"
+        return configs[int(np.where(within, scores, -1).argmax())]
 
-    def _starts_from_signals(self) -> bool:
+    def _is_turn_of_signals(self, budget: int, has_model: bool) -> bool:
         """Every other start is random, so that the first results can show a signal to be wrong.
 
-        Against the clock they all are: the largest networks take the longest, and nothing has been timed yet.
+        Short trials are cheap, so there the signals keep their turns until they have too often been in the worse half.
+        Against the clock they have none: the largest networks take the longest.
         """
-        return not self.problem.weighs_time and len(self.points) % 2 == 0 and bool(self.signals)
+        if self.problem.weighs_time or len(self.points) % 2 or not self.signals:
+            return False
+        if not has_model:
+            return True
+        if budget != self.problem.budgets[0] or len(self.problem.budgets) == 1:
+            return False
+        ranked = self.problem.ranked(self._by_budget[budget].values())
+        is_worse = [2 * place >= len(ranked) for place, trial in enumerate(ranked) if trial.source == "signal"]
+        setbacks = is_worse.count(True) - is_worse.count(False)
+        return len(self._signal_trials) < _MOST_SIGNAL_TRIALS and setbacks < _PATIENCE
 
-    def _start(self, rng: np.random.Generator) -> Config | None:
-        """Of many random configs, the new one with the highest signals that keeps the limits."""
-        points = self.space.snap(rng.random((RANDOM_CANDIDATES, len(self.space.dimensions))))
-        points = points[[key not in self._longest for key in _keys(points)]]
-        features = self.space.features(points)
-        scores = np.exp(self.signals.model().predict(features).mean(1))
-        for name, limit in self.problem.limits.items():
-            if len(self.known.values(name)) > 1:
-                scores *= chance_within(self.known.posterior(name).belief(features, 0), limit) ** 4
-        shortlist = points[np.argsort(-scores, kind="stable")[: self.problem.counting.shortlist]]
-        configs = list(map(self.space.config_at, shortlist))
+    def _by_signals(self, rng: np.random.Generator, acquisition: "_Acquisition | None") -> Config | None:
+        """Of the new configs with the highest signals that keep the limits, the model's choice or else the highest."""
+        points = self._climb_signals(rng)[: self.problem.counting.shortlist]
+        if not len(points):
+            return None
+        configs = list(map(self.space.config_at, points))
         counted = list(map(self.problem.counting.exact, configs))
-        for row in map(int, np.argsort(-self.signals.of(counted).mean(1), kind="stable")):
+        if acquisition:
+            scores = acquisition.score(acquisition.beliefs(points, counted))
+        else:
+            scores = self.signals.of(counted).mean(1)
+        for row in map(int, np.argsort(-scores, kind="stable")):
             if counted[row] and not breach(counted[row], self.problem.limits):
                 return configs[row]
         return None
+
+    def _climb_signals(self, rng: np.random.Generator) -> np.ndarray:
+        """New configs from a local search, in the order of their predicted signals and chances to keep the limits."""
+        model, limits = self.signals.model(), self.problem.limits.items()
+        limited = [(self.known.posterior(name), limit) for name, limit in limits if len(self.known.values(name)) > 1]
+        points = self.space.snap(rng.random((RANDOM_CANDIDATES, len(self.space.dimensions))))
+        climbs = _CLIMBS if len(self.problem.budgets) > 1 else 0  # An extreme config is worth only a short trial.
+        for step in range(1 + climbs):
+            if step and len(points):
+                points = np.vstack([points[:PARENTS], self._neighbours(points[:PARENTS], rng)])
+            new_rows = {key: row for row, key in enumerate(_keys(points)) if key not in self._longest}
+            points = points[list(new_rows.values())]
+            features = self.space.features(points)
+            scores = np.exp(model.predict(features).mean(1))
+            for posterior, limit in limited:
+                scores *= chance_within(posterior.belief(features, 0), limit) ** 4
+            points = points[np.argsort(-scores, kind="stable")]
+        return points
 
     def _neighbours(self, parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Each changes one key or a few: a choice is drawn anew, and a number takes a step of random length."""
