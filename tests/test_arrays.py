@@ -121,7 +121,7 @@ def test_large_arrays_are_mapped_and_never_held_whole(source, order, monkeypatch
     for module, name in (array_files, "MAPPED_FROM"), (array_inputs, "_CHUNK_VALUES"), (batches, "RESIDENT_BYTES"):
         monkeypatch.setattr(module, name, 10**5)
     torch.testing.assert_close(served(nago.load_dataset(source)), expected, rtol=0, atol=0)
-    monkeypatch.setattr(nago.data.dataset, "_STATISTICS_PIXELS", 10**4)
+    monkeypatch.setattr(nago.data.split, "_STATISTICS_PIXELS", 10**4)
     tracemalloc.start()
     served(nago.load_dataset(source).for_search(None, None, 0))
     peak = tracemalloc.get_traced_memory()[1]

@@ -43,7 +43,7 @@ def by_size(config):
 
 def test_every_other_start_has_a_high_signal():
     trials = searched(by_size)
-    assert [trial.source for trial in trials] == ["signal", "random", "signal", "random", "signal", "promotion", "model"]
+    assert [trial.source for trial in trials] == [*["signal", "random"] * 2, "signal", "promotion", "model"]
     assert min(size(trial.config) for trial in trials[:5:2]) > 1.5
 
 

@@ -9,8 +9,9 @@ from PIL import Image
 from nago import values
 from nago.data import array_inputs, splitting
 from nago.data.array_targets import as_array, names_or_numbers, read_targets
-from nago.data.dataset import HELD_OUT, Dataset, Split
+from nago.data.dataset import HELD_OUT, Dataset
 from nago.data.images import is_deep_grey, shown
+from nago.data.split import Split
 from nago.errors import ConfigError, show
 from nago.settings.recipe import AUGMENTS
 from nago.targets import CLASS, TARGETS

@@ -12,9 +12,10 @@ from torch import Tensor
 from nago import seeds, sizes
 from nago.data import augment
 from nago.data.array_inputs import chunks
-from nago.data.dataset import Split, stored_size, usable_cores, usual_augment
+from nago.data.dataset import stored_size, usable_cores, usual_augment
 from nago.data.images import centre
 from nago.data.photos import CROP_DRAWS, Photos, random_window
+from nago.data.split import Split
 from nago.data.trivial_augment import trivial_augment
 from nago.errors import ConfigError
 from nago.sizes import Size

@@ -14,11 +14,12 @@ import numpy as np
 from PIL import Image
 
 from nago import caching, files, sizes
-from nago.data.dataset import SMALL_IMAGE, Split
+from nago.data.dataset import SMALL_IMAGE
 from nago.data.images import File, decode, decode_deep, decode_reduced, is_deep_grey, open_image, upright_size
 from nago.data.listing import VERSION, Listing, cache_home, store_if_possible
 from nago.data.names import NAMED
 from nago.data.photos import Reduced
+from nago.data.split import Split
 from nago.data.survey import LONG_PHOTO, decoding, survey
 from nago.errors import ConfigError, printable
 from nago.sizes import Size

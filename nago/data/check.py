@@ -13,8 +13,9 @@ from nago import targets
 from nago.data import cache
 from nago.data.layouts import Catalog, Reading
 from nago.data.listing import Listing
+from nago.data.places import Place, Source
 from nago.data.published import DOWNLOADED
-from nago.data.sources import Place, Source, checked_version, held_out, load_dataset, split_name
+from nago.data.sources import checked_version, held_out, load_dataset, split_name
 from nago.data.splitting import copy_groups
 from nago.data.survey import survey, warn_of_losses
 from nago.targets import CLASS, NUMBER

@@ -11,7 +11,8 @@ import filelock
 import numpy as np
 
 from nago import files
-from nago.data.dataset import OFFICIAL, Dataset, Split
+from nago.data.dataset import OFFICIAL, Dataset
+from nago.data.split import Split
 from nago.errors import ConfigError
 
 _MAX_BYTES = 2**28

@@ -1,9 +1,9 @@
-"""Labelled images or signals in memory or in a mapped file, and seeded splits of them."""
+"""A data set: its splits, their normalisation, and the seeded subsets that a search takes."""
 
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,21 +12,17 @@ import numpy as np
 from nago import ranks, sizes, targets, values
 from nago.data import splitting
 from nago.data.array_inputs import chunks
-from nago.data.images import centre
 from nago.data.listing import DATA_VERSION
 from nago.data.names import listed
-from nago.data.photos import Photos, Streamed
-from nago.data.splitting import four_fifths
+from nago.data.split import Split
 from nago.errors import ConfigError, printable
 from nago.sizes import Size
-from nago.targets import CLASS, LABELS, NUMBER
+from nago.targets import CLASS, NUMBER
 
 SMALL_IMAGE = 64
 """Up to this size, images are augmented as CIFAR's are, and above it as photographs."""
 MAX_VALIDATION = 5_000
 OFFICIAL, HELD_OUT = "official", "80/20"
-_STATISTICS_PIXELS = 2**22
-_STATISTICS_PHOTOS = 256
 _MOST_WORKERS = 32
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
 log = logging.getLogger(__name__)
@@ -61,132 +57,6 @@ def _moments(rows: np.ndarray) -> Moments:
     rows = rows.astype(np.float64)
     deviations = np.where(np.ptp(rows, axis=0) > 0, rows.std(0), 1)
     return tuple(rows.mean(0).tolist()), tuple(deviations.tolist())
-
-
-def checksum(content: bytes) -> int:
-    """64 bits of a hash, by which files and images are told apart."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
-
-
-@dataclass(frozen=True, eq=False)
-class Split:
-    """`images` is (count, height, width, channels), with a height of 1 for signals. `rows` picks some without a copy.
-
-    uint8 stands for 0..1, and any other type for its own values. `labels` is (count,) indices of classes, or
-    (count, outputs): booleans for several labels, or floats for numbers.
-    The images of a folder of photographs are no array: they stay on the disk until a batch needs them.
-    `origin` says where the images came from. `facts` has the checksums of the files that `facts_of` was decoded
-    from, and is dropped if other `images` take its place. Images with one number in `groups`, such as a patient's,
-    stay on one side when some are held out for validation.
-    """
-
-    images: np.ndarray | Photos
-    labels: np.ndarray
-    rows: np.ndarray = field(default=None)  # type: ignore[arg-type]
-    origin: str = ""
-    facts: np.ndarray | None = field(default=None, repr=False)
-    facts_of: object = field(default=None, repr=False)
-    groups: np.ndarray | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        labels = np.asarray(self.labels)
-        if not self.is_photos:
-            images = np.asarray(self.images)
-            if images.dtype.kind not in "biuf" or images.ndim != 4 or not images.size:
-                found = f"{images.dtype} {images.shape}"
-                raise ConfigError(f"images must be numbers of the shape (count, height, width, channels), not {found}.")
-            values.settle(self, images=images)
-        if labels.shape[:1] != (len(self.images),) or labels.dtype.kind not in {1: "iu", 2: "bf"}.get(labels.ndim, ""):
-            raise ConfigError(
-                f"labels must be {len(self.images)} whole numbers, or rows of booleans or floats, not {labels.dtype} "
-                f"{labels.shape}."
-            )
-        if self.groups is not None:
-            groups = np.asarray(self.groups)
-            if groups.shape != labels.shape[:1] or groups.dtype.kind not in "iu":
-                raise ConfigError(f"groups must be {len(labels)} whole numbers, not {groups.dtype} {groups.shape}.")
-            values.settle(self, groups=groups.astype(np.int64, copy=False))
-        rows = np.arange(len(labels)) if self.rows is None else self.rows
-        stored_as = {CLASS: np.int64, LABELS: bool, NUMBER: np.float64}[targets.of_labels(labels)]
-        values.settle(self, labels=labels.astype(stored_as, copy=False), rows=rows)
-        if self.facts_of is not self.images:
-            values.settle(self, facts=None, facts_of=None)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def is_photos(self) -> bool:
-        return hasattr(self.images, "crop")
-
-    @property
-    def array(self) -> np.ndarray:
-        assert isinstance(self.images, np.ndarray)
-        return self.images
-
-    @property
-    def channels(self) -> int:
-        return 3 if self.is_photos else int(self.array.shape[3])
-
-    @property
-    def is_eight_bit(self) -> bool:
-        return self.is_photos or self.array.dtype == np.uint8
-
-    @property
-    def strata(self) -> np.ndarray:
-        """For each chosen image, the class whose share a split keeps."""
-        return splitting.strata(self.labels[self.rows])
-
-    def some_pixels(self) -> np.ndarray:
-        """Those of an even share of the images."""
-        if isinstance(self.images, np.ndarray):
-            _, height, width, channels = self.images.shape
-            pixels = len(self) * height * width * max(1, channels // 4)
-            return np.asarray(self.images[self.rows[:: -(-pixels // _STATISTICS_PIXELS)]])
-        crops = (self.images.crop(row, centre(), 128) for row in self.rows[:: -(-len(self) // _STATISTICS_PHOTOS)])
-        if not (found := [pixels for pixels in crops if pixels is not None]):
-            raise ConfigError("No image that was tried can be read. Run nago data check.")
-        return np.stack(found)
-
-    def copies(self) -> np.ndarray:
-        """A number for each chosen image, which its copies share. It is 0 for photographs that were never decoded."""
-        if self.facts is not None:
-            return np.asarray(self.facts["pixels"][self.rows])
-        if self.is_photos:
-            return np.zeros(len(self), np.uint64)
-        return np.array([checksum(self.array[row].tobytes()) for row in self.rows], np.uint64)
-
-    def fingerprint(self) -> str:
-        """A hash of the chosen rows, their labels and their content: files' bytes, or arrays as they now are.
-
-        A copy of a folder has the same one. Of a streamed folder, only a sample of the files is read.
-        """
-        digest = hashlib.sha256(np.asarray(self.rows, np.int64).tobytes() + self.labels[self.rows].tobytes())
-        if self.groups is not None:
-            digest.update(self.groups[self.rows].tobytes())
-        if self.facts is not None:
-            digest.update(self.facts["file"][self.rows].tobytes())
-        elif isinstance(self.images, Streamed):
-            digest.update(self.images.fingerprint())
-        elif isinstance(self.images, np.ndarray):
-            digest.update(self.copies().tobytes())
-        else:
-            digest.update(self.some_pixels().tobytes())
-        return digest.hexdigest()[:16]
-
-    def pick(self, marks: np.ndarray) -> Self:
-        """Some of the chosen images, given by their positions among those or by a mask."""
-        return replace(self, rows=np.sort(self.rows[marks]))
-
-    def divide(self, count: int, seed: int) -> tuple[Self, Self]:
-        """`count` images in which each class has its share, and the rest."""
-        order = splitting.stratified(self.strata, seed)
-        return self.pick(order[:count]), self.pick(order[count:])
-
-    def hold_out(self) -> tuple[Self, Self]:
-        """Four fifths of each class, and the rest."""
-        kept = four_fifths(self.strata, groups=None if self.groups is None else self.groups[self.rows])
-        return replace(self, rows=self.rows[kept]), replace(self, rows=self.rows[~kept])
 
 
 @dataclass(frozen=True)

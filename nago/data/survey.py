@@ -11,9 +11,10 @@ from typing import TypeVar
 import numpy as np
 
 from nago.data import images
-from nago.data.dataset import checksum, is_photo_size, usable_cores
+from nago.data.dataset import is_photo_size, usable_cores
 from nago.data.listing import Listing
 from nago.data.names import listed
+from nago.data.split import checksum
 from nago.errors import printable
 from nago.sizes import Size
 

@@ -15,7 +15,7 @@ from nago.data import array_files, array_inputs, images
 from nago.data.array_targets import as_array
 from nago.data.listing import list_images
 from nago.data.names import listed
-from nago.data.sources import TABLES, read_table
+from nago.data.places import TABLES, read_table
 from nago.errors import ConfigError, printable
 from nago.settings import FileSettings
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from nago import seeds, sizes, values
 from nago.data import Dataset
-from nago.data.sources import Source
+from nago.data.places import Source
 from nago.errors import ConfigError, announce
 from nago.models.costs import measure_costs
 from nago.refinement.darts import DartsCells, Genotype, genotype

@@ -13,7 +13,8 @@ from PIL import Image
 from nago.data import Dataset, cache
 from nago.data.images import centre
 from nago.data.layouts import Reading
-from nago.data.sources import Place, held_out, same_split
+from nago.data.places import Place
+from nago.data.sources import held_out, same_split
 from nago.errors import ConfigError, NagoError
 from nago.reporting.parts import Example
 from nago.reporting.runs import Trained

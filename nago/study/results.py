@@ -15,7 +15,8 @@ import numpy as np
 from nago import files, sizes, values
 from nago.architecture import Architecture
 from nago.architecture.network import checked_shape
-from nago.data.sources import Place, Source, same_split
+from nago.data.places import Place, Source
+from nago.data.sources import same_split
 from nago.engines import board
 from nago.errors import ConfigError, SearchError
 from nago.generators.limits import LimitsLike, checked_limits

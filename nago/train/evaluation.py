@@ -15,7 +15,8 @@ from nago import files, sizes
 from nago.data import Dataset, Split, load_dataset, match_classes
 from nago.data.batches import Batches
 from nago.data.dataset import HELD_OUT, OFFICIAL
-from nago.data.sources import Source, same_split
+from nago.data.places import Source
+from nago.data.sources import same_split
 from nago.errors import ConfigError, TrainingError, message_of, show
 from nago.models import Network
 from nago.settings import Execution

@@ -14,7 +14,7 @@ from torch import nn
 from nago import files, ranks, seeds, targets
 from nago.architecture import Architecture, count_costs
 from nago.data import Dataset
-from nago.data.sources import Source
+from nago.data.places import Source
 from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
 from nago.models.costs import measure_costs
