@@ -15,7 +15,7 @@ from torchvision import datasets, transforms
 
 import nago
 from nago.data import augment, batches, images, listing, photos, sources
-from nago.data.dataset import four_fifths
+from nago.data.splitting import four_fifths
 
 CPU = torch.device("cpu")
 QUICK = ["--device", "cpu", "--precision", "float32", "--no-compile"]

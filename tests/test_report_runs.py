@@ -71,6 +71,8 @@ def test_a_wrong_label_is_the_worst_mistake_and_its_file_is_named(size):
     Path("images/test/red/4.png").rename("images/test/blue/odd <one>.png")
     Path("images/test/blue/0.png").write_bytes(b"broken")
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+    for parameter in module.parameters():  # Twelve steps cannot undo every random start.
+        nn.init.zeros_(parameter)
     nago.fit(module, "images", image_size=size, output="run", optimizer="sgd", **QUICK | {"epochs": 12})
     report = nago.report("run")
     assert report.tables["mistakes"][["file", "true", "predicted"]].values.tolist() == [
