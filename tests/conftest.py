@@ -54,6 +54,7 @@ def _own_cache_and_one_thread(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _own_folder_and_plugins(tmp_path, monkeypatch):
+    torch.manual_seed(0)  # A module that a test builds must not depend on the tests before it.
     monkeypatch.chdir(tmp_path)
     before = {registry: dict(registry.entries) for registry in REGISTRIES}
     yield

@@ -13,6 +13,7 @@ from helpers import ROOT, SMALL_FLAGS, bowl, plane
 
 import nago
 from nago.optimizers.gp import known as known_costs
+from nago.optimizers.gp import proposer
 from nago.optimizers.gp.surrogate import Surrogate
 
 KEYS = [f"x{index}" for index in range(8)]
@@ -62,6 +63,11 @@ def test_a_true_signal_keeps_every_other_short_trial_and_a_wrong_one_loses_them(
     wrong = sources_of_short_trials(lambda config: {"size": -size(config)})
     assert wrong.count("signal") == 6
     assert "signal" not in wrong[12:]
+
+
+def test_even_a_true_signal_has_only_so_many_turns(monkeypatch):
+    monkeypatch.setattr(proposer, "_MOST_SIGNAL_TRIALS", 4)
+    assert sources_of_short_trials(by_size, trials=11)[::2] == ["signal"] * 4 + ["model"] * 2
 
 
 def test_with_one_budget_the_signals_choose_only_starts():
