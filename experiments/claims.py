@@ -137,8 +137,8 @@ CLAIMS = {
 def placed(study: nago.Study) -> Found:
     """Each number of the winner, with the range in which it was searched."""
     config = study.best().config
-    spans = {key: found.span for key, found in study.space.open_ranges().items() if key in config}
-    return {key: {"value": config[key], "low": span.low, "high": span.high} for key, span in spans.items()}
+    spans = study.space.record["generators"]["ranges"]
+    return {key: {"value": config[key], "low": span["low"], "high": span["high"]} for key, span in spans.items()}
 
 
 def run(claim: Claim, lab: Lab) -> Found:
