@@ -90,6 +90,7 @@ def test_with_the_final_length_given_the_search_takes_the_rest(clock, colours):
 
 
 @pytest.mark.parametrize(("limits", "network"), [(None, "the baseline speedrun"), ("params=9k", "a sample within")])
+@pytest.mark.slow
 def test_too_little_time_gets_the_baseline_and_a_note(clock, colours, limits, network):
     result = nago.auto(colours, max_hours=0.005, limits=limits, device="cpu")
     assert f"too little for a search, so this is {network}" in result.verdict

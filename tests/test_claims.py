@@ -37,6 +37,7 @@ def test_a_difference_has_the_interval_of_the_textbook():
     assert list(found.values()) == pytest.approx([2, 2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_spread_is_that_of_the_samples_of_each_generator(tmp_path):
     lab = claims_lab.Lab(TINY, tmp_path, {"dataset": "digits"})
     found = claims.run(claims.CLAIMS["alike"], lab)

@@ -236,6 +236,7 @@ def test_clocks_that_differ_add_no_time():
     assert study.elapsed == nago.load_study(study.folder).elapsed == 30
 
 
+@pytest.mark.slow
 def test_each_trial_has_a_dask_worker_to_itself_with_its_threads_and_the_driver_rests(monkeypatch):
     def task(config, budget, seed):
         started = time.time()

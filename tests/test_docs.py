@@ -22,7 +22,7 @@ from nago.cli import app
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"(?:Save this as\s`([^`]+)`:\n\n)?```(\w+)\n(.*?)```", re.S)
-QUICK = {"README.md", "data.md", "exporting.md", "generator.md", "tables.md"}
+QUICK = {"data.md", "exporting.md", "generator.md", "tables.md"}
 """The pages whose examples run without the slow tests."""
 
 

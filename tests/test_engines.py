@@ -74,6 +74,7 @@ def sleeper(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES, indirect=True)
+@pytest.mark.slow
 def test_a_real_search_gives_the_inline_results_wherever_it_runs(engine):
     settings = SMALL_SEARCH | {"budgets": [1], "trials": 1, "compile": False}
     study = nago.search(parallel=2, output='it\'s "a" $(touch ran) `touch ran`', **settings, **engine)
@@ -235,6 +236,7 @@ def test_dask_is_joined_by_a_client_and_over_tls(cluster):
             nago.search(**settings)
 
 
+@pytest.mark.slow
 def test_final_networks_train_on_an_engine_as_they_do_inline(cli):
     DIGITS_ARCH.save("a.json"), DIGITS_ARCH.save("b.json")
     flags = ["train", "a.json", "b.json", "--epochs=1", "--train-size=200", "--device=cpu", "--no-compile", "--json"]

@@ -63,7 +63,9 @@ def stop(epoch):
     raise Stopped
 
 
-@pytest.mark.parametrize("build", [Viewing, PartlyIdle, WithFeatures, Tied, lazy, perceptron, resnet18])
+@pytest.mark.parametrize(
+    "build", [Viewing, PartlyIdle, WithFeatures, Tied, lazy, perceptron, pytest.param(resnet18, marks=pytest.mark.slow)]
+)
 def test_a_module_is_trained_resumed_scored_and_loaded(build):
     def fit(**settings):
         torch.manual_seed(0)

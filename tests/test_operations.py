@@ -119,6 +119,7 @@ def test_it_is_edited_and_a_refinement_keeps_its_list_of_operations(arch):
 
 
 @pytest.mark.parametrize(("method", "options"), [("delta-nas", {"pairs": 8}), ("arch2vec-bo", {})])
+@pytest.mark.slow
 def test_a_network_that_has_it_is_refined(arch, method, options):
     space = OwnNetworks.new({"architecture": arch.to_dict(), "pool": 12, "seed": 0, "max_params": 20_000})
     if method == "arch2vec-bo":

@@ -21,6 +21,7 @@ def test_the_manual_shows_the_example_and_it_passes_the_check(cli):
     assert [row["name"] for row in json.loads(cli("check-plugin", EXAMPLE, "--json").stdout)] == ["fading"]
 
 
+@pytest.mark.slow
 def test_a_study_remembers_its_plugin_after_the_file_is_gone(cli):
     shutil.copy(EXAMPLE, "mine.py")
     flags = "--plugin", "mine.py", "--bottom", "fading", "--budgets", "1", "--no-compile"

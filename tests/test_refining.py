@@ -94,6 +94,7 @@ def test_a_supervised_search_picks_among_embeddings_that_it_learns_anew_as_resul
     assert taught[:5] == misled[:5] and taught[5:] != misled[5:]
 
 
+@pytest.mark.slow
 def test_a_policy_that_learns_beats_one_that_does_not(cells, encoder, monkeypatch):
     """REINFORCE is slow and noisy, so it takes many trials and several seeds to tell."""
 
@@ -209,6 +210,7 @@ def test_a_cell_is_found_whatever_its_numbering_and_its_dead_vertices(small_cell
 
 
 @pytest.mark.parametrize("method", ["delta-nas", "arch2vec-bo"])
+@pytest.mark.slow
 def test_both_methods_search_nas_bench_101_and_go_on_past_a_spent_pool(method, small_cells):
     study = nago.search(task=small_cells[0], method=method, trials=95, **({"pairs": 8} if "delta" in method else {}))
     assert min(trial.metrics["error"] for trial in study.trials[:30]) == 10
@@ -223,6 +225,7 @@ def test_a_damaged_table_of_cells_is_refused_at_its_row(text, message):
 
 
 @pytest.mark.parametrize(("method", "flags"), [("delta-nas", ["--pairs", 4]), ("arch2vec-rl", ["--pool", 12])])
+@pytest.mark.slow
 def test_an_architecture_is_refined_resumed_moved_and_trained(method, flags, cli):
     DIGITS_ARCH.save("arch.json")
     words = ["refine", "arch.json", "--method", method, *FLAGS, *flags, "--output", "first", "--json", "--trials"]
@@ -244,6 +247,7 @@ def test_an_architecture_is_refined_resumed_moved_and_trained(method, flags, cli
     assert nago.load_model("final/sample-1").arch == best
 
 
+@pytest.mark.slow
 def test_a_study_is_refined_from_samples_of_its_winner_with_its_plug_in_data_and_limits():
     settings = SMALL_SEARCH | {"bottom": "fading", "plugins": ROOT / "examples/fading.py", "compile": False}
     source = nago.search(max_epochs=1, trials=2, output="source", limits={"flops": 1e6}, **settings)

@@ -133,6 +133,7 @@ def test_bad_requests_name_their_cause(cli, words, cause):
 
 
 @pytest.mark.chromium
+@pytest.mark.slow
 def test_the_page_renders_offline_and_keeps_markup_as_text():
     from playwright.sync_api import sync_playwright
 

@@ -187,6 +187,7 @@ def test_trials_and_samples_of_a_stored_study_keep_its_limit_on_flops():
     assert all(nago.count_costs(arch).flops <= 6e7 for arch in study.sample(5))
 
 
+@pytest.mark.slow
 def test_a_limit_out_of_reach_ends_with_the_lowest_cost_seen():
     with pytest.raises(nago.ConfigError, match="lowest size seen is 2"):
         nago.search(space=plane(), task=bowl, known=lambda config: {"size": 2}, limits="size=1")

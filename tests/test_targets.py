@@ -87,6 +87,7 @@ def test_a_target_goes_from_a_search_to_onnx(target, cli):
         np.testing.assert_allclose(found, torch.tensor(outputs).sigmoid(), atol=0.02)
 
 
+@pytest.mark.slow
 def test_one_number_is_searched_by_its_rmse_on_workers():
     given = {key: x if key[0] == "x" else x[:, 0] for key, x in arrays("number").items()}
     np.savez("data.npz", **given)

@@ -134,6 +134,7 @@ def test_divergence_is_an_error():
         nago.fit(DIGITS_ARCH, epochs=2, learning_rate=1e30, grad_clip=0, **QUICK)
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_is_split_and_that_is_recorded(monkeypatch, caplog):
     forward = Network.forward
 
