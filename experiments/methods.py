@@ -50,7 +50,8 @@ class Group(NamedTuple):
 
 
 TRANSNAS = ["transnas/class_scene", "transnas/segmentsemantic", "transnas/autoencoder"]
-GROUPS = {  # Settings were chosen on nasbench201/c10, transnas/class_object and transnas/jigsaw, so those are left out.
+# Left out, as settings were chosen on them: nasbench201/c10, taskset/LSTM and VRNN, transnas/class_object and jigsaw.
+GROUPS = {
     "cifar100": Group(["nasbench201/c100"], True, Seeds(20, 20, 20, 6, 4)),
     "imagenet16": Group(["nasbench201/in16"], True, Seeds(20, 0, 20, 4, 3)),
     "taskset": Group(["taskset/GRU", "taskset/IRNN"], False, Seeds(20, 0, 20, 4, 2)),
@@ -147,9 +148,10 @@ def summaries(folder: Path, test: str, curves: Mapping[Run, Curve]) -> Iterator[
     for run in planned(folder, test):
         if run in curves:
             seeds[run.task, run.method].append(curves[run])
+    earlier = recorded(f"methods_{test}")
     for name, group in GROUPS.items():
         benchmark = load(folder, group.tasks[0])
-        methods = recorded(f"methods_{test}").get(name, {}).get("methods", {})
+        methods = earlier.get(name, {}).get("methods", {})
         for method in methods_of(test, group, benchmark):
             tasks = [seeds[task, method] for task in group.tasks]
             if min(map(len, tasks)) > 1:

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -34,9 +34,6 @@ from nago.data.survey import warn_of_losses
 from nago.errors import ConfigError
 from nago.sizes import Size
 from nago.targets import CLASS
-
-if TYPE_CHECKING:
-    pass
 
 CACHED_PIXELS = 2**31
 """Photographs are cached if their number times the square of their stored side is at most this: 32,768 at 224 px."""

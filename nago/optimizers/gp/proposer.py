@@ -121,10 +121,11 @@ class GpProposer(RandomProposer):
             return True
         if budget != self.problem.budgets[0] or len(self.problem.budgets) == 1:
             return False
+        if len(self._signal_trials) >= _MOST_SIGNAL_TRIALS:
+            return False
         ranked = self.problem.ranked(self._by_budget[budget].values())
         is_worse = [2 * place >= len(ranked) for place, trial in enumerate(ranked) if trial.source == "signal"]
-        setbacks = is_worse.count(True) - is_worse.count(False)
-        return len(self._signal_trials) < _MOST_SIGNAL_TRIALS and setbacks < _PATIENCE
+        return is_worse.count(True) - is_worse.count(False) < _PATIENCE
 
     def _by_signals(self, rng: np.random.Generator, acquisition: "_Acquisition | None") -> Config | None:
         """Of the new configs with the highest signals that keep the limits, the model's choice or else the highest."""
