@@ -48,8 +48,11 @@ class Sheet:
     def texts(self, column: str) -> np.ndarray:
         return self.cells[:, self.columns[column]]
 
+    def place(self, index: int) -> str:
+        return f"{self.path}, row {self.row_numbers[index]}"
+
     def error(self, index: int, fault: str) -> ConfigError:
-        return ConfigError(printable(f"{self.path}, row {self.row_numbers[index]}: {fault}"))
+        return ConfigError(printable(f"{self.place(index)}: {fault}"))
 
 
 class _Header(NamedTuple):

@@ -1,13 +1,25 @@
 """What a search optimises, and in which direction."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from nago.targets import TARGETS
 from nago.trial import Score, Trial
 
 MINIMIZE, MAXIMIZE = "minimize", "maximize"
 _Trial = TypeVar("_Trial", bound=Trial)
+_COSTS = ("params", "flops", "memory", "peak_memory", "latency", "train_seconds")
+_PLAIN_ERROR = re.compile(r"([a-z][a-z\d]*[_ /])*(error|err|loss|rmse|mae|mse)", re.IGNORECASE)
+
+
+def usual_direction(name: str) -> str | None:
+    """That of one of NAGO's own metrics, or of a plain error or loss. No other can be told from its name."""
+    if any(name in target.maximized for target in TARGETS.values()):
+        return MAXIMIZE
+    is_negated = re.search(r"(^|[_ /])(neg|negative|minus|inv|inverse)[_ /]", name.lower())
+    return MINIMIZE if name in _COSTS or (_PLAIN_ERROR.fullmatch(name) and not is_negated) else None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import pickle
 import tarfile
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -15,7 +16,10 @@ VALIDATION = [2, 0, 1, 1]
 
 def photo(path, label, format=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", (90, 70), COLOURS[label]).save(path, format or "JPEG")
+    image = Image.new("RGB", (90, 70), COLOURS[label])
+    mark = zlib.crc32("/".join(path.parts[-3:]).encode())  # In a far corner, so that no two are copies.
+    image.paste(tuple(mark.to_bytes(4)[:3]), (80, 60, 90, 70))
+    image.save(path, format or "JPEG")
 
 
 def classes(root, names, count, suffix=".jpg"):
@@ -39,6 +43,7 @@ def cifar(root, hundred, binary):
     for index, name in enumerate(
         ["train", "test"] if hundred else [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
     ):
+        planes[:, -1] = 6 * index + np.arange(6)
         if binary:
             columns = [np.ones(6), labels, planes][not hundred :]
             (folder / f"{name}.bin").write_bytes(np.column_stack(columns).astype(np.uint8).tobytes())

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+import nago
+
 TINY_SPACE = {
     "space": "hnag-small",
     "pins": {"top_n": 3, "mid_n": 1, "bottom_n": 3},
@@ -110,3 +112,25 @@ def probe():
 
     with torch.nn.modules.module.register_module_forward_hook(record):
         yield seen
+
+
+def own_data():
+    """Images of mixed shapes, and a table with what is refused today: a column of patients, and NA as a class."""
+    for path in plain_folder("oblong").glob("*/*"):
+        Image.open(path).resize((8 + int(path.stem) % 5, 8)).save(path)
+    paths = sorted(plain_folder("ages").glob("*/*"))
+    rows = [f"{path},{('0', '1', 'NA')[row % 3]},p{row // 2}\n" for row, path in enumerate(paths)]
+    Path("ages.csv").write_text("path,label,patient\n" + "".join(rows))
+
+
+def arrays():
+    return nago.Dataset.from_arrays([marked_image(number, number % 2) for number in range(40)], np.arange(40) % 2)
+
+
+OWN_DATA = {
+    "copies": ("copies", {}),
+    "oblong": ("oblong", {"image_size": 8}),
+    "table": ("ages.csv", {}),
+    "arrays": (arrays, {}),
+}
+"""What the runs in fixtures/version-2/own-data trained on."""

@@ -31,11 +31,11 @@ def with_pixel(images, value):
         ({"x_train": X[..., None]}, "2 to 4 axes"),
         ({"y_train": Y[:9]}, r"y_train has the shape \(9,\)"),
         ({"y_train": np.ones((10, 2))}, "--target labels"),
-        ({"y_train": Y / 2}, r"y_train\[1\] is 0.5.*--target number"),
-        ({"y_train": Y * 0}, "only the class 0"),
+        ({"y_train": Y / 2}, r"y_train\[1\] is '0.5'.*--target number"),
+        ({"y_train": Y * 0}, "only the class '0'"),
         ({"x_test": X}, "y_test is missing"),
-        ({"x_test": X, "y_test": Y + 1}, r"y_test\[1\] is 2, but the classes are 0, 1"),
-        ({"x_test": X, "y_test": Y.astype(str)}, "y_test must hold whole numbers"),
+        ({"x_test": ~X, "y_test": Y + 1}, r"y_test\[1\]: no training row has the class '2'"),
+        ({"x_test": X, "y_test": Y}, "Every training input is a copy"),
         ({"x_test": X / 255, "y_test": Y}, r"x_test holds float64, but x_train uint8"),
         ({"x_val": X[:, :5, :5], "y_val": Y}, r"x_val has the shape \(10, 5, 5, 3\)"),
     ],
@@ -69,7 +69,7 @@ def test_a_named_layout_keeps_every_pixel(layout, channels, kind):
     images = np.random.default_rng(0).integers(256, size=(4, 5, 5, channels), dtype=np.uint8)
     x = (images / 255 if kind[0] == "f" else images).astype(kind)
     x = x.transpose(0, 3, 1, 2) if layout == "nchw" else x
-    data = nago.Dataset.from_arrays(x, Y[:4], x, Y[:4], layout=layout)
+    data = nago.Dataset.from_arrays(x, Y[:4], np.flip(x, 2), Y[:4], layout=layout)
     np.testing.assert_array_equal(data.train.images, images)
 
 
@@ -92,13 +92,13 @@ def test_any_layout_and_type_is_served_standardised(layout, kind):
     expected = (np.einsum(f"{layout}->{order}", x) if "c" in layout else x[:, None]).astype(float)
     others = 0, *range(2, len(order))
     expected = (expected - expected.mean(others, keepdims=True)) / expected.std(others, keepdims=True)
-    np.testing.assert_allclose(served(nago.Dataset.from_arrays(x, Y, x, Y, layout=layout)), expected, atol=1e-6)
+    np.testing.assert_allclose(served(nago.Dataset.from_arrays(x, Y, x // 2, Y, layout=layout)), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("offset", "step"), [(1e12, 1), (0, 1e-12), (0.5, 1e-6)])
 def test_the_finest_steps_of_floats_are_kept(offset, step):
     x = offset + step * np.arange(360.0).reshape(10, 6, 6)
-    assert len(served(nago.Dataset.from_arrays(x, Y, x, Y)).unique()) == 360
+    assert len(served(nago.Dataset.from_arrays(x, Y, x[..., ::-1], Y)).unique()) == 360
 
 
 @pytest.mark.parametrize(
@@ -151,10 +151,10 @@ def test_groups_in_a_file_stay_whole_also_when_it_is_resized():
 @pytest.mark.parametrize(
     ("y", "target", "cause"),
     [
-        (np.where(Y, np.nan, 1), "number", r"y_train\[1\] holds nan"),
-        (Y.astype(str), "number", "must hold numbers"),
+        (np.where(Y, np.nan, 1), "number", r"y_train\[1\] is nan"),
+        (np.where(Y, "1 kg", "2"), "number", r"y_train\[1\] is '1 kg'"),
         (np.ones((9, 2)), "number", "one row for each of 10"),
-        (np.eye(2)[Y] * 2, "labels", r"y_train\[0\] holds 2"),
+        (np.eye(2)[Y] * 2, "labels", r"y_train\[0\] is '2'"),
     ],
 )
 def test_a_bad_target_is_named(y, target, cause):

@@ -18,6 +18,8 @@ from nago.data import DataInfo
 from nago.reporting.contenders import verdict
 from nago.settings import AutoSettings
 from nago.train import loop, step
+from nago.train.run import Run
+from nago.train.spec import DataSpec
 
 IMAGE_SECONDS = 0.02
 
@@ -61,6 +63,8 @@ def test_it_searches_confirms_trains_exports_and_ends_on_time_also_when_interrup
     assert result.metrics["params"] == result.model.arch.params <= 30_000
     assert "speedrun, which is over your limits" in result.verdict
     assert "random sample" in result.verdict
+    assert "mirrored, since a test showed that mirroring is safe" in result.verdict
+    assert json.loads(Path("a/final/run.json").read_text())["settings"]["augment"] in ("light", "crop")
     opening = Path("a/report.html").read_text().partition("<nav>")[0]
     assert "The final network reaches 100.00% test accuracy. The search" in opening
     assert "The final network is" in opening and "The mean of" in opening
@@ -71,7 +75,9 @@ def test_it_searches_confirms_trains_exports_and_ends_on_time_also_when_interrup
     search, confirming = nago.load_study("a/search"), nago.load_study("a/confirming")
     assert len(search.trials) > 5
     assert confirming.trials[0].config == search.best().config
-    assert json.loads(Path("a/final/run.json").read_text())["settings"]["train_size"] == 96
+    assert json.loads(Path("a/final/run.json").read_text())["settings"]["train_size"] == len(
+        nago.load_dataset(colours).train
+    )
 
     ended = clock.now
     flags = "--dataset", colours, "--limit", "params=30k", "--device", "cpu", "--output", "a"
@@ -161,12 +167,59 @@ def test_on_unknown_arrays_it_tries_flips_and_leaves_them_out_where_they_harm(cl
     data = nago.Dataset.from_arrays(images, slopes, target="number")
     result = nago.auto(data, max_hours=0.1, limits={"params": 10_000}, device="cpu", output="a")
     errors = {trial.config["augment"]: trial.metrics["val_error"] for trial in nago.load_study("a/augmenting").trials}
-    assert list(errors) == ["none", "shift", "crop"]
+    assert list(errors) == ["none", "shift"]
     chosen = min(errors, key=errors.get)
-    assert chosen != "crop"
-    assert f"The augmentation is {chosen}" in result.verdict
+    assert f"Of the augmentations, {chosen} validated best" in result.verdict
+    assert "No image is mirrored, since a test showed that mirroring does harm" in result.verdict
     assert json.loads(Path("a/final/run.json").read_text())["settings"]["augment"] == chosen
     assert nago.load_study("a/search").manifest.chosen == {"augment": chosen}
     assert result.metrics["test_r2"] > 0.9
     assert "its test RMSE" in result.verdict
     assert clock.now == pytest.approx(360, rel=0.1)
+
+
+def validated_on(study):
+    """The images that the trials of a study in `auto` validated on."""
+    settings = nago.load_study(study).manifest.settings
+    given = {key: settings.get(key) for key in ("train_size", "val_size", "avoid_seed")} | {"dataset": "d"}
+    split = DataSpec.of(given, settings["seed"], for_search=True).chosen.validation
+    assert Run(Path(study, "trials/0000")).metrics()["scored_on"] == split.fingerprint()
+    return set(split.keys.tolist())
+
+
+@pytest.mark.parametrize("has_val", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_finalists_are_confirmed_on_other_rows_and_a_changed_test_split_is_scored_again(clock, has_val):
+    rng = np.random.default_rng(0)
+    y = np.arange(200) % 2
+    x = (rng.integers(100, size=(200, 8, 8)) + 100 * y[:, None, None]).astype(np.uint8)
+    given = {"x_train": x[:120], "y_train": y[:120], "x_test": x[160:], "y_test": y[160:]}
+    given |= {"x_val": x[120:160], "y_val": y[120:160]} if has_val else {}
+    Path("d").mkdir()
+    for name, array in given.items():
+        np.save(f"d/{name}.npy", array)
+    settings = {"max_hours": 0.04, "epochs": 3, "augment": "none", "limits": {"params": 10_000}, "device": "cpu"}
+    first = nago.auto("d", output="a", **settings)
+    searched, confirmed = validated_on("a/search"), validated_on("a/confirming")
+    assert len(searched) == len(confirmed) >= 20
+    assert not searched & confirmed
+    assert (
+        nago.load_study("a/search").manifest.settings["seed"]
+        != nago.load_study("a/confirming").manifest.settings["seed"]
+    )
+    assert (first.metrics["augment"], first.metrics["mirror_test"]) == ("none", None)
+
+    opening = nago.report("a/confirming").tables["answer"].answer.str.cat()
+    assert ("no gain is shown" in first.verdict.partition("The mean")[0]) == ("not shown to differ" in opening)
+
+    np.save("d/y_test.npy", 1 - y[160:])
+    again = nago.auto("d", output="a", **settings)
+    assert again.test_accuracy == pytest.approx(1 - first.test_accuracy)
+    assert f"{again.test_accuracy:.2%} test accuracy" in Path("a/report.html").read_text()
+
+
+def test_the_verdict_allows_for_picking_the_best_as_a_report_does():
+    """4.5 points of 1,000 images are a gain for one network, and not for the best of twenty."""
+    found = {"name": "ours", "kind": "search", "val_error": 0.2, "keeps_limits": True}
+    baseline = found | {"name": "speedrun", "kind": "baseline", "val_error": 0.245}
+    assert "gained" in verdict([found, baseline], found, 1000)[1]
+    assert "no gain" in verdict([found, baseline, *[found | {"kind": "random"}] * 19], found, 1000)[1]

@@ -24,7 +24,8 @@ def settings_of(run, *names):
 def test_training_a_study_keeps_its_recipe_but_no_size_and_scales_the_warm_up(cli):
     nago.search(plain_folder(), train_size=16, val_size=4, **CHOSEN, **SEARCH)
     cli("train", "study", "--epochs", 4, "--no-compile", "--output", "final")
-    assert settings_of("final", *CHOSEN, "train_size") == CHOSEN | {"warmup_epochs": 1, "train_size": 32}
+    all_images = len(nago.load_dataset("plain").train)
+    assert settings_of("final", *CHOSEN, "train_size") == CHOSEN | {"warmup_epochs": 1, "train_size": all_images}
     cli("train", "study", "--epochs", 1, "--image-size", 16, "--augment", "flip", "--no-compile", "--output", "large")
     assert settings_of("large", *CHOSEN) == CHOSEN | {"warmup_epochs": 0.25, "cutout": 4, "augment": "flip"}
 

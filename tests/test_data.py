@@ -48,7 +48,7 @@ def test_odd_images_get_their_right_colours_and_broken_ones_are_named(tmp_path, 
 
 def test_a_folder_is_decoded_once_outside_itself_and_again_when_it_changes(tmp_path, monkeypatch):
     root, decoded, decode = image_folder(tmp_path / "images"), [], cache.decode
-    monkeypatch.setattr(cache, "decode", lambda path, size, strict: decoded.append(path) or decode(path, size))
+    monkeypatch.setattr(cache, "decode", lambda path, *rest: decoded.append(path) or decode(path, *rest))
     before = sorted(root.rglob("*"))
     nago.load_dataset(root), nago.load_dataset(root)
     assert (len(decoded), sorted(root.rglob("*"))) == (20, before)
@@ -57,8 +57,17 @@ def test_a_folder_is_decoded_once_outside_itself_and_again_when_it_changes(tmp_p
     assert any((image == 255).all() for image in (*data.train.images, *data.test.images))
 
 
-@pytest.mark.parametrize(("sizes", "side"), [([(64, 64)] * 2, 64), ([(65, 65)] * 2, 224), ([(8, 8), (9, 9)], 224)])
-def test_a_folder_trains_at_its_own_size_only_if_its_images_are_small_and_alike(tmp_path, sizes, side):
+@pytest.mark.parametrize(
+    ("sizes", "side"),
+    [
+        ([(64, 64)] * 2, 64),
+        ([(100, 70)] * 2, (70, 100)),
+        ([(640, 480)] * 2, 224),
+        ([(30, 31), (55, 52)], 32),
+        ([(200, 20), (240, 24)], (22, 220)),
+    ],
+)
+def test_a_folder_trains_near_its_own_size_and_at_most_at_a_photographs(tmp_path, sizes, side):
     for name, size in zip(("blue", "red"), sizes, strict=True):
         image_folder(tmp_path / "images", [name], 2, size)
     assert nago.describe_dataset("images") == nago.load_dataset("images").info
@@ -78,7 +87,7 @@ def test_digits_are_described_as_they_load():
 @given(counts=st.lists(st.integers(5, 60), min_size=2, max_size=6), seed=st.integers(0, 99))
 def test_the_validation_split_is_stratified_seeded_and_apart_from_training(counts, seed):
     labels = np.repeat(np.arange(len(counts)), counts)
-    data = nago.Dataset(nago.Split(np.zeros((len(labels), 1, 1, 1), np.uint8), labels), None, counts)
+    data = nago.Dataset(nago.Split(np.arange(len(labels)).reshape(-1, 1, 1, 1), labels), None, counts)
     split = data.for_search(len(labels) // 2, len(labels) // 4, seed)
     assert not set(split.train.rows) & set(split.test.rows)
     assert (split.test.rows == data.for_search(None, len(labels) // 4, seed).test.rows).all()

@@ -12,7 +12,7 @@ import pytest
 from miniatures import noise, tree
 
 import nago
-from nago.data import listing, sources
+from nago.data import image_files, listing
 
 FOLDERS = {"train/a": 4, "train/b": 4, "val/a": 2, "test/b": 2}
 
@@ -27,6 +27,7 @@ def cache(tmp_path, monkeypatch):
 def loaded(root):
     small = nago.load_dataset(root)
     photos = nago.load_dataset(root, image_size=72)
+    nago.load_dataset(root, data_version=2)
     return small.image_size, small.identity(), small.train.images.tobytes(), photos.normalisation
 
 
@@ -61,7 +62,7 @@ def test_fingerprints_follow_the_files_bytes_and_not_their_place_or_times(how, m
         return np.array([data.identity(), data.identity(validation=True), data.test.fingerprint()])
 
     if how == "streamed":
-        monkeypatch.setattr(sources, "CACHED_PIXELS", 0)
+        monkeypatch.setattr(image_files, "CACHED_PIXELS", 0)
     root = tree(Path("d"), FOLDERS)
     before = keys(root)
     assert (keys(shutil.copytree(root, "copy", copy_function=shutil.copy)) == before).all()
@@ -87,10 +88,10 @@ def test_a_folders_split_with_other_images_has_another_fingerprint():
     assert replace(split, images=255 - split.images).fingerprint() != split.fingerprint()
 
 
-@pytest.mark.parametrize("limit", [0, sources.CACHED_PIXELS])
+@pytest.mark.parametrize("limit", [0, image_files.CACHED_PIXELS])
 def test_a_loaded_dataset_outlives_a_change_of_working_folder(limit, monkeypatch):
     monkeypatch.setenv("NAGO_CACHE", "relative")
-    monkeypatch.setattr(sources, "CACHED_PIXELS", limit)
+    monkeypatch.setattr(image_files, "CACHED_PIXELS", limit)
     data = nago.load_dataset(tree(Path("d"), FOLDERS), image_size=72)
     before = data.train.some_pixels().tobytes(), data.identity()
     tree(Path("elsewhere/d"), dict(reversed(FOLDERS.items())))

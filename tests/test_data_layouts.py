@@ -8,7 +8,8 @@ import pytest
 from miniatures import imagenet, mit67, noise, tree
 
 import nago
-from nago.data import cache, match_classes
+from nago.data import cache, image_files
+from nago.targets.names import match_classes
 
 
 @pytest.fixture(autouse=True)
@@ -66,19 +67,46 @@ def test_classes_may_be_named_like_splits(names, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("folders", [splits("day", "night"), {"a/train": 4, "a/test": 1, "b/train": 4, "b/test": 1}])
-def test_top_folders_that_share_subfolders_are_doubted(folders, caplog):
-    assert len(nago.load_dataset(tree(Path("d"), folders)).class_names) == 2
-    assert "share the subfolders" in caplog.text
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (splits("day", "night"), "share the subfolders cat, dog"),
+        ({"a/train": 4, "a/test": 1, "b/train": 4, "b/test": 1}, "named like a split"),
+        (splits("GTSRB/Final_Training/Images") | {"GTSRB_Test/Final_Test/Images": 4}, "named like a split"),
+        ({"cat": 4, "dog": 4, "test": 4}, "'test' is named like a split"),
+        ({"cat": 4, "dog": 4, "ant": 4, "train": 4, "test": 4}, "named like splits"),
+        ({"cat": 4, "Cat": 4, "dog": 4}, "'cat', and elsewhere 'Cat'"),
+        ({"0": 4, "1": 4, "nan": 4}, "'nan', which marks a missing value"),
+    ],
+)
+def test_top_folders_that_are_not_the_classes_are_refused(folders, cause):
+    with pytest.raises(nago.ConfigError, match=cause):
+        nago.load_dataset(tree(Path("d"), folders))
+    assert nago.load_dataset("d", data_version=2).class_names == tuple(sorted(os.listdir("d")))
 
 
-def test_a_search_validates_on_the_val_folder_and_reads_no_test_image(monkeypatch, caplog):
+@pytest.mark.parametrize("home", ["", "train/"])
+@pytest.mark.parametrize("table", ["metadata.csv", "shard0/metadata.csv", "metadata.jsonl"])
+def test_shards_are_not_taken_for_the_classes_that_a_table_gives(home, table):
+    root = tree(Path("d"), {f"{home}shard0": 4, f"{home}shard1": 4}) / home
+    prefix = "" if "/" in table else "shard0/"
+    (root / table).write_text("file_name,label\n" + "".join(f"{prefix}{n}.bmp,{'ab'[n % 2]}\n" for n in range(4)))
+    with pytest.raises(nago.ConfigError, match="are not the classes that"):
+        nago.load_dataset("d")
+
+
+def test_class_folders_may_have_a_table_that_agrees_and_may_be_letters_of_either_case():
+    root = tree(Path("d"), {"A": 4, "a": 4})
+    (root / "metadata.csv").write_text("file_name,label\nA/0.bmp,upper\nA/1.bmp,upper\na/0.bmp,lower\n")
+    assert nago.load_dataset(root).class_names == ("A", "a")
+
+
+def test_a_search_validates_on_the_val_folder_and_has_no_test_image(caplog):
     root = tree(Path("d"), splits("train", "val", "test"))
-    opened = set()
-    open_file = Path.open
-    monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened.add(path) or open_file(path, *a, **k))
     data = nago.load_dataset(root, test=False)
-    assert {path.parts[-3] for path in opened if path.suffix == ".bmp"} == {"train", "val"}
+    assert data.test is None
+    noise(root / "test/cat/0.bmp", 999)
+    assert nago.load_dataset(root, test=False).identity(validation=True) == data.identity(validation=True)
     search = data.for_search(None, None, seed=0)
     assert (len(search.train), search.test.fingerprint()) == (20, data.validation.fingerprint())
     assert "Validation: 6 images, from d/val." in search.describe()
@@ -149,7 +177,9 @@ def test_odd_class_names_are_shown_as_text(cli, caplog):
     assert r"caf\udce9/bad.png" in result.stdout
 
 
-def test_describing_a_folder_decodes_nothing(monkeypatch):
+def test_describing_a_large_folder_decodes_nothing(monkeypatch):
+    monkeypatch.setattr(image_files, "_DESCRIBED_EXACTLY", 9)
+    monkeypatch.setattr(image_files, "survey", None)
     monkeypatch.setattr(cache, "decode", None)
     monkeypatch.setattr(cache, "survey", None)
     assert nago.describe_dataset(tree(Path("d"), {"a": 5, "b": 5})).train_images == 8

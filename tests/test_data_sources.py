@@ -1,6 +1,5 @@
 import gzip
 import json
-import re
 import shlex
 import shutil
 from pathlib import Path
@@ -141,7 +140,7 @@ def test_a_bad_cell_is_named_by_its_row(rows, column, value, cause):
     [
         (lambda rows: rows.rename(columns={"label": "kind"}), "named label or class, and has path, kind"),
         (lambda rows: rows.assign(image=rows.path), "path, image, which mean the same"),
-        (lambda rows: rows.assign(label=np.arange(len(rows)) / 4), "row 3: label is 0.25, a measurement"),
+        (lambda rows: rows.assign(label=np.arange(len(rows)) / 4), "row 3: label is '0.25', a measurement"),
         (lambda rows: rows.assign(label="cat"), "only the class 'cat'"),
         (lambda rows: rows[rows.split == "test"], "no row whose split is train"),
         (lambda rows: rows[(rows.split == "test") | (rows.label != "red")], "row 50: no training row has the class"),
@@ -154,10 +153,40 @@ def test_a_csv_that_cannot_be_trained_on_is_refused(rows, change, cause):
         nago.load_dataset("labels.csv")
 
 
-def test_a_column_of_patients_that_is_not_used_is_pointed_out(rows, caplog):
-    rows.rename(columns={"group": "patient"}).to_csv("labels.csv", index=False)
+@pytest.mark.parametrize("column", ["patient_id", "SubjectID", "hospital", "taken by"])
+@pytest.mark.parametrize("source", ["labels.csv", "all.parquet", "data.npz"])
+def test_a_column_that_may_name_groups_is_refused_until_the_user_says(rows, column, source):
+    rows = rows[:60].drop(columns="split").assign(group=[f"p{row % 20}" for row in range(60)])
+    table = rows.rename(columns={"group": column})
+    table.to_csv("labels.csv", index=False)
+    write_parquet(table, "all.parquet")
+    given = arrays_of(rows.assign(split="train"))
+    np.savez("data.npz", **given, **{column: np.array(rows.group.tolist())})
+    with pytest.raises(nago.ConfigError, match=f"--group-column '{column}'.*--group-column none"):
+        nago.load_dataset(source)
+    patients = {image.tobytes(): group for image, group in zip(given["x_train"], rows.group, strict=True)}
+
+    def shared(group_column):
+        data = nago.load_dataset(source, group_column=group_column)
+        train, test = ({patients[x.tobytes()] for x in part.images[part.rows]} for part in (data.train, data.test))
+        return train & test
+
+    assert not shared(column)
+    assert shared("none")
+
+
+def test_columns_that_cannot_name_groups_are_only_pointed_out(rows, caplog):
+    others = {"image_id": range(72), "class_id": rows.label.map(CLASSES.index), "width": [8, 9] * 36, "note": ""}
+    rows.drop(columns="group").assign(**others).to_csv("labels.csv", index=False)
     nago.load_dataset("labels.csv")
-    assert re.search("unused: patient.*--group-column", caplog.text)
+    assert "unused: image_id, class_id, width, note" in caplog.text
+
+
+def test_a_group_in_two_splits_of_arrays_is_refused(rows):
+    given = arrays_of(rows)
+    np.savez("data.npz", **given, group=np.arange(60) // 2, group_test=np.arange(12) + 29)
+    with pytest.raises(nago.ConfigError, match=r"groups_test\[0\]: the group '29' is in test, and also in train"):
+        nago.load_dataset("data.npz")
 
 
 def test_validation_rows_validate_and_alone_they_test(rows):
@@ -229,9 +258,6 @@ def test_a_file_goes_from_a_search_to_a_prediction(rows, cli, source):
     assert study.best().metrics["val_error"] <= 1
     cli("train", "study", "--epochs", "9", "--batch-size", "8", "--output", "run")
     assert nago.evaluate("run")["test_accuracy"] == 1
-    assert json.loads(Path("run/run.json").read_text())["settings"]["augment"] == (
-        "none" if "npz" in source else "light"
-    )
     assert "red" in cli("predict", "run", "images/test/red/00.png").stdout.replace("test/red", "")
     cli("predict", "run", source, "--output", "found.csv")
     assert pd.read_csv("found.csv")["class"].tolist() == rows.label.tolist()[60 if "npz" in source else 0 :]
@@ -242,13 +268,13 @@ def test_parquet_keeps_its_order_of_classes_and_leaves_an_unlabelled_test_split_
     write_parquet(rows[:60], "hub/train.parquet", names=CLASSES[::-1])
     write_parquet(rows[60:].assign(label=-1), "hub/test.parquet", names=CLASSES[::-1])
     data = nago.load_dataset("hub")
-    assert (data.class_names, data.split, len(data.train)) == (CLASSES[::-1], "80/20", 48)
+    assert (data.class_names, data.split, len(data.train)) == (CLASSES[::-1], "80/20", 60 - len(data.test))
     assert data.train.images[data.train.labels == 0].mean((0, 1, 2)).argmax() == 0
     assert "12 test rows" in caplog.text
 
 
 def test_parquet_holds_lists_of_labels_and_streams_as_photographs(rows, monkeypatch):
-    monkeypatch.setattr(nago.data.sources, "CACHED_PIXELS", 0)
+    monkeypatch.setattr(nago.data.image_files, "CACHED_PIXELS", 0)
     write_parquet(rows.assign(label=[[], [2], [0, 2]] * 24), "all.parquet")
     data = nago.load_dataset("all.parquet", target="labels", image_size=72)
     images, labels = next(nago.Batches(data.test, 72, *data.normalisation, torch.device("cpu")).in_order(12))
@@ -258,7 +284,10 @@ def test_parquet_holds_lists_of_labels_and_streams_as_photographs(rows, monkeypa
 def test_a_parquet_file_that_is_damaged_too_large_or_short_of_a_label_is_refused(rows, monkeypatch):
     write_parquet(rows.assign(label=rows.label.where(rows.index != 5, -1)), "unlabelled.parquet")
     Path("damaged.parquet").write_bytes(Path("unlabelled.parquet").read_bytes()[:900])
-    for name, cause in {"unlabelled": "row 5: the label '-1' names no class", "damaged": "cannot be read"}.items():
+    for name, cause in {
+        "unlabelled": "row 5: label is '-1', which names no class",
+        "damaged": "cannot be read",
+    }.items():
         with pytest.raises(nago.ConfigError, match=cause):
             nago.load_dataset(f"{name}.parquet")
     monkeypatch.setattr(parquet, "MAX_BYTES", 1000)

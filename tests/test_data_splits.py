@@ -12,7 +12,7 @@ from miniatures import noise, tree
 from PIL import Image
 
 import nago
-from nago.data import sources
+from nago.data import image_files
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +65,7 @@ def test_the_held_out_fifth_keeps_copies_together_in_any_format():
     described = nago.describe_dataset(root)
     data = nago.load_dataset(root)
     search = data.for_search(None, None, seed=0)
-    assert (described, len(data.train), len(data.test)) == (data.info, 48, 12)
+    assert (described, len(data.train) + len(data.test)) == (data.info, 60)
     assert not contents(data.train) & contents(data.test)
     assert not contents(search.train) & contents(search.test)
     found = nago.check_dataset(root)
@@ -81,22 +81,27 @@ def test_a_class_of_nothing_but_large_groups_is_still_tested_on():
     assert not contents(data.train) & contents(data.test)
 
 
-def test_a_group_that_fits_on_neither_side_is_divided_with_a_warning(caplog):
-    search = arrays([0] * 10 + [1] * 10, [0] * 10 + [1] * 10).for_search(None, None, seed=0)
-    assert (len(search.train), len(search.test)) == (16, 4)
-    assert "20 images are copies" in caplog.text
+def test_copies_that_fill_a_class_stay_in_training():
+    search = arrays([0] * 10 + [1] * 10, [0] * 10 + list(range(1, 11))).for_search(None, None, seed=0)
+    assert not contents(search.train) & contents(search.test)
+    assert len(search.train) + len(search.test) == 20
+    with pytest.raises(nago.ConfigError, match="copies of a few"):
+        arrays([0] * 10 + [1] * 10, [0] * 10 + [1] * 10).for_search(None, None, seed=0)
 
 
-def test_copies_across_a_users_splits_are_counted_by_the_whole_image(cli, caplog):
-    for name, seed in ("train/a/0.png", 0), ("train/b/0.png", 1), ("test/a/0.bmp", 0), ("test/b/0.png", 1):
+def test_copies_across_a_users_splits_are_told_by_the_whole_image(cli):
+    given = ("train/a/0.png", 0), ("train/a/1.png", 2), ("train/b/0.png", 1), ("test/a/0.bmp", 0), ("test/b/0.png", 1)
+    for name, seed in given:
         noise(Path("d", name), seed, (24, 8))
     edited = Image.open("d/test/b/0.png")
     edited.putpixel((0, 0), (1, 2, 3))
     edited.save("d/test/b/0.png")
-    nago.load_dataset("d")
-    assert "1 of the 2 test images are copies" in caplog.text
+    data = nago.load_dataset("d")
+    assert (data.train.names, len(data.test)) == (["a/1.png", "b/0.png"], 2)
+    assert "Left out: 1 copies of test or validation inputs." in data.describe()
     shown = cli("data", "check", "d").stdout
-    assert "Copies: 1, of which 1 repeat an image of another split.\n  d/train/a/0.png, d/test/a/0.bmp" in shown
+    assert "Copies: 1, of which 1 repeat an image of another split. So 1 are left out" in shown
+    assert "d/train/a/0.png, d/test/a/0.bmp" in shown
 
 
 def deep_colour_png(path):
@@ -113,28 +118,29 @@ def frames(format):
     return lambda path: pages[0].save(path, format, save_all=True, append_images=pages[1:])
 
 
-LOSSES = {  # How to write the file, the size to train at, and words of the warning.
-    "small and wide": (lambda path: noise(path, 99, (48, 16)), 16, "loses up to 67%"),
-    "panorama": (lambda path: noise(path, 99, (80, 400)), 72, "loses up to 80%"),
+LOSSES = {  # How to write the file, the size to train at, and words of the refusal.
     "12 bits": (lambda path: Image.new("I;16", (8, 8), 4095).save(path), 8, "more than 8 bits"),
     "float": (lambda path: Image.new("F", (8, 8), 4.5).save(path, "TIFF"), 8, "more than 8 bits"),
     "deep colour": (deep_colour_png, 72, "more than 8 bits"),
-    "deep PPM": (lambda path: path.write_bytes(b"P6 8 8 4095\n" + bytes(384)), 8, "more than 8 bits"),
-    "animation": (frames("GIF"), 8, "only the first"),
-    "pages": (frames("TIFF"), 8, "only the first"),
+    "animation": (frames("GIF"), 8, "several frames"),
+    "pages": (frames("TIFF"), 8, "several frames"),
 }
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_every_load_says_which_pixels_are_lost(loss, caplog, monkeypatch):
+def test_a_file_that_decoding_would_lose_much_of_is_refused_by_name(loss, monkeypatch):
     write, size, words = LOSSES[loss]
     root = tree(Path("d"), {"train/a": 2, "train/b": 2, "test/a": 1})
-    nago.load_dataset(root, image_size=size)
-    assert not caplog.text
     write(root / "train/a/odd.png")
-    for limit in sources.CACHED_PIXELS, sources.CACHED_PIXELS, 0:
-        monkeypatch.setattr(sources, "CACHED_PIXELS", limit)
-        caplog.clear()
-        assert len(nago.load_dataset(root, image_size=size).train) == 5
-        assert words in caplog.text
-        assert "a/odd.png" in caplog.text
+    for limit in image_files.CACHED_PIXELS, 0:
+        monkeypatch.setattr(image_files, "CACHED_PIXELS", limit)
+        with pytest.raises(nago.ConfigError, match=f"a/odd.png: it has {words}"):
+            nago.load_dataset(root, image_size=size)
+    assert list(nago.check_dataset(root)["refused"]) == ["d/train/a/odd.png"]
+    assert len(nago.load_dataset(root, image_size=size, data_version=2).train) == 5
+
+
+def test_a_deep_file_that_fills_its_range_is_used():
+    root = tree(Path("d"), {"train/a": 2, "train/b": 2, "test/a": 1})
+    Image.fromarray(np.arange(64, dtype=np.uint16).reshape(8, 8) * 1000).save(root / "train/a/odd.png")
+    assert len(nago.load_dataset(root).train) == 5

@@ -56,10 +56,10 @@ def test_version_1_gives_the_released_splits_pixels_and_fingerprint(layout):
     assert nago.check_dataset(source, data_version=1)["images"] == {"train": len(data.train), "test": len(data.test)}
 
 
-def test_without_copies_and_rare_classes_both_versions_split_alike():
+def test_without_copies_and_rare_classes_versions_1_and_2_split_alike():
     assert figures(nago.load_dataset("digits")) == RELEASED["digits"]
     root = tree(Path("d"), {"a": 21, "b": 17})
-    assert figures(nago.load_dataset(root)) == figures(nago.load_dataset(root, data_version=1))
+    assert figures(nago.load_dataset(root, data_version=2)) == figures(nago.load_dataset(root, data_version=1))
 
 
 def test_a_dataset_keeps_its_version_unless_another_is_asked_for():
@@ -67,7 +67,7 @@ def test_a_dataset_keeps_its_version_unless_another_is_asked_for():
     assert (old.version, nago.load_dataset(old).version) == (1, 1)
 
 
-@pytest.mark.parametrize("version", [0, 3, "new", 1.5, True])
+@pytest.mark.parametrize("version", [0, 4, "new", 1.5, True])
 @pytest.mark.parametrize("function", [nago.load_dataset, nago.describe_dataset, nago.check_dataset])
 def test_an_unknown_version_is_refused(function, version):
     with pytest.raises(nago.ConfigError, match="data_version"):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from helpers import ROOT, TINY, image_folder
@@ -14,7 +15,7 @@ from PIL import Image, ImageCms
 from torchvision import datasets, transforms
 
 import nago
-from nago.data import augment, batches, images, listing, photos, sources
+from nago.data import augment, batches, image_files, images, listing, photos
 from nago.data.splitting import four_fifths
 
 CPU = torch.device("cpu")
@@ -32,7 +33,7 @@ def test_every_layout_gives_its_labels_and_is_searched_and_trained_without_a_wri
     name, make, split, train, test = LAYOUTS[layout]
     make(root := tmp_path / "data")
     before = {path: path.stat().st_mtime_ns for path in root.rglob("*")}
-    for where in {"dataset": name, "data_dir": root}, {"dataset": root}:
+    for where in {"dataset": root}, {"dataset": name, "data_dir": root}:
         data = nago.load_dataset(**where, split=split)
         assert (len(data.train), len(data.test), len(data.class_names)) == (train, test, 3)
         assert nago.describe_dataset(**where, split=split) == data.info
@@ -128,7 +129,9 @@ def test_every_exif_orientation_comes_out_upright(orientation, suffix):
     exif[0x0112] = orientation
     Image.fromarray(turns[orientation]).save(path := Path(f"a.{suffix}"), exif=exif)
     np.testing.assert_allclose(images.decode_reduced(path, 16)[4::8, 4::8, 0], upright[::48, ::48], atol=4)
-    np.testing.assert_allclose(images.decode(path, 16)[4::8, 4::8, 0], upright[::48, 48:144:48], atol=4)
+    np.testing.assert_allclose(
+        images.decode(path, 16, images.centre())[4::8, 4::8, 0], upright[::48, 48:144:48], atol=4
+    )
 
 
 def test_profiles_palettes_and_depths_give_the_colours_that_a_viewer_shows():
@@ -153,26 +156,32 @@ def test_profiles_palettes_and_depths_give_the_colours_that_a_viewer_shows():
     }
     for name, (image, options, expected) in cases.items():
         image.save(name, **options)
-        np.testing.assert_allclose(images.decode(Path(name), 4)[1, 1], expected, atol=2, err_msg=name)
+        np.testing.assert_allclose(images.decode(Path(name), 4, images.whole)[1, 1], expected, atol=2, err_msg=name)
 
 
 @pytest.fixture(params=["cached", "streamed"])
 def served_how(request, monkeypatch):
     if request.param == "streamed":
-        monkeypatch.setattr(sources, "CACHED_PIXELS", 0)
+        monkeypatch.setattr(image_files, "CACHED_PIXELS", 0)
     return request.param
 
 
-def test_photographs_are_evaluated_as_torchvision_would_and_predicted_alike(served_how):
+@pytest.mark.parametrize("is_published", [True, False])
+def test_photographs_are_evaluated_as_torchvision_would_and_predicted_alike(served_how, is_published):
+    """A published set shows the centre of each, as its recipe has it, and a user's the whole."""
     rng = np.random.default_rng(0)
     for part, name in ("train", "a"), ("train", "b"), ("test", "a"):
         Path("d", part, name).mkdir(parents=True)
         picture = Image.fromarray(rng.integers(256, size=(6, 9, 3), dtype=np.uint8)).resize((1200, 800))
         picture.save(f"d/{part}/{name}/x.jpg", quality=95)
-    usual = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()])
-    assert (served(nago.load_dataset("d").test, 224)[0][0] - usual(Image.open("d/test/a/x.jpg"))).abs().mean() < 1
-    loss = nago.fit(TINY.sample(0, 224, 3, 2), "d", epochs=1, precision="float32", output="run").metrics["test_loss"]
-    assert nago.predict("run", "d/test")[0]["top"]["a"] == pytest.approx(np.exp(-loss), abs=0.01)
+    where = {"dataset": "sport8", "data_dir": "d"} if is_published else {"dataset": "d"}
+    steps = [transforms.Resize(256), transforms.CenterCrop(224)] if is_published else [transforms.Resize((224, 224))]
+    expected = transforms.Compose([*steps, transforms.PILToTensor()])(Image.open("d/test/a/x.jpg"))
+    assert (served(nago.load_dataset(**where).test, 224)[0][0] - expected).abs().mean() < 1
+    result = nago.fit(TINY.sample(0, 224, 3, 2), **where, epochs=1, precision="float32", output="run")
+    assert nago.predict("run", "d/test")[0]["top"]["a"] == pytest.approx(np.exp(-result.metrics["test_loss"]), abs=0.01)
+    notes = {entry.key for entry in onnx.load(nago.export("run", "m.onnx")).metadata_props}
+    assert ("centre_crop" in notes) == is_published
 
 
 def test_an_epoch_of_photographs_is_seeded_whatever_the_workers_and_survives_a_broken_file(served_how, caplog):
@@ -188,6 +197,16 @@ def test_an_epoch_of_photographs_is_seeded_whatever_the_workers_and_survives_a_b
     assert {x.shape for x, _ in epoch(2, 0)} == {(5, 3, 72, 72)}
     assert served(data.test, 72)[1].tolist() == [0, 1, 2]
     assert "bad.jpg" in caplog.text
+    assert len(data.train) == 9
+
+
+def test_a_streamed_file_that_breaks_later_is_named_and_no_other_takes_its_place(monkeypatch):
+    monkeypatch.setattr(image_files, "CACHED_PIXELS", 0)
+    classes(Path("d/train"), "abc", 2), classes(Path("d/test"), "abc", 1)
+    data = nago.load_dataset("d", image_size=72)
+    Path("d/train/b/img 0.jpg").write_bytes(b"")
+    with pytest.raises(nago.ConfigError, match=r"b/img 0\.jpg"):
+        served(data.train, 72)
 
 
 @pytest.mark.parametrize("size", [(500, 375), (100, 900)])

@@ -111,21 +111,23 @@ def test_status_the_report_and_a_later_search_take_the_highest(cli):
 def test_a_direction_cannot_change_on_resuming():
     nago.search(space=plane(), task=hill, output="study", **QUICK)
     with pytest.raises(nago.ConfigError, match=r"directions was .*maximize"):
-        nago.search(space=plane(), task=hill, output="study", **QUICK | {"directions": None})
+        nago.search(space=plane(), task=hill, output="study", **QUICK | {"directions": "minimize"})
 
 
-@pytest.mark.parametrize("name", ["accuracy", "val_acc", "valAccuracy", "F1", "mAP", "roc_auc", "top1", "reward"])
-def test_a_name_that_sounds_better_when_higher_warns_unless_it_has_a_direction(name, caplog):
-    nago.plan_search(space=plane(), task=hill, objectives=name, direction="minimize")
-    assert not caplog.text
-    nago.plan_search(space=plane(), task=hill, objectives=name)
-    assert name in caplog.text and "maximize" in caplog.text
+@pytest.mark.parametrize(
+    "name", ["accuracy", "kappa", "F1", "size", "neg_loss", "val_neg_mse", "1-error", "error_free"]
+)
+def test_a_metric_of_ones_own_needs_its_direction(name, tmp_path):
+    with pytest.raises(nago.ConfigError, match=f"'{name}' is to be low or high"):
+        nago.search(space=plane(), task=hill, objectives=name)
+    assert not list(tmp_path.iterdir())
+    assert nago.plan_search(space=plane(), task=hill, objectives=name, direction="max")["directions"] == ["maximize"]
 
 
-@pytest.mark.parametrize("name", ["error", "neg_accuracy", "top1_error", "dice_loss", "latency", "1-accuracy"])
-def test_a_name_that_sounds_better_when_lower_does_not_warn(name, caplog):
-    assert nago.plan_search(space=plane(), task=hill, objectives=name)["directions"] == ["minimize"]
-    assert not caplog.text
+@pytest.mark.parametrize("name", ["error", "top1_error", "dice_loss", "RMSE", "latency", "val_accuracy", "val_r2"])
+def test_our_own_metrics_and_plain_errors_have_their_direction(name):
+    expected = "maximize" if name.startswith("val_") else "minimize"
+    assert nago.plan_search(space=plane(), task=hill, objectives=name)["directions"] == [expected]
 
 
 @pytest.mark.parametrize(

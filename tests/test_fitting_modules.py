@@ -98,7 +98,7 @@ def test_a_module_is_trained_in_place_but_for_its_frozen_and_unused_weights():
 def test_a_module_that_changed_its_training_mode_or_weights_is_left_alone_by_evaluate():
     module = perceptron()
     before = copy.deepcopy(module)
-    assert nago.evaluate(module, plain_folder())["test_images"] == 8
+    assert nago.evaluate(module, plain_folder())["test_images"] == len(nago.load_dataset("plain").test)
     assert module.training
     assert_same_weights(module, before)
 

@@ -45,14 +45,14 @@ def linear():
     [
         ({}, "fast", "muon"),
         ({"recipe": "paper"}, "paper", "sgd"),
-        ({"learning_rate": 0.1}, "paper", "sgd"),
-        ({"momentum": 0.5}, "paper", "sgd"),
-        ({"weight_decay": 0}, "paper", "sgd"),
+        ({"learning_rate": 0.1}, "fast", "muon"),
+        ({"momentum": 0.5}, "fast", "muon"),
+        ({"weight_decay": 3e-4}, "fast", "muon"),
         ({"learning_rate": 0.01, "optimizer": "adamw"}, "fast", "adamw"),
         ({"learning_rate": 0.1, "recipe": "fast"}, "fast", "muon"),
     ],
 )
-def test_new_work_is_fast_unless_it_was_written_for_sgd(settings, recipe, optimizer):
+def test_a_setting_changes_only_itself(settings, recipe, optimizer):
     nago.fit(DIGITS_ARCH, epochs=1, output="run", **QUICK, **settings)
     for found in stored("run"), nago.plan_search(**settings):
         assert (found["recipe"], found["optimizer"]) == (recipe, optimizer)

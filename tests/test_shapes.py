@@ -147,17 +147,20 @@ def test_a_module_of_your_own_gets_signals_as_conv1d_takes_them(caplog):
         nago.fit(model, data, augment="strong")
 
 
-def test_predict_names_arrays_that_do_not_fit(caplog):
+def test_predict_names_arrays_that_do_not_fit():
     np.savez("data.npz", **waves())
     nago.fit("speedrun", "data.npz", epochs=1, output="run")
     x = waves()["x_test"]
-    for bad, cause in (x[:, :30], r"takes rows of \(2, 40\)"), (x[0], "takes rows"), (x * np.nan, r"\[0\] holds nan"):
+    for bad, cause in (
+        (x[:, :30], r"takes rows of \(2, 40\)"),
+        (x[0, 0], "takes rows"),
+        (x * np.nan, r"\[0\] holds nan"),
+    ):
         with pytest.raises(nago.ConfigError, match=cause):
             nago.predict("run", bad)
     nago.predict("run", torch.tensor(x))
-    assert "deviations" not in caplog.text
-    nago.predict("run", 1000 * x)
-    assert "deviations from the training split" in caplog.text
+    with pytest.raises(nago.ConfigError, match="trained on values from"):
+        nago.predict("run", 1000 * x)
     with pytest.raises(nago.ConfigError, match="signals are not resized"):
         nago.load_dataset("data.npz", image_size=(1, 20))
 

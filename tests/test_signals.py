@@ -169,7 +169,7 @@ def test_signals_cannot_change_on_resuming(first, then):
     [
         ({"signals": "flops"}, "naswot"),
         ({"signals": "known", "method": "bohb"}, "use mf-bo"),
-        ({"signals": "known", "objectives": "error,size"}, "one objective"),
+        ({"signals": "known", "objectives": "error,size", "directions": "min,min"}, "one objective"),
         ({"signals": "zen"}, "this space has none"),
         ({"signals": "known", "known": None}, "need known="),
     ],

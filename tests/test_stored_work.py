@@ -63,7 +63,7 @@ def test_callbacks_may_change_the_working_folder(tmp_path):
         os.chdir(tmp_path / "other")
 
     (tmp_path / "other").mkdir()
-    plain_folder()
+    tested = len(nago.load_dataset(plain_folder()).test)
     nago.fit(ARCH, "plain", output="run", on_epoch=leave, tensorboard=True, **FIT)
     os.chdir(tmp_path)
     nago.fit_many([ARCH, ARCH], "plain", output="runs", on_epoch=leave, **FIT)
@@ -71,7 +71,7 @@ def test_callbacks_may_change_the_working_folder(tmp_path):
     study = nago.search("plain", on_trial=leave, **SEARCH)
     assert [trial.state for trial in study.trials] == ["done", "done"]
     assert Path(study.training_settings()["dataset"]) == tmp_path / "plain"
-    assert [nago.evaluate(tmp_path / run)["test_images"] for run in ("run", "runs/sample-1")] == [8, 8]
+    assert [nago.evaluate(tmp_path / run)["test_images"] for run in ("run", "runs/sample-1")] == [tested] * 2
     assert not list((tmp_path / "other").iterdir())
 
 

@@ -14,7 +14,7 @@ from sklearn import metrics
 from torch import nn
 
 import nago
-from nago.train.metrics import LabelScores, NumberScores
+from nago.targets.scores import LabelScores, NumberScores
 
 SMALL = ["--space=hnag-plus-small", "--max-params=12k", "--budgets=2", "--trials=2", "--no-compile"]
 ARCH = nago.PlusGenerator(max_params=12_000, head="average").sample(0, (8, 12), 3, 3)

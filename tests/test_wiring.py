@@ -134,7 +134,7 @@ def test_every_epoch_is_augmented_anew_and_scoring_never_is(folder):
     seen = seen_in("fit", folder, augment="flip", epochs=3)
     mirrored = [tuple(not numbers_of(image[None]) for image in step.images) for step in seen.steps]
     assert len({mirrored[first] + mirrored[first + 1] for first in (0, 2, 4)}) == 3
-    assert len(seen.scored) == 8
+    assert len(seen.scored) == len(nago.load_dataset(folder).test)
 
 
 def test_crop_also_shifts_the_images(folder):
@@ -145,7 +145,7 @@ def test_another_seed_gives_other_weights_and_another_order(folder):
     runs = []
     for seed in 0, 1:
         with probe() as seen:
-            nago.fit(ARCH, folder, **BASE | {"epochs": 1}, seed=seed, **ON_CPU)
+            nago.fit(ARCH, folder, **BASE | {"epochs": 1, "batch_size": 11}, seed=seed, **ON_CPU)
         runs.append(seen)
     assert not close(runs[0].steps[0].weights, runs[1].steps[0].weights)
     assert runs[0].trained != runs[1].trained
@@ -162,7 +162,13 @@ def stop_after_three_steps(*progress):
 
 
 def test_a_long_run_is_regularised_by_default_and_a_long_trial_only_augmented(folder):
-    settings = {"learning_rate": 0.1, "batch_size": 8, "train_size": 16, "on_step": stop_after_three_steps}
+    settings = {
+        "recipe": "paper",
+        "augment": "crop",
+        "batch_size": 8,
+        "train_size": 16,
+        "on_step": stop_after_three_steps,
+    }
     with probe() as run, pytest.raises(Enough):
         nago.fit(ARCH, folder, epochs=100, **settings, **ON_CPU)
     with probe() as trial, pytest.raises(Enough):

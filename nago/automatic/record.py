@@ -47,9 +47,12 @@ class Record:
 
     def step(self, name: str, work: Callable[[], Any]) -> Any:
         """The JSON result of `work`, which is not called again once it has given one."""
-        if name not in self._steps:
-            try:
-                self._steps[name] = work()
-            finally:
-                self._save()
+        return self._steps[name] if name in self._steps else self.again(name, work)
+
+    def again(self, name: str, work: Callable[[], Any]) -> Any:
+        """Like `step`, for work that keeps its own result, and knows when that is out of date."""
+        try:
+            self._steps[name] = work()
+        finally:
+            self._save()
         return self._steps[name]

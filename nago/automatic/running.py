@@ -13,12 +13,13 @@ from nago.automatic.sizing import Plan
 from nago.automatic.steps import Steps
 from nago.errors import ConfigError
 from nago.inference.export import export
-from nago.reporting.auto_runs import AUGMENTING, CONFIRMING, FINAL, RECORD, SEARCH, TIMING
-from nago.reporting.contenders import BASELINE, augment_verdict, verdict, without_search
+from nago.reporting.auto_runs import AUGMENTING, CONFIRMING, FINAL, MIRRORING, RECORD, SEARCH, TIMING
+from nago.reporting.contenders import BASELINE, augment_verdict, mirror_verdict, verdict, without_search
 from nago.reporting.writing import report
 from nago.searching.request import Request
 from nago.settings import AUTO, AutoSettings
-from nago.train.suiting import augments_to_try
+from nago.train.run import Run
+from nago.train.scored_data import held_out
 from nago.train.weights import load_model
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
 
     It searches `hnag-plus`, and trains its best few again beside the baseline and random samples. The one that
     validates best is trained on all training images, and only that is tested. With too little time, it is the baseline.
-    On data of an unknown kind, it first tries which augmentation suits them.
+    On arrays it first tries which augmentation suits them. It mirrors a user's images only if a test shows no harm.
 
     >>> nago.auto("cifar10", max_hours=1, limits={"flops": 5e7}).test_accuracy
     """
@@ -67,7 +68,10 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
     request = Request({**shared, "space": "hnag-plus-small", "output": folder / TIMING}, True, None, load=True)
     frozen = {key: request.manifest.settings.get(key) for key in ("dataset", "split", "shape", "seed", "latency")}
     frozen |= {"max_hours": asked.max_hours, "epochs": asked.epochs, "limits": request.manifest.limits}
+    frozen |= {"augment": asked.augment} if asked.augment else {}
+    shared["data_version"] = request.manifest.settings["data_version"]
     data = replace(request.data, for_search=False).whole  # A fault in the test split must not wait for the end.
+    held_out(data)
     can_export = importlib.util.find_spec("onnx") is not None
     if not can_export:
         log.warning("There will be no ONNX file, which needs NAGO's extra 'onnx'. nago export can write it later.")
@@ -77,36 +81,45 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
         steps = Steps(folder, asked, shared, data.info, len(data.test or ()), request.engine.parallel or 1, record)
         contenders = record.step(TIMING, steps.time)
         augments: dict[str, float] = {}
+        mirror_test = None
         if planned := record.step("plan", lambda: steps.plan(contenders)):
             plan = Plan(**planned)
-            if augments_to_try(data.info):
-                augments = record.step(AUGMENTING, lambda: steps.try_augments(plan))
-                steps = replace(steps, shared={**shared, "augment": next(iter(augments), None)})
+            if augments := record.step(AUGMENTING, lambda: steps.try_augments(plan)):
+                steps = replace(steps, shared={**shared, "augment": next(iter(augments))})
             configs = record.step(SEARCH, lambda: steps.search(plan))
             contenders = record.step(CONFIRMING, lambda: steps.confirm(plan, configs))
+            scoring = (
+                replace(request.execution, device="cpu", backend="auto")
+                if request.engine.is_remote
+                else request.execution
+            )
+            mirror_test = record.step(MIRRORING, lambda: steps.test_mirroring(contenders, request.data.whole, scoring))
         chosen = record.step("choice", lambda: steps.choose(contenders, has_searched=bool(planned)))
         if planned:
-            lines = augment_verdict(augments, data.target) + verdict(
-                contenders, chosen, chosen["val_size"], data.target
-            )
+            lines = augment_verdict(augments, data.kind) + verdict(contenders, chosen, chosen["val_size"], data.kind)
         else:
             lines = [without_search(chosen, asked.max_hours)]
         log.info("%s", " ".join(lines))
-        metrics = record.step(FINAL, lambda: steps.train(chosen))
-        lines.append(f"After {chosen['epochs']} epochs on all training data, its test {targets.headline(metrics)}.")
+        metrics = record.again(FINAL, lambda: steps.train(chosen, mirror_test))  # The test split may have changed.
+        augment = Run(folder / FINAL).manifest()["settings"]["augment"]
+        lines += mirror_verdict(mirror_test, augment, data.image_size, data.kind)
+        score = f"{data.kind.title} is {data.kind.text(metrics[data.kind.headline])}"
+        lines.append(f"After {chosen['epochs']} epochs on all training data, its test {score}.")
         if can_export:
             export(folder / FINAL, folder / ONNX)
         report(folder, folder / REPORT)
         seconds = record.step("seconds", lambda: record.seconds)
 
     typed = values.as_typed(folder, AUTO.named(settings).get("output", ""))
-    shown = "name", "val_error", "params", "flops", "budget", "train_size", "val_rmse", "val_mean_ap"
+    shown = "name", "val_error", "params", "flops", "keeps_limits", "budget", "train_size", "val_rmse", "val_mean_ap"
     metrics = metrics | {
         "output": str(typed / FINAL),
         "onnx": str(typed / ONNX) if can_export else None,
         "report": str(typed / REPORT),
         "baselines": [{key: one[key] for key in shown if key in one} for one in contenders if one["kind"] == BASELINE],
         "searched": bool(planned),
+        "augment": augment,
+        "mirror_test": mirror_test,
         "verdict": " ".join(lines),
         "seconds": seconds,
     }

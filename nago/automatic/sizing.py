@@ -53,14 +53,17 @@ def plan(
     final = final if epochs else min(final, FINAL_SHARE * seconds)
 
     spare = seconds - final
-    trial_seconds = spare / max(_FEWEST_IN_TURN, _FULL_TRIALS / workers)
-    trial_images = int(trial_seconds / (baseline["image_seconds"] * slowdown))
     available, _ = search_sizes(info.train_images, None, None, info.val_images)
+    fewest = min(available // 2, max(_FEWEST_IMAGES, _FEWEST_A_CLASS * info.classes))
+    spare_images = spare / (baseline["image_seconds"] * slowdown)
+    # Where time is short, there are fewer trials, and not trials too small to tell anything.
+    in_turn = max(_FEWEST_IN_TURN, min(_FULL_TRIALS / workers, spare_images // (fewest * _FEWEST_TRIAL_EPOCHS)))
+    trial_images = int(spare_images / in_turn)
     budget = min(_USUAL_TRIAL_EPOCHS, max(_FEWEST_TRIAL_EPOCHS, trial_images // min(available, _USUAL_IMAGES)))
     most = max(_MOST_TRIAL_EPOCHS, _MOST_TRIAL_IMAGES // available)
     budget = min(epochs or MOST_EPOCHS, max(budget, min(most, trial_images // available)))
     train_size = min(available, trial_images // budget)
-    if train_size < min(available // 2, max(_FEWEST_IMAGES, _FEWEST_A_CLASS * info.classes)):
+    if train_size < fewest:
         return None
     return Plan(
         space="hnag-plus-small" if slowdown < _SMALL_GROWTH else "hnag-plus",

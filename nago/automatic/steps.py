@@ -7,33 +7,37 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nago import seeds, values
+from nago import seeds, sizes, values
 from nago.architecture import count_costs
-from nago.automatic import sizing
+from nago.automatic import mirroring, sizing
 from nago.automatic.record import Record
 from nago.baselines.names import SPEEDRUN
-from nago.data import DataInfo
+from nago.data import DATA_VERSION, DataInfo, Dataset
 from nago.data.dataset import search_sizes
 from nago.errors import SearchError
 from nago.jobs.fit_many import fit_many
 from nago.reporting.auto_runs import AUGMENTING, CONFIRMING, FINAL, SEARCH, TIMING
-from nago.reporting.contenders import BASELINE, FOUND, RANDOM, Contender, standard_error
+from nago.reporting.contenders import BASELINE, FOUND, RANDOM, Contender, error_noise
 from nago.search_spaces import GeneratorSpace
 from nago.search_spaces.base import breach
-from nago.searching.launch import search
+from nago.searching.launch import search, stored_settings
 from nago.searching.study import Study
-from nago.settings import FIT_MANY, AutoSettings, CommonSettings, Recipe
+from nago.settings import FIT_MANY, AutoSettings, CommonSettings, Execution, Recipe
+from nago.settings import SEARCH as OF_A_SEARCH
 from nago.settings.recipe import FAST, WITHOUT_REGULARIZERS
 from nago.settings.search import MAX_TRIALS
 from nago.study import baselines
+from nago.study.journal import holds_work
+from nago.study.manifest import MANIFEST
 from nago.study.results import Results
-from nago.train.run import ARCHITECTURE, Run
+from nago.train.run import ARCHITECTURE, SEEN, Run
 from nago.train.suiting import augments_to_try
 from nago.trial import State, Trial, config_key
 
 CONFIRMED = 2
 """How many of the search's best are trained again."""
 _TIMED_IMAGES, _TIMED_VALIDATION = 512, 128
+_MIRRORED_IMAGES = 4_000
 _CLOSING_SECONDS = 2
 """For the ONNX file and the report."""
 _SCORING_SHARE = 1 / 3
@@ -68,14 +72,18 @@ class Steps:
                 study.end()
 
         given = {**self.shared, "output": self.folder / name, "objectives": ["val_error"], **settings}
+        if (given["output"] / MANIFEST).is_file() and holds_work(given["output"], retry_failed=True):
+            changes = {key: x for key, x in self.shared.items() if OF_A_SEARCH.settings[key].may_change}
+            code = {"latency": self.shared["latency"]} if callable(self.shared.get("latency")) else {}
+            given = stored_settings(given["output"], **changes, **code)  # As it began, also in an older release.
         return search(on_trial=on_trial, on_step=self.record.note_time, **given)
 
     def time(self) -> list[Contender]:
         """Train the baseline and one sample within the limits for two short epochs, where the engine trains."""
         available, validating = search_sizes(self.info.train_images, None, None, self.info.val_images)
-        sizes = {"train_size": min(available, _TIMED_IMAGES), "val_size": min(validating, _TIMED_VALIDATION)}
+        counts = {"train_size": min(available, _TIMED_IMAGES), "val_size": min(validating, _TIMED_VALIDATION)}
         settings = {"space": "hnag-plus-small", "method": "random", "budgets": [2], "trials": 1}
-        return self._contenders(self._search(TIMING, lambda _: False, baselines=[SPEEDRUN], **settings, **sizes))
+        return self._contenders(self._search(TIMING, lambda _: False, baselines=[SPEEDRUN], **settings, **counts))
 
     def plan(self, timed: list[Contender]) -> dict[str, Any] | None:
         if not (baseline := next((one for one in timed if one["kind"] == BASELINE), None)):
@@ -84,13 +92,21 @@ class Steps:
         found = sizing.plan(baseline, self.info, self._seconds_left, self.workers, limits, self.asked.epochs)
         return asdict(found) if found else None
 
+    def _val_size(self, plan: sizing.Plan) -> int:
+        """Of a validation split of the user's, the search takes half, and leaves the rest for confirming."""
+        info = self.info
+        usual = search_sizes(info.train_images, plan.train_size, None, info.val_images)[1]
+        return min(usual, max(1, info.val_images // 2)) if info.val_images else usual
+
     def try_augments(self, plan: sizing.Plan) -> dict[str, float]:
         """The validation error of one network with each augmentation that may suit the data, the best first."""
-        augments = augments_to_try(self.info)
+        if self.asked.augment or not (augments := augments_to_try(self.info)):
+            return {}
         timed = Results(self.folder / TIMING)
         network = timed.space.domain.complete(timed.space.suggestions()[-1], seeds.stream(0, AUGMENTING))
         settings = {key: getattr(plan, key) for key in ("max_params", "limits", "train_size")}
         settings |= {"space": "hnag-plus-small", "method": "random", "budgets": plan.budgets[-1:]}
+        settings |= {"val_size": self._val_size(plan)}
         settings |= {"ranges": {"augment": augments}, "start_from": [network | {"augment": name} for name in augments]}
         study = self._search(AUGMENTING, lambda _: False, trials=len(augments), **settings)
         done = sorted(filter(study.counts, study.trials), key=lambda one: (one.metrics["val_error"], one.id))
@@ -103,14 +119,16 @@ class Steps:
             return self._seconds_left < self._reserve(plan, study) + plan.confirming_seconds
 
         settings = {key: getattr(plan, key) for key in ("space", "max_params", "limits", "train_size", "budgets")}
+        settings |= {"val_size": self._val_size(plan)}
         # The clock of `is_late` ends it. A limit on hours makes its proposals weigh time.
         study = self._search(SEARCH, is_late, method="mf-bo", max_hours=self.asked.max_hours, **settings)
         best = {config_key(trial.config): trial.config for trial in study.ranking()}
         return list(best.values())[:CONFIRMED]
 
     def confirm(self, plan: sizing.Plan, configs: list[dict[str, Any]]) -> list[Contender]:
-        """Train the baseline, fresh samples of `configs` and then random ones, with another seed and split."""
-        searched = Results(self.folder / SEARCH).space
+        """Train the baseline, fresh samples of `configs` and then random ones, and validate them on other images."""
+        found = Results(self.folder / SEARCH)
+        searched = found.space
         assert isinstance(searched, GeneratorSpace)
         seed = seeds.derive(CommonSettings.among(self.shared).seed, CONFIRMING) % values.MAX_SEED
         space = GeneratorSpace({"generators": replace(searched.blueprint, starts=()).to_dict()}, searched.shape, seed)
@@ -121,7 +139,22 @@ class Steps:
 
         settings = {"limits": plan.limits, "train_size": plan.train_size, "budgets": plan.budgets[-1:], "seed": seed}
         settings |= {"space": space, "method": "random", "start_from": configs, "baselines": [SPEEDRUN]}
+        settings |= {"val_size": found.manifest.settings["val_size"], "keep_checkpoints": self._may_mirror}
+        if self.info.val_images != 1 and self.shared["data_version"] == DATA_VERSION:
+            settings["avoid_seed"] = found.manifest.settings["seed"]
         return self._contenders(self._search(CONFIRMING, is_late, trials=MAX_TRIALS, **settings))
+
+    @property
+    def _may_mirror(self) -> bool:
+        return not (self.asked.augment or self.info.is_known or sizes.is_signal(self.info.image_size))
+
+    def test_mirroring(self, contenders: list[Contender], data: Dataset, execution: Execution) -> dict[str, Any] | None:
+        """With the contender that validated best."""
+        runs = [Run(self.folder / one["run"]) for one in sorted(contenders, key=lambda one: one["val_error"])]
+        if not self._may_mirror or not (runs[0].folder / SEEN).is_file():
+            return None
+        most = min(_MIRRORED_IMAGES, max(contenders[0]["train_size"], contenders[0]["val_size"]))
+        return asdict(mirroring.mirror_test(runs[0].folder, data, most, execution))
 
     def _reserve(self, plan: sizing.Plan, study: Study) -> float:
         """The seconds to leave for the final training: if its length is given, those that the best so far needs."""
@@ -138,7 +171,7 @@ class Steps:
         return images * image_seconds + _CLOSING_SECONDS
 
     def _contenders(self, study: Study) -> list[Contender]:
-        sizes = {key: study.manifest.settings[key] for key in ("train_size", "val_size")}
+        counts = {key: study.manifest.settings[key] for key in ("train_size", "val_size")}
         found = [
             (one["name"], BASELINE, one, baselines.run_folder(study.folder, one["name"]))
             for one in study.baselines()
@@ -155,7 +188,7 @@ class Steps:
             | {key: metrics[key] for key in ("val_error", "val_loss", "params", "flops", "latency")}
             | {key: metrics[key] for key in ("val_rmse", "val_mean_ap") if key in metrics}
             | {"image_seconds": _image_seconds(run), "keeps_limits": not breach(metrics, limits)}
-            | sizes
+            | counts
             for name, kind, metrics, run in found
         ]
 
@@ -175,7 +208,7 @@ class Steps:
     def _longest_trained(self, ranked: list[Contender]) -> Contender:
         """A lead of under one standard error does not make up for a short final training of half the length."""
         best = ranked[0]
-        margin = standard_error(best["val_error"], best["val_size"], self.info.target)
+        margin = 2**0.5 * error_noise(best["val_error"], best["val_size"], self.info.kind).known
         near = [one for one in ranked if one["val_error"] <= best["val_error"] + margin]
         enough = min(sizing.WANTED_EPOCHS, max(map(self._epochs, near))) / 2
         return next(one for one in near if self._epochs(one) >= enough)
@@ -186,10 +219,14 @@ class Steps:
         left = self._seconds_left
         return min(lengths, key=lambda epochs: abs(self._final_seconds(contender["image_seconds"], epochs) - left))
 
-    def train(self, chosen: Contender) -> dict[str, Any]:
+    def train(self, chosen: Contender, mirror_test: Mapping[str, Any] | None) -> dict[str, Any]:
         model = chosen["name"] if chosen["kind"] == BASELINE else self.folder / chosen["run"] / ARCHITECTURE
         settings: dict[str, Any] = {key: value for key, value in self.shared.items() if key in FIT_MANY.settings}
         settings |= WITHOUT_REGULARIZERS | {"epochs": chosen["epochs"], "output": self.folder / FINAL}
+        if mirror_test and mirror_test["outcome"] == mirroring.SAFE:
+            given = {"recipe": FAST, "epochs": chosen["epochs"]}
+            shifted = Recipe.suited(given, "crop", self.info.image_size, self.info.train_images).augment
+            settings["augment"] = "flip" if settings.get("augment", self.info.augment) == "none" else shifted
 
         def on_epoch(metrics: dict[str, Any]) -> None:
             log.info("%s, epoch %d of %d: loss %.3f.", FINAL, metrics["epoch"], chosen["epochs"], metrics["train_loss"])

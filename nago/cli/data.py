@@ -30,7 +30,7 @@ def check(
     ] + [{"class": "all"} | found["images"]]
     if "numbers" in found:
         rows = [{"number": name} | figures | found["images"] for name, figures in found["numbers"].items()]
-    outputs = targets.counted(found["target"], len(found["classes"]))
+    outputs = targets.named(found["target"]).counted(len(found["classes"]))
     lines = [
         "",
         f"{found['dataset']}: {outputs}, split: {found['split']}. It trains at {sizes.text(found['image_size'])}. "
@@ -38,12 +38,16 @@ def check(
         f"Skipped files: {values.text(found['skipped']) or 'none'}. Broken files: {len(found['broken']) or 'none'}.",
         *(f"  {path}: {reason}" for path, reason in found["broken"].items()),
     ]
+    if found["refused"]:
+        lines += ["Training refuses these files:", *(f"  {path}: {why}" for path, why in found["refused"].items())]
     if found["other_images"]:
         lines += [f"These images cannot be read. {CONVERT}", *(f"  {path}" for path in found["other_images"])]
     if found["unused"]:
         lines.append(f"Unused folders: {listed(found['unused'])}.")
     across = f", of which {found['copies_across_splits']:,} repeat an image of another split" if found["copies"] else ""
     lines.append(f"Copies: {values.text(found['copies'] or 'none')}{across}.")
+    if found["copies_left_out"]:
+        lines[-1] += f" So {found['copies_left_out']:,} are left out of training and validation."
     lines += [f"  {listed(group)}" for group in found["copy_groups"][:NAMED]]
     if len(found["copy_groups"]) > NAMED:
         lines.append("  and more, which --json lists")

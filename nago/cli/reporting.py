@@ -18,11 +18,17 @@ def report(
     format: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also write pdf, png, csv or hpbandster. May be repeated.")
     ] = None,
+    with_inputs: Annotated[
+        bool,
+        typer.Option(
+            "--with-inputs", help="Show the test inputs of the worst mistakes. The page then holds your data."
+        ),
+    ] = False,
     **settings: Any,
 ) -> Report:
     """Write a page on searches or trained runs, finished or not. It works offline."""
     load_plugins(settings)
-    written = nago.report(studies, output, formats=format or ())
+    written = nago.report(studies, output, formats=format or (), with_inputs=with_inputs)
     page, *others = (values.as_typed(file, output or studies[0]) for file in written.files)
     line = f"Wrote {page}, and {len(others)} files in {page.with_suffix('')}." if others else f"Wrote {page}."
     data = {"output": str(page), "files": list(map(str, [page, *others])), "notes": written.notes}

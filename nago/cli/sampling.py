@@ -38,7 +38,8 @@ class SampleSettings(Group):
     limits: Mapping[str, Any] | None = setting(
         mapping,
         "COST=N",
-        "Narrow each sample to keep a counted cost, such as flops=1e9.",
+        "Narrow each sample to keep a counted cost, such as flops=1e9. "
+        "A study's limits hold unless you lift them, as with flops=none.",
         singular="limit",
         repeats=True,
     )
@@ -91,7 +92,9 @@ def sample(
             archs = found.sample(choice.n, seed=seed, trial=choice.trial, limits=limits, **generator, **shape)
         plugins = [*found.manifest.plugin_paths(found.path), *plugins]
         if source["dataset"]:
-            source = found.training_settings(choice.trial, image_size=archs[0].image_size, **source)
+            source = found.with_recipe(
+                choice.trial, found.data_settings(False, **source, image_size=archs[0].image_size)
+            )
             source = {key: value for key, value in source.items() if (key, value) != ("data_version", DATA_VERSION)}
             del source["image_size"]
     elif not {"top", "preset"} & settings.keys() or choice.trial is not None:

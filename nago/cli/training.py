@@ -14,21 +14,19 @@ import nago
 from nago import files, targets, values
 from nago.cli import console, scores
 from nago.cli.command import Report, load_plugins
-from nago.cli.sampling import SampleChoice
+from nago.cli.sampling import SampleChoice, SampleSettings
 from nago.cli.settings_file import read_settings
 from nago.errors import ConfigError
 from nago.settings import FIT_MANY, DataSettings, Execution, FileSettings, GeneratorSettings
 from nago.settings.schema import Group, Schema, setting, unchecked
-from nago.targets import CLASS, LABELS, NUMBER
 
-_CHOICE = [*SampleChoice.settings(), *GeneratorSettings.settings("max_params")]
+_CHOICE = [*SampleChoice.settings(), *GeneratorSettings.settings("max_params"), *SampleSettings.settings("limits")]
 TRAIN = Schema("training setting", _CHOICE, FIT_MANY.settings.values())
 EVAL = [
     *DataSettings.settings("dataset", "data_dir", "split"),
     *FileSettings.settings(),
     *Execution.settings("device", "precision"),
 ]
-_HEADLINES = {CLASS: ("accuracy", ".2%"), LABELS: ("mean average precision", ".2%"), NUMBER: ("RMSE", ".4g")}
 log = logging.getLogger(__name__)
 
 
@@ -66,12 +64,11 @@ def train(
     if len(archs) == 1:
         return Report(runs[0], [scores.sentence(runs[0]), f"The run is in {runs[0]['output']}."], following)
     target = targets.of_metrics(summary)
-    first, second, *_ = (f"test_{name}" for name in targets.FIGURES[target])
+    first, second, *_ = (f"test_{name}" for name in target.figures)
     rows = [{key: run[key] for key in ("output", first, second, "train_seconds")} for run in runs]
-    title, form = _HEADLINES[target]
-    spread = "" if len(runs) == 1 else f" ± {summary[f'{first}_std']:{form}}"
+    spread = "" if len(runs) == 1 else f" ± {target.text(summary[f'{first}_std'])}"
     line = (
-        f"Test {title} {summary[first]:{form}}{spread} (mean and standard deviation of {len(runs)} runs; "
+        f"Test {target.title} {target.text(summary[first])}{spread} (mean and standard deviation of {len(runs)} runs; "
         f"split: {summary['split']})."
     )
     failed = [f"{name} failed: {error}" for name, error in summary["failed"].items()]
@@ -90,7 +87,8 @@ def _samples(
         log.info("NAGO 0.1 began this study, and did not note what was set of its recipe. Give such flags again.")
     seed = values.seed(settings.get("seed", 0))
     shape = DataSpec.of(settings, seed).describe().shape
-    drawn = study.sample(picked.n, seed=seed, trial=picked.trial, max_params=choice.get("max_params"), **shape)
+    size = {key: choice.get(key) for key in ("max_params", "limits")}
+    drawn = study.sample(picked.n, seed=seed, trial=picked.trial, **size, **shape)
     return {f"sample-{seed + index}": arch for index, arch in enumerate(drawn)}, settings
 
 
@@ -148,7 +146,7 @@ class _Display:
 
 
 def evaluate(runs: Annotated[list[str], typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
-    """Score a trained run on a test split, class by class. Several runs are scored as an ensemble."""
+    """Score a trained run on inputs that it never saw, class by class. Several runs are scored as an ensemble."""
     from nago.train.run import Run
 
     plugins = load_plugins(settings)

@@ -134,8 +134,9 @@ def _baselines(study: "Study", winners: list[Trial]) -> list[RenderableType]:
         for one in found
     ]
     failed = [f"The baseline {one['name']} failed: {one['error']}" for one in found if one["error"]]
+    over = [f"{one['name']} is over your limits: its {one['over_limits']}." for one in found if one["over_limits"]]
     title = "Beside the baselines, which trained once each. Being the best of many flatters a trial:"
-    return [title, console.table(rows), *failed, ""]
+    return [title, console.table(rows), *over, *failed, ""]
 
 
 def _limits(study: "Study", summary: dict[str, Any]) -> list[RenderableType]:

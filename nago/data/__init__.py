@@ -3,7 +3,6 @@
 from nago.data.check import check_dataset
 from nago.data.dataset import DataInfo, Dataset
 from nago.data.listing import DATA_VERSION
-from nago.data.names import match_classes
 from nago.data.places import locate
 from nago.data.published import BUILT_IN
 from nago.data.sources import describe_dataset, load_dataset
@@ -19,5 +18,4 @@ __all__ = [
     "describe_dataset",
     "load_dataset",
     "locate",
-    "match_classes",
 ]

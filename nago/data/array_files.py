@@ -8,25 +8,23 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-import psutil
 from numpy.lib import format as npy
 
-from nago import values
-from nago.data import arrays
-from nago.data.dataset import Dataset
+from nago import memory, values
+from nago.data import groups
+from nago.data.arrays import PARTS, Arrays
 from nago.data.names import listed
 from nago.errors import ConfigError, printable
 from nago.settings import FileSettings
+from nago.targets.base import TRAIN, Rules
 
 SUFFIXES = (".npz", ".npy")
 MAPPED_FROM = 2**26
 """Smaller arrays in an .npz are read, which checks them against the archive's checksums."""
 MAX_UNPACKED = 2**35
-_GROUPS = "groups"
-_OTHER_NAMES = {"x": "x_train", "y": "y_train", "group": _GROUPS, "group_train": _GROUPS, "groups_train": _GROUPS}
-_NAMES = {name: name for name in (*arrays.NAMES, _GROUPS)} | _OTHER_NAMES
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a member of a zip file: it ends with the lengths of the name and the extra field that follow."""
 log = logging.getLogger(__name__)
@@ -48,10 +46,13 @@ def read_npy(path: Path) -> np.ndarray:
         return np.asarray(npy.open_memmap(path, "r"))
 
 
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+
+
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> np.ndarray:
     with archive.open(member) as file:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
+        shape, is_fortran, dtype = _header(file)
         start = file.tell()
         if not dtype.hasobject and start + math.prod(shape) * dtype.itemsize > member.file_size:
             raise ValueError(f"{member.filename} is shorter than its shape {shape}")
@@ -76,36 +77,64 @@ def npz_names(path: Path) -> list[str]:
 def read_npz(path: Path, keys: list[str]) -> list[np.ndarray]:
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = [archive.getinfo(f"{key}.npy") for key in keys]
-        room = min(MAX_UNPACKED, psutil.virtual_memory().available)
+        room = min(MAX_UNPACKED, memory.free_bytes())
         if sum(member.file_size for member in members if _is_unpacked(member)) > room:
             raise ValueError(f"it unpacks to more than {room / 2**30:.1f} GiB, and compressed arrays cannot be mapped")
         return [_member(archive, member, path) for member in members]
 
 
-def _role(key: str) -> str | None:
-    return _NAMES.get(values.find(key, _NAMES) or "")
+def _roles(keys: list[str], group_column: str | None = None) -> dict[str, str]:
+    """What each array is, as one of `arrays.NAMES`. One without a split in its name is of the training split."""
+    kinds = {"x": "x", "y": "y"}
+    if group_column is None:
+        kinds |= {"group": "groups", "groups": "groups"}
+    elif not groups.is_none(group_column):
+        kinds[group_column] = "groups"
+    names = {name: f"{kind}_{TRAIN}" for name, kind in kinds.items()}
+    names |= {f"{name}_{part}": f"{kind}_{part}" for name, kind in kinds.items() for part in PARTS}
+    names |= {f"{part}_{name}": f"{kind}_{part}" for name, kind in kinds.items() for part in PARTS}
+    return {key: names[name] for key in keys if (name := values.find(key, names))}
 
 
 def holds_arrays(folder: Path) -> bool:
-    return any(_role(path.stem) == "x_train" for path in folder.glob("*.npy"))
+    return any(role.startswith("x_") for role in _roles([path.stem for path in folder.glob("*.npy")]).values())
 
 
-def read(path: Path, settings: FileSettings) -> Dataset:
-    """The data set in an .npz, in a folder of .npy files, or in the folder of one of those."""
+def read(path: Path, settings: FileSettings, rules: Rules) -> Arrays:
+    """The arrays in an .npz, in a folder of .npy files, or in the folder of one of those."""
     is_npz = path.suffix.lower() == ".npz" and path.is_file()
     if path.is_file() and not is_npz:
-        if not _role(path.stem):
+        if not _roles([path.stem]):
             raise ConfigError(f"{printable(path)} is one array. Name it x_train.npy, with y_train.npy beside it.")
         path = path.parent
+
+    def load(names: list[str]) -> list[np.ndarray]:
+        return read_npz(path, names) if is_npz else [read_npy(path / f"{name}.npy") for name in names]
+
     keys = npz_names(path) if is_npz else sorted(file.stem for file in path.glob("[!.]*.npy"))
-    roles = {key: role for key in keys if (role := _role(key))}
-    if "x_train" not in roles.values() or len(set(roles.values())) < len(roles):
+    roles = _roles(keys, settings.group_column)
+    if not any(role.startswith("x_") for role in roles.values()) or len(set(roles.values())) < len(roles):
         raise ConfigError(f"{printable(path)} holds {listed(keys)}. It needs one each of x_train and y_train.")
-    if unused := [key for key in keys if key not in roles]:
-        log.warning(f"These arrays in {printable(path)} are unused: {listed(unused)}.")
-    found = read_npz(path, list(roles)) if is_npz else [read_npy(path / f"{key}.npy") for key in roles]
-    given = dict(zip(roles.values(), found, strict=True))
+    has_groups = f"groups_{TRAIN}" in roles.values()
+    if settings.group_column and not groups.is_none(settings.group_column) and not has_groups and not rules.for_scoring:
+        raise ConfigError(printable(f"{path} holds {listed(keys)}, and no groups called {settings.group_column}."))
+    given = dict(zip(roles.values(), load(list(roles)), strict=True))
     try:
-        return arrays.from_arrays(given, path.name, settings.layout, settings.target, given.pop(_GROUPS, None))
+        found = Arrays.read(given, path.name, settings.layout, settings.target, rules=rules)
     except ConfigError as error:
         raise ConfigError(f"{printable(path)}: {error}") from error
+    if unused := [key for key in keys if key not in roles]:
+        if not (has_groups or settings.group_column or rules.is_stored or rules.for_scoring):
+            labels = found.splits[TRAIN].labels
+            shapes = {key: _shape(path, key, is_npz) for key in unused}
+            columns = [key for key, shape in shapes.items() if shape in ((len(labels),), (len(labels), 1))]
+            groups.refuse_unnamed(str(path), dict(zip(columns, map(np.ravel, load(columns)), strict=True)), labels)
+        log.warning(f"These arrays in {printable(path)} are unused: {listed(unused)}.")
+    return found
+
+
+def _shape(path: Path, key: str, is_npz: bool) -> tuple[int, ...]:
+    """That of an array of the data set at `path`, from its header."""
+    with _reading(path), contextlib.ExitStack() as stack:
+        source = zipfile.Path(stack.enter_context(zipfile.ZipFile(path))) if is_npz else path
+        return _header(stack.enter_context((source / f"{key}.npy").open("rb")))[0]

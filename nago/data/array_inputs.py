@@ -1,6 +1,7 @@
 """Read the inputs of arrays: images or signals in any layout, without copying or changing their values."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,27 @@ _FEW_CHANNELS = 4
 _CHUNK_VALUES = 2**22
 
 
-def chunks(inputs: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each run of rows, with the number of its first, so that a mapped array is never in memory at once."""
-    step = max(1, _CHUNK_VALUES // inputs[0].size)
+def as_array(name: str, value: Any) -> np.ndarray:
+    """From an array, a tensor or a list. A masked entry is missing, and is refused by its row."""
+    rows = value if isinstance(value, list | tuple) else []
+    masked = [row for row, entry in enumerate(rows) if np.ma.is_masked(entry)]
+    if np.ma.is_masked(value):
+        mask = np.atleast_1d(value.mask)
+        masked = [int(np.unravel_index(mask.argmax(), mask.shape)[0])]
+    if masked:
+        raise ConfigError(f"{name}[{masked[0]}] is masked, so it is missing. Fill it in, or remove the row.")
+    try:
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name} is no array of one shape and type: {error}") from error
+
+
+def chunks(inputs: np.ndarray, share: float = 1) -> Iterator[tuple[int, np.ndarray]]:
+    """Each run of rows, with the number of its first, so that a mapped array is never in memory at once.
+
+    `share` makes them smaller, for work that takes several copies.
+    """
+    step = max(1, int(share * _CHUNK_VALUES) // inputs[0].size)
     return ((start, inputs[start : start + step]) for start in range(0, len(inputs), step))
 
 

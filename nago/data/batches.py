@@ -13,7 +13,7 @@ from nago import seeds, sizes
 from nago.data import augment
 from nago.data.array_inputs import chunks
 from nago.data.dataset import stored_size, usable_cores, usual_augment
-from nago.data.images import centre
+from nago.data.images import centre, whole
 from nago.data.photos import CROP_DRAWS, Photos, random_window
 from nago.data.split import Split
 from nago.data.trivial_augment import trivial_augment
@@ -71,13 +71,14 @@ class Batches:
             yield images / 255 if self._split.is_eight_bit else images, self._labels[indices]
 
     def _photos(self, picks: Iterable[np.ndarray], rng: np.random.Generator | None, fill: bool) -> Iterator[Batch]:
-        """Random crops and flips with an `rng`, and else centre crops.
+        """Random crops and flips with an `rng`, and else what evaluation sees.
 
-        A broken file is left out. To `fill` its place, other images of the batch are repeated.
+        Stored work may meet a broken file, which is left out. To `fill` its place, other images of the batch are
+        repeated.
         """
         photos: Photos = self._split.images  # type: ignore[assignment]
         side = sizes.side(self._size)
-        middle = centre(side / sizes.side(stored_size(side)))
+        middle = centre(side / sizes.side(stored_size(side))) if photos.crops else whole
 
         def load(row: int, draws: list[float] | None) -> np.ndarray | None:
             pixels = photos.crop(row, random_window(draws[1:]) if draws else middle, side)

@@ -129,7 +129,8 @@ def read(folder: Path, name: str, with_test: bool) -> Dataset:
             classes = files.read_bytes(folder / own.names_file, _MAX_BYTES).decode("utf-8-sig").split()
         else:
             classes = list(map(_text, *_unpickled(folder / own.meta, f"{own.prefix}label_names")))
-    return Dataset(split(*own.train), split(own.test) if with_test else None, classes, name, OFFICIAL)
+    test = split(own.test) if with_test else None
+    return Dataset(split(*own.train), test, classes, name, OFFICIAL, augment="crop")
 
 
 def download(name: str, root: Path) -> None:

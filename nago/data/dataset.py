@@ -2,29 +2,34 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from nago import ranks, sizes, targets, values
-from nago.data import splitting
+from nago.data import holdout, splitting
 from nago.data.array_inputs import chunks
-from nago.data.listing import DATA_VERSION
+from nago.data.listing import BY_CONTENT, DATA_VERSION
 from nago.data.names import listed
+from nago.data.ranges import InputRange
 from nago.data.split import Split
 from nago.errors import ConfigError, printable
 from nago.sizes import Size
-from nago.targets import CLASS, NUMBER
+from nago.targets import CLASSES, Target
+from nago.targets.base import Moments, moments
+from nago.targets.names import distinct
 
 SMALL_IMAGE = 64
 """Up to this size, images are augmented as CIFAR's are, and above it as photographs."""
 MAX_VALIDATION = 5_000
 OFFICIAL, HELD_OUT = "official", "80/20"
+WHOLE = "all"
+"""The split of data that are only scored, and have no test split of their own."""
+NO_KEYS = np.empty(0, np.uint64)
 _MOST_WORKERS = 32
-Moments = tuple[tuple[float, ...], tuple[float, ...]]
 log = logging.getLogger(__name__)
 
 
@@ -34,12 +39,12 @@ def usable_cores() -> int:
 
 
 def is_photo_size(image_size: Size) -> bool:
-    """Large squares are cropped from photographs. Any other size shows the whole image."""
+    """Large squares are those of photographs, which may be streamed from their files."""
     return isinstance(image_size, int) and image_size > SMALL_IMAGE
 
 
 def stored_size(image_size: Size) -> Size:
-    """Photographs are kept with a margin to crop from: 256 px for 224."""
+    """Photographs that are cropped are kept with a margin to crop from: 256 px for 224."""
     return round(sizes.side(image_size) * 256 / 224) if is_photo_size(image_size) else image_size
 
 
@@ -47,16 +52,11 @@ def usual_augment(image_size: Size) -> str:
     return "photo" if is_photo_size(image_size) else "crop"
 
 
-def safe_augment(target: str) -> str:
-    """For data that nothing is known of. A number may be a position, which even a shift would change."""
-    return "none" if target == NUMBER else "shift"
+class Scaling(NamedTuple):
+    """What a network's weights expect: the moments that standardise its inputs, and its numbers if it has any."""
 
-
-def _moments(rows: np.ndarray) -> Moments:
-    """Each column's mean and deviation. A constant one has the deviation 1."""
-    rows = rows.astype(np.float64)
-    deviations = np.where(np.ptp(rows, axis=0) > 0, rows.std(0), 1)
-    return tuple(rows.mean(0).tolist()), tuple(deviations.tolist())
+    inputs: Moments
+    outputs: Moments | None
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,14 @@ class DataInfo:
     train_images: int
     augment: str
     val_images: int = 0
-    target: str = CLASS
+    target: str = CLASSES.name
     is_eight_bit: bool = True
     is_known: bool = True
+    is_files: bool = False
+
+    @property
+    def kind(self) -> Target:
+        return targets.named(self.target)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -92,7 +97,9 @@ class Dataset:
     the data are still the same, and is by default a hash of the training images. A search validates on `validation`, if
     there is one. `version` is the data version that splits them, and `left_out` tells `describe` what is not used.
     For several labels or numbers, `class_names` names the outputs. Unless the data are of a kind that `is_known`,
-    `augment` is a cautious one, and `auto` tries others.
+    `augment` never mirrors them, and `auto` tries others. Data that are `is_published` keep their splits as they are.
+    Data that are `cropped` show the centre of an image, and not all of it. `layout` is that of the arrays as they were
+    given. With a `scaling`, values are standardised as it says, and not by the training split.
     """
 
     train: Split
@@ -107,6 +114,11 @@ class Dataset:
     version: int = DATA_VERSION
     left_out: tuple[str, ...] = ()
     is_known: bool = True
+    is_published: bool = False
+    cropped: bool = False
+    layout: str | None = None
+    scaling: Scaling | None = None
+    _maker: "Maker | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         image_size = sizes.checked("image_size", self.image_size or self.train.array.shape[1:3])
@@ -119,35 +131,52 @@ class Dataset:
                 raise ConfigError(
                     f"Training and test images must have one shape, of at least {sizes.text(image_size)}."
                 )
-        if len(self.train) < 2:
+        if len(self.train) < 2 and self.train is not self.test:
             raise ConfigError(f"{self.name} has {len(self.train)} training images. BatchNorm needs at least 2.")
-        are_pictures = self.train.is_eight_bit and self.target == CLASS and not sizes.is_signal(image_size)
-        is_known = self.is_known and (bool(self.augment) or are_pictures)
         values.settle(
             self,
-            class_names=tuple(map(str, self.class_names)),
+            class_names=tuple(distinct(self.class_names)),
             image_size=image_size,
-            augment=self.augment or (usual_augment(image_size) if is_known else safe_augment(self.target)),
+            augment=self.augment or self.kind.safe_augment,
             fingerprint=self.fingerprint or self._hash(),
-            is_known=is_known,
+            is_known=self.is_known and bool(self.augment),
         )
 
     def _check_labels(self, labels: np.ndarray) -> None:
-        outputs = len(self.class_names)
-        if targets.of_labels(labels) != self.target:
+        if targets.of_labels(labels) is not self.kind:
             raise ConfigError(
                 f"The labels of all splits must be of one kind, and the training split has {self.target}."
             )
-        if self.target == CLASS:
-            if not 0 <= labels.min() <= labels.max() < outputs:
-                raise ConfigError(f"Labels must lie from 0 to {outputs - 1}, one for each class name.")
-        elif labels.shape[1] != outputs or not np.isfinite(labels).all():
-            raise ConfigError(f"Labels must be finite, with a column for each of the {outputs} class names.")
+        self.kind.check(labels, len(self.class_names))
+
+    @property
+    def kind(self) -> Target:
+        return self.train.kind
 
     @property
     def target(self) -> str:
         """What is predicted: "class", "labels" or "number"."""
-        return targets.of_labels(self.train.labels)
+        return self.kind.name
+
+    def made_by(self, maker: "Maker") -> Self:
+        """Note what gives these data again, for `remade`. A changed copy of them forgets it."""
+        values.settle(self, _maker=maker)
+        return self
+
+    def remade(self, version: int, for_scoring: bool = False) -> "Dataset":
+        """As that data version splits them. `for_scoring`, no fifth is held out, and `test` has all inputs."""
+        if self._maker and (version != self.version or (for_scoring and self.split == HELD_OUT)):
+            return self._maker(version, for_scoring)
+        if self._maker or self.is_published or version < BY_CONTENT or for_scoring:
+            return self if version == self.version else replace(self, version=version)
+        parts = {"train": self.train, "val": self.validation, "test": self.test}
+        marks = holdout.are_copies({name: part.keys for name, part in parts.items() if part})
+        train, validation, _ = (part.pick(~marks[name]) if part else None for name, part in parts.items())
+        if not (copies := sum(int(found.sum()) for found in marks.values())) and version == self.version:
+            return self
+        assert train is not None
+        left_out = self.left_out + holdout.copies_note(copies)
+        return replace(self, train=train, validation=validation or None, version=version, left_out=left_out)
 
     @staticmethod
     def from_arrays(
@@ -159,7 +188,7 @@ class Dataset:
         x_val: Any = None,
         y_val: Any = None,
         layout: str | None = None,
-        target: str = CLASS,
+        target: str | None = None,
         groups: Any = None,
         class_names: Sequence[str] | None = None,
         augment: str | None = None,
@@ -167,16 +196,17 @@ class Dataset:
         """Images or signals of any type of number. uint8 is divided by 255, and all other values stay as they are.
 
         `layout` is "nhwc", "nchw" or "nhw", or for signals "ncl", "nlc" or "nl". It is needed only where the shape
-        leaves doubt. `target` is "class", for text or any whole numbers; "labels", for a column of 0 and 1 for each; or
-        "number", for one or a row of them. Without a test split, the validation split takes its place, or else a fifth
-        of the training rows. `groups` has an entry for each training row, such as its patient, and no group is divided.
-        `class_names` names the classes that labels index, or the columns. `augment` is the strongest augmentation that
-        suits the data: "crop" allows flips.
+        leaves doubt. `target` is "class", the default, for text or any whole numbers; "labels", for a column of 0 and 1
+        for each; or "number", for one or a row of them. Without a test split, the validation split takes its place, or
+        else a fifth of the training rows. `groups` has an entry for each training row, such as its patient, and no
+        group is divided. `class_names` names the classes that labels index, or the columns. `augment` is the strongest
+        augmentation that suits the data: "crop" allows flips.
         """
-        from nago.data import arrays
+        from nago.data.arrays import Arrays
 
-        given = dict(zip(arrays.NAMES, (x_train, y_train, x_val, y_val, x_test, y_test), strict=True))
-        return arrays.from_arrays(given, "arrays", layout, target, groups, class_names, augment)
+        given = {"x_train": x_train, "y_train": y_train, "groups_train": groups}
+        given |= {"x_val": x_val, "y_val": y_val, "x_test": x_test, "y_test": y_test}
+        return Arrays.read(given, "arrays", layout, target, class_names, augment)()
 
     @staticmethod
     def from_torch(
@@ -185,7 +215,7 @@ class Dataset:
         *,
         val: Any = None,
         layout: str | None = None,
-        target: str = CLASS,
+        target: str | None = None,
         groups: Any = None,
         class_names: Sequence[str] | None = None,
         augment: str | None = None,
@@ -193,15 +223,15 @@ class Dataset:
         """As `from_arrays`, of torch Datasets that give (input, target). An input is a tensor, an array or Pillow's.
 
         Each item is read once, into memory, so leave out transforms that augment or normalise. `class_names` is by
-        default the `classes` of `train`, if it has those.
+        default the `classes` of `train`, if it has those. Those of the other splits are matched to them by name.
         """
-        from nago.data import arrays
+        from nago.data import torch_datasets
+        from nago.data.arrays import Arrays
 
-        given = arrays.drawn("train", train)
-        for part, dataset in ("val", val), ("test", test):
-            given |= {} if dataset is None else arrays.drawn(part, dataset)
-        names = getattr(train, "classes", None) if class_names is None and target == CLASS else class_names
-        return arrays.from_arrays(given, "arrays", layout, target, groups, names, augment)
+        parts = {"train": train, "val": val, "test": test}
+        given, classes = torch_datasets.read({part: one for part, one in parts.items() if one is not None})
+        names = classes if class_names is None and targets.named(target).has_classes else class_names
+        return Arrays.read(given | {"groups_train": groups}, "arrays", layout, target, names, augment)()
 
     def _hash(self) -> str:
         digest = hashlib.sha256()
@@ -224,7 +254,7 @@ class Dataset:
 
     def describe(self) -> list[str]:
         """Lines for people: the classes, the images of each split and where they came from, and what is left out."""
-        outputs = f"{targets.counted(self.target, len(self.class_names))} ({listed(self.class_names)})"
+        outputs = f"{self.kind.counted(len(self.class_names))} ({listed(self.class_names)})"
         channels = "" if self.train.channels in (1, 3) and len(self.shape) == 3 else f", channels: {self.shape[0]:,}"
         lines = [f"{self.name}: {outputs}, {sizes.text(self.image_size)}{channels}."]
         kind = "signals" if sizes.is_signal(self.image_size) else "images"
@@ -253,6 +283,7 @@ class Dataset:
             target=self.target,
             is_eight_bit=self.train.is_eight_bit,
             is_known=self.is_known,
+            is_files=self.is_files,
         )
 
     @property
@@ -261,22 +292,41 @@ class Dataset:
         return sizes.input_shape(self.train.channels, self.image_size)
 
     @property
-    def centre_crop(self) -> float:
-        """The share of an image's short side that the network sees in evaluation."""
-        stored = sizes.sides(stored_size(self.image_size)) if self.train.is_photos else self.train.array.shape[1:3]
-        return float(min(sizes.sides(self.image_size)) / min(stored))
+    def is_files(self) -> bool:
+        return self.train.is_photos or self.train.facts is not None
+
+    @property
+    def centre_crop(self) -> float | None:
+        """The share of an image's short side that the network sees in evaluation. None if it sees the whole image."""
+        if self.train.is_photos:
+            stored = sizes.sides(stored_size(self.image_size) if self.cropped else self.image_size)
+        else:
+            stored = self.train.array.shape[1], self.train.array.shape[2]
+        share = float(min(sizes.sides(self.image_size)) / min(stored))
+        return share if self.cropped or share < 1 else None
 
     @cached_property
-    def units(self) -> Moments | None:
+    def deviations(self) -> Moments | None:
         """The mean and deviation of each number in the training split. Classes and labels have none."""
-        return _moments(self.train.labels[self.train.rows]) if self.target == NUMBER else None
+        return self.kind.units(self.train.labels[self.train.rows])
+
+    @property
+    def units(self) -> Moments | None:
+        """What standardises the numbers for training."""
+        return (self.scaling and self.scaling.outputs) or self.deviations
+
+    @cached_property
+    def input_range(self) -> InputRange:
+        return InputRange.of(self.train.some_pixels())
 
     @cached_property
     def normalisation(self) -> Moments:
         """Each channel's mean and deviation over an even share of the training images, with uint8 taken as 0..1."""
+        if self.scaling:
+            return self.scaling.inputs
         images = self.train.some_pixels()
         if not self.train.is_eight_bit:
-            return _moments(images.reshape(-1, images.shape[3]))
+            return moments(images.reshape(-1, images.shape[3]))
         counts = [np.bincount(images[..., channel].ravel(), minlength=256) for channel in range(images.shape[3])]
         levels = np.arange(256) / 255
         means = [np.average(levels, weights=count) for count in counts]
@@ -292,28 +342,38 @@ class Dataset:
         return self._training_on(self.train, values.integer("train_size", train_size, 2, len(self.train)), seed)
 
     def _training_on(self, pool: Split, count: int, seed: int) -> Self:
+        members = self.kind.members(pool.labels[pool.rows])
         if self.version == 1:
             train = pool.divide(count, seed)[0]
         else:
-            train = pool.pick(splitting.training_subset(pool.strata, count, seed))
-        if len(lost := np.setdiff1d(self.train.strata, train.strata)):
+            kept = members if self.version >= BY_CONTENT else None
+            train = pool.pick(splitting.training_subset(pool.strata, count, seed, kept))
+        before, after = (self.kind.members(part.labels[part.rows]).classes for part in (self.train, train))
+        if len(lost := np.setdiff1d(before, after)):
             names = listed([self.class_names[label] for label in lost])
-            log.warning(f"With {len(train):,} training images, these classes have none: {names}. Raise train_size.")
+            lack = f"these {self.kind.plural} have none: {names}"
+            log.warning(f"With {len(train):,} training images, {lack}. Raise train_size.")
         spare = len(pool) - len(train)
         unchosen = (f"{spare:,} training images not chosen by train_size",) if spare else ()
         return replace(self, train=train, left_out=self.left_out + unchosen)
 
-    def for_search(self, train_size: int | None, val_size: int | None, seed: int) -> Self:
-        """Without the test split: `test` holds validation images, from `validation` or else from the training split."""
+    def for_search(
+        self, train_size: int | None, val_size: int | None, seed: int, avoided: np.ndarray = NO_KEYS
+    ) -> Self:
+        """Without the test split: `test` holds validation images, from `validation` or else from the training split.
+
+        None of them has one of the `avoided` keys.
+        """
         val_images = self.info.val_images
         takes_the_rest = train_size is None
         train_size, val_size = search_sizes(len(self.train), train_size, val_size, val_images)
         left_out = self.left_out
         if self.validation and val_size <= val_images:
             pool = self.train
-            validation, spare = self.validation.divide(val_size, seed)
-            if spare:
-                left_out += (f"{len(spare):,} validation images not chosen by val_size",)
+            allowed = self.validation.pick(~np.isin(self.validation.keys, avoided)) if len(avoided) else self.validation
+            validation = allowed.divide(val_size, seed)[0] if allowed else allowed
+            if spare := val_images - len(validation):
+                left_out += (f"{spare:,} validation images not chosen by val_size",)
         else:
             if val_images:
                 log.warning(
@@ -321,22 +381,34 @@ class Dataset:
                     "validates on training images that it holds out. Lower val_size to use the validation images."
                 )
                 left_out += (f"{val_images:,} validation images, which are fewer than val_size",)
-            validation, pool = self._held_for_validation(val_size, seed)
+            validation, pool = self._held_for_validation(val_size, seed, avoided)
             validation = replace(validation, origin="the training split")
-            if pool.groups is not None and takes_the_rest:  # Whole groups seldom add up to val_size.
-                train_size = len(pool)
+            if takes_the_rest and (pool.groups is not None or self.version >= BY_CONTENT):
+                train_size = len(pool)  # Whole groups seldom add up to val_size.
+        if not validation:
+            cause = "were trained on before, or have been used to choose" if len(avoided) else "are copies of a few"
+            raise ConfigError(
+                f"No input of {printable(self.name)} can validate, since they {cause}. Add new ones, or a val/ split."
+            )
         data = replace(self, test=validation, validation=None, split="validation", left_out=left_out)
         return data._training_on(pool, train_size, seed)
 
-    def _held_for_validation(self, count: int, seed: int) -> tuple[Split, Split]:
+    def _held_for_validation(self, count: int, seed: int, avoided: np.ndarray) -> tuple[Split, Split]:
         labels = self.train.strata
-        if self.train.groups is not None:
+        if self.version >= BY_CONTENT or len(avoided):
+            train = self.train
+            held = holdout.validation_side(train.labels[train.rows], train.keys, train.group_keys, count, seed, avoided)
+        elif self.train.groups is not None:
             held = splitting.whole_groups(labels, self.train.groups[self.train.rows], self.train.copies(), count, seed)
         elif self.version == 1:
             return self.train.divide(count, seed)
         else:
             held = splitting.validation_split(labels, self.train.copies(), count, seed)
         return self.train.pick(held), self.train.pick(~held)
+
+
+Maker = Callable[[int, bool], Dataset]
+"""From the arguments of `Dataset.remade` to its result."""
 
 
 def search_sizes(available: int, train_size: int | None, val_size: int | None, val_images: int = 0) -> tuple[int, int]:

@@ -1,25 +1,28 @@
 """Tell the splits and the classes of a user's own folder from its names."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nago.data.dataset import HELD_OUT
+from nago.data.class_folders import LAYOUT, check_classes, check_tops
+from nago.data.dataset import HELD_OUT, WHOLE
 from nago.data.layouts import ANNOTATIONS, Catalog, Reading, annotated, only_split
 from nago.data.listing import Listing, dead_links, holds_images, subfolders
-from nago.data.names import ROLES, listed, match_classes, split_role
+from nago.data.names import ROLES, listed, split_role
 from nago.errors import ConfigError, printable
+from nago.targets.names import match_classes
 
 _TRAIN = ROLES["train"]
 _TEST = ("test", "testing", "val", "valid", "validation")
-_LAYOUT = "Lay it out as train/<class>/*.jpg and test/<class>/*.jpg, or as <class>/*.jpg."
 log = logging.getLogger(__name__)
 
 
 def class_folders(root: Path, reading: Reading) -> Catalog:
     """The catalog of `train/<class>/` with other splits beside it, or of bare class folders."""
+    if reading.for_scoring:
+        return _scored(root, reading)
     catalog = _version_1(root, reading) if reading.version == 1 else _catalog(root, reading)
     if catalog.test is None:
         only_split(reading.split, HELD_OUT, root)
@@ -35,6 +38,8 @@ def _classes(folder: Path, reading: Reading) -> Listing:
             f"{printable(folder)} has only the class {names[0]!r}. Give a folder with at least two class folders, "
             f"perhaps {printable(folder / names[0])}."
         )
+    if not reading.rules.is_stored:
+        check_classes(train)
     return train
 
 
@@ -63,7 +68,7 @@ def _inner(folder: Path, classes: Sequence[str] = ()) -> Path:
     return inside[0] if is_wrapper else folder
 
 
-def _splits(root: Path) -> dict[str, list[Path]]:
+def _splits(root: Path, is_stored: bool) -> dict[str, list[Path]]:
     """The top folders of each split, the likeliest first. Nothing, if the top folders are classes.
 
     Names make a split together only if their other words agree, so `train` and `test_tube` are classes.
@@ -90,10 +95,10 @@ def _splits(root: Path) -> dict[str, list[Path]]:
             unread = f" If {listed(tables)} lists them, give that file as --dataset." if tables else ""
             raise ConfigError(
                 f"{printable(root)} has split folders ({names}), but no train/ with a folder for each class in it, "
-                f"so the images have no labels.{unread} {_LAYOUT}"
+                f"so the images have no labels.{unread} {LAYOUT}"
             )
-        if len(family) > 1:
-            log.warning(f"{names} in {printable(root)} are named like splits, but are taken as classes. {_LAYOUT}")
+        if len(family) > 1 and not is_stored:
+            raise ConfigError(f"{names} in {printable(root)} are named like splits, but lie among classes. {LAYOUT}")
     return {}
 
 
@@ -109,20 +114,27 @@ def _labelled(folders: Sequence[Path], train: Listing, reading: Reading) -> tupl
     return None
 
 
-def _warn_of_shared_names(train: Listing) -> None:
-    pairs = {tuple(name.split("/")[:2]) for name in train.names if name.count("/") > 1}
-    counts = Counter(inner for _, inner in pairs)
-    if shared := sorted(name for name, count in counts.items() if count > 1):
-        log.warning(
-            f"The top folders of {printable(train.folder)} are taken as the classes ({listed(train.class_names)}), "
-            f"but they share the subfolders {listed(shared)}, which may be the real classes or splits. {_LAYOUT}"
-        )
+def _scored(root: Path, reading: Reading) -> Catalog:
+    """The test or validation folder that has labels, or else all images. One class will do."""
+    tops = {folder: split_role(folder.name)[0] for folder in subfolders(root)}
+    trained = [sub.name for folder, role in tops.items() if role == "train" for sub in subfolders(_inner(folder))]
+    for role in "test", "val", "train":
+        for folder in (folder for folder, found in tops.items() if found == role):
+            if (folder / ANNOTATIONS).is_file():
+                return Catalog(annotated(folder, reading), split=f"{folder.name} folder")
+            names = {sub.name for sub in subfolders(_inner(folder))}
+            if len(names) > 1 or (names and (not trained or match_classes(names, trained))):
+                return Catalog(
+                    reading.list(_inner(folder)), split=WHOLE if role == "train" else f"{folder.name} folder"
+                )
+    return Catalog(reading.list(root), split=WHOLE)
 
 
 def _catalog(root: Path, reading: Reading) -> Catalog:
-    if not (splits := _splits(root)):
+    if not (splits := _splits(root, reading.rules.is_stored)):
         everything = _classes(root, reading)
-        _warn_of_shared_names(everything)
+        if not reading.rules.is_stored:
+            check_tops(everything)
         return Catalog(everything)
     train = _classes(_inner(splits["train"][0]), reading)
     found = [part for role in ("test", "val") if (part := _labelled(splits.get(role, []), train, reading))]

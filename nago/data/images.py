@@ -107,14 +107,18 @@ def centre(share: float = 1.0) -> Window:
     return window
 
 
-def window_for(size: Size, share: float = 1.0) -> Window:
-    """A square size shows the middle of an image, and any other size all of it."""
-    return centre(share) if isinstance(size, int) else lambda width, height: (0, 0, width, height)
+def whole(width: int, height: int) -> tuple[float, float, float, float]:
+    return 0, 0, width, height
 
 
-def resampled(pixels: np.ndarray, size: Size) -> np.ndarray:
+def window_for(size: Size, centre_crop: float | None) -> Window:
+    """All of an image. Only a square size with a `centre_crop` shows that share of its middle."""
+    return centre(centre_crop) if centre_crop and isinstance(size, int) else whole
+
+
+def resampled(pixels: np.ndarray, size: Size, window: Window) -> np.ndarray:
     """(height, width, channels) at another size. uint8 keeps its type, and all others become float32."""
-    box = window_for(size)(pixels.shape[1], pixels.shape[0])
+    box = window(pixels.shape[1], pixels.shape[0])
     planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
     resized = (
         Image.fromarray(plane).resize(sizes.sides(size)[::-1], Image.Resampling.BILINEAR, box) for plane in planes
@@ -185,14 +189,14 @@ def _part(image: Image.Image, window: Window, size: tuple[int, int], strict: boo
     return np.asarray(image.resize(size, Image.Resampling.BILINEAR, box))
 
 
-def decode(path: File, size: Size, window: Window | None = None, strict: bool = False) -> np.ndarray:
-    """uint8 (height, width, 3), by default of `window_for(size)`. Raises whatever Pillow raises on a broken file."""
+def decode(path: File, size: Size, window: Window, strict: bool = False) -> np.ndarray:
+    """uint8 (height, width, 3). Raises whatever Pillow raises on a broken file."""
     height, width = sizes.sides(size)
     with open_image(path) as image:
-        return _part(image, window or window_for(size), (width, height), strict)
+        return _part(image, window, (width, height), strict)
 
 
-def decode_deep(path: File, size: Size) -> np.ndarray:
+def decode_deep(path: File, size: Size, window: Window) -> np.ndarray:
     """float32 (height, width, 1): the very values of a grey file with 16 bits or more."""
     with open_image(path) as image:
         if not is_deep_grey(image):
@@ -203,7 +207,7 @@ def decode_deep(path: File, size: Size) -> np.ndarray:
         levels = np.asarray(image, np.float32)
     if not np.isfinite(levels).all():
         raise ValueError("it holds a NaN or an infinity")
-    return resampled(levels[..., None], size)
+    return resampled(levels[..., None], size, window)
 
 
 def decode_reduced(path: File, side: int, strict: bool = False) -> np.ndarray:

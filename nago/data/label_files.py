@@ -1,5 +1,6 @@
 """Read a table that lists images with their targets, and perhaps their splits and groups."""
 
+import itertools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -10,16 +11,19 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from nago import values
+from nago import targets, values
 from nago.csv_files import Sheet, read_sheet
-from nago.data import splitting
-from nago.data.dataset import HELD_OUT
-from nago.data.label_columns import Targets, filled_texts, numbered, read_targets
+from nago.data import groups
+from nago.data.dataset import HELD_OUT, WHOLE
 from nago.data.layouts import Catalog, Reading, only_split
 from nago.data.listing import Listing
 from nago.data.names import listed, split_role
 from nago.errors import ConfigError, printable, show
+from nago.number_formats import with_plain_numbers
 from nago.settings import FileSettings
+from nago.targets import Target
+from nago.targets.base import TRAIN, Rules
+from nago.targets.cells import Cells, text_of
 
 _PATH = ("path", "file", "image")
 _LABEL = ("label", "class")
@@ -41,12 +45,25 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`packed` has the content of the images that are no files. `class_names` are what numbered labels stand for."""
+    """`packed` has the content of the images that are no files. `class_names` are what numbered labels stand for.
+
+    A cell is text, or a tuple of text for a list. `floats` is the type that the file held the labels in, if it has one.
+    """
 
     sheet: Sheet
     columns: Columns
     packed: Mapping[str, bytes] = field(default_factory=dict)
     class_names: Sequence[str] = ()
+    floats: type | None = None
+
+    def take(self, marks: np.ndarray) -> "Table":
+        sheet = self.sheet
+        return replace(self, sheet=replace(sheet, cells=sheet.cells[marks], row_numbers=sheet.row_numbers[marks]))
+
+    def cells(self, columns: Sequence[str], rows: np.ndarray) -> Cells:
+        sheet = self.sheet
+        found = sheet.cells[:, [sheet.columns[column] for column in columns]][rows]
+        return Cells(found, str(sheet.path), lambda row: sheet.place(rows[row]), columns)
 
 
 def find_columns(path: Path, names: Sequence[str], settings: FileSettings, has_targets: bool) -> Columns:
@@ -72,16 +89,13 @@ def find_columns(path: Path, names: Sequence[str], settings: FileSettings, has_t
 
     if not has_targets:
         return Columns(needed(settings.path_column, _PATH), [], None, None)
-    columns = Columns(
+    has_none = groups.is_none(settings.group_column) and not values.find(settings.group_column, names)
+    return Columns(
         needed(settings.path_column, _PATH),
         list(dict.fromkeys(needed(given, _LABEL) for given in settings.label_column or [None])),
         column(settings.split_column, ("split",)),
-        column(settings.group_column, ("group",)),
+        None if has_none else column(settings.group_column, ("group",)),
     )
-    if unused := [name for name in names if name not in columns.used]:
-        hint = "" if columns.group else " To keep each patient or the like in one split, give --group-column."
-        log.warning(f"These columns of {printable(path)} are unused: {listed(unused)}.{hint}")
-    return columns
 
 
 def read_csv(path: Path, settings: FileSettings, has_targets: bool) -> Table:
@@ -92,10 +106,17 @@ def read_csv(path: Path, settings: FileSettings, has_targets: bool) -> Table:
     return Table(sheet, find_columns(path, list(sheet.columns), settings, has_targets))
 
 
+def _filled_texts(sheet: Sheet, column: str) -> list[str]:
+    texts = [str(text).strip() for text in sheet.texts(column)]
+    if "" in texts:
+        raise sheet.error(texts.index(""), f"{column} is '', so it is missing. Fill it in, or remove the row.")
+    return texts
+
+
 def image_paths(table: Table, folder: Path) -> list[str]:
     """Relative to `folder`, with forward slashes."""
     names = []
-    for index, text in enumerate(filled_texts(table.sheet, table.columns.path)):
+    for index, text in enumerate(_filled_texts(table.sheet, table.columns.path)):
         name = text
         if text not in table.packed:
             name = text.replace("\\", "/").removeprefix("./")
@@ -114,7 +135,7 @@ def _first_to_differ(keys: np.ndarray, found: np.ndarray) -> int | None:
 
 
 def _roles(sheet: Sheet, column: str) -> np.ndarray:
-    texts = filled_texts(sheet, column)
+    texts = _filled_texts(sheet, column)
     roles = {text: split_role(text) for text in dict.fromkeys(texts)}
     for text, (role, remainder) in roles.items():
         if role is None or remainder:
@@ -128,30 +149,43 @@ def _without_unlabelled_test(table: Table) -> Table:
     if not table.columns.split:
         return table
     is_test = _roles(sheet, table.columns.split) == "test"
-    marks = {text.strip() for column in table.columns.labels for text in sheet.texts(column)[is_test]}
+    marks = {text_of(cell) or "" for column in table.columns.labels for cell in sheet.texts(column)[is_test]}
     if marks != {""} and not (marks == {"-1"} and table.class_names):
         return table
     log.warning(f"The {is_test.sum():,} test rows of {printable(sheet.path)} have no labels, and are unused.")
-    return replace(table, sheet=replace(sheet, cells=sheet.cells[~is_test], row_numbers=sheet.row_numbers[~is_test]))
+    return table.take(~is_test)
 
 
-def _targets(table: Table, target: str | None) -> Targets:
-    labels, names = read_targets(table.sheet, table.columns.labels, target)
-    if not table.class_names or len(table.columns.labels) > 1:
-        return labels, names
-    stored = {str(index): name for index, name in enumerate(table.class_names)}
-    for label, name in enumerate(names):
-        if name not in stored:
-            index = int(np.argmax(labels == label if labels.ndim == 1 else labels[:, label]))
-            raise table.sheet.error(index, f"the label {show(name)} names no class. Fill it in, or remove the row.")
-    return labels, [stored[name] for name in names]
+def _by_role(roles: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows of each split, the training split's first."""
+    return {role: rows for role in (TRAIN, "val", "test") if len(rows := np.flatnonzero(roles == role))}
+
+
+def _in_row_order(parts: Mapping[str, np.ndarray], rows: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([parts[role] for role in rows])[np.argsort(np.concatenate(list(rows.values())))]
+
+
+def _targets(table: Table, target: Target, roles: np.ndarray, rules: Rules) -> tuple[np.ndarray, list[str]]:
+    """The labels of all rows, and the outputs' names."""
+    columns = table.columns.labels
+    sheet = table.sheet
+    if target.takes_numbers and all(isinstance(sheet.texts(column)[0], str) for column in columns):
+        numbers = with_plain_numbers(replace(sheet, columns={column: sheet.columns[column] for column in columns}), ())
+        table = replace(table, sheet=numbers)
+    vocabulary = table.class_names if not target.takes_numbers and len(columns) == 1 else ()
+    rows = _by_role(roles)
+    parts = {role: replace(table.cells(columns, own), vocabulary=vocabulary) for role, own in rows.items()}
+    if table.floats and target.takes_numbers:
+        parts = {role: replace(cells, precision=table.floats) for role, cells in parts.items()}
+    labels, names = target.read(parts, rules)
+    return _in_row_order(labels, rows), names
 
 
 def _rows_of_images(table: Table, paths: Sequence[str], labels: np.ndarray, roles: np.ndarray) -> np.ndarray:
     """The rows to keep. Rows of one image must agree in class or number. Its several labels are joined in `labels`."""
     images = pd.factorize(np.array(paths, object))[0]
     if labels.dtype != bool:
-        for column, found in zip(table.columns.labels, labels.reshape(len(paths), -1).T, strict=True):
+        for column, found in zip(itertools.cycle(table.columns.labels), labels.reshape(len(paths), -1).T):
             if (repeat := _first_to_differ(images, found)) is not None:
                 raise table.sheet.error(repeat, f"{show(paths[repeat])} has another {column} further up. Keep one.")
         return np.arange(len(paths))
@@ -161,44 +195,58 @@ def _rows_of_images(table: Table, paths: Sequence[str], labels: np.ndarray, role
     return np.sort(firsts)
 
 
-def _groups(sheet: Sheet, column: str, roles: np.ndarray) -> np.ndarray:
-    groups, names = numbered(sheet, column, filled_texts(sheet, column))
-    if (index := _first_to_differ(groups, roles)) is not None:
-        name = show(names[groups[index]])
-        raise sheet.error(index, f"the group {name} is in {roles[index]}, but further up in another split. Move it.")
-    return groups
+def _groups(
+    table: Table, labels: np.ndarray, roles: np.ndarray, settings: FileSettings, rules: Rules
+) -> tuple[np.ndarray | None, Sequence[str]]:
+    """The group of each row, and their names."""
+    sheet = table.sheet
+    unused = {name: sheet.texts(name) for name in sheet.columns if name not in table.columns.used}
+    if not (table.columns.group or settings.group_column or rules.is_stored or rules.for_scoring):
+        firsts = np.sort(np.unique(sheet.texts(table.columns.path), return_index=True)[1])  # An image may have several.
+        groups.refuse_unnamed(str(sheet.path), {name: texts[firsts] for name, texts in unused.items()}, labels[firsts])
+    if unused:
+        log.warning(f"These columns of {printable(sheet.path)} are unused: {listed(list(unused))}.")
+    if not table.columns.group:
+        return None, ()
+    rows = _by_role(roles)
+    parts = {role: table.cells([table.columns.group], own) for role, own in rows.items()}
+    found = groups.read_groups(parts, rules.is_stored)
+    return _in_row_order(found.indices, rows), found.names
 
 
 def table_catalog(table: Table, reading: Reading, settings: FileSettings) -> Catalog:
     """Images are sorted by class and name, so the order of the rows changes nothing."""
     table = _without_unlabelled_test(table)
-    sheet = table.sheet
-    path = sheet.path
-    roles = _roles(sheet, table.columns.split) if table.columns.split else np.full(len(sheet.cells), "train")
-    if not (roles == "train").any():
+    path = table.sheet.path
+    roles = _roles(table.sheet, table.columns.split) if table.columns.split else np.full(len(table.sheet.cells), TRAIN)
+    scored = next(role for role in ("test", "val", TRAIN) if role in roles)
+    if reading.for_scoring:
+        table = table.take(roles == scored)
+        roles = np.full(len(table.sheet.cells), TRAIN)
+    elif TRAIN not in roles:
         raise ConfigError(printable(f"{path} has no row whose split is train. Add some, or remove that column."))
     folder = (path if path.is_dir() else path.parent).resolve()
     paths = image_paths(table, folder)
-    labels, class_names = _targets(table, settings.target)
+    target = targets.named(settings.target)
+    rules = replace(reading.rules, is_named=settings.target is not None)
+    labels, class_names = _targets(table, target, roles, rules)
     rows = _rows_of_images(table, paths, labels, roles)
-    groups = _groups(sheet, table.columns.group, roles) if table.columns.group else None
-    strata = splitting.strata(labels)
-    if (untrained := ~np.isin(strata, strata[roles == "train"])).any():
-        index = int(untrained.argmax())
-        raise sheet.error(index, f"no training row has the class {show(class_names[labels[index]])}. Check its name.")
-
+    numbers, group_names = _groups(table, labels, roles, settings, rules)
     listing = Listing(
         folder,
         paths,
         labels,
         class_names,
         version=reading.version,
-        groups=groups,
+        groups=numbers,
+        group_names=group_names,
         source="" if path.is_dir() else path.name,
         read_with=str(settings.given() or ""),
         packed=table.packed,
     )
-    order = rows[np.lexsort((np.array(paths, object)[rows], strata[rows]))]
+    order = rows[np.lexsort((np.array(paths, object)[rows], target.strata(labels)[rows]))]
+    if reading.for_scoring:
+        return Catalog(listing.take(order, "scored"), split=WHOLE if scored == TRAIN else f"{scored} rows")
     parts = {role: listing.take(order[roles[order] == role], role) for role in np.unique(roles).tolist()}
     return _catalog(parts, path, reading)
 

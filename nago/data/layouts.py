@@ -14,8 +14,9 @@ import numpy as np
 
 from nago import files
 from nago.data.dataset import HELD_OUT, OFFICIAL
-from nago.data.listing import Listing, list_images, subfolders
+from nago.data.listing import BY_CONTENT, Listing, list_images, subfolders
 from nago.errors import ConfigError, show
+from nago.targets.base import Rules
 
 ANNOTATIONS = "val_annotations.txt"
 _DEVKIT = "ILSVRC2012_devkit_t12"
@@ -25,11 +26,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Reading:
-    """How a folder is to be read: the `split` that is asked for, whether to `write` the cache, and the data version."""
+    """How a folder is to be read: the `split` that is asked for, whether to `write` the cache, and the data version.
+
+    `for_scoring`, only the test split is read, or all inputs if there is none.
+    """
 
     split: str | None
     write: bool
     version: int
+    for_scoring: bool = False
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(for_scoring=self.for_scoring, is_stored=self.version < BY_CONTENT)
 
     def list(self, folder: Path, flat: bool = False) -> Listing:
         return list_images(folder, self.write, flat, self.version)
@@ -40,6 +49,7 @@ class Catalog:
     """The files of each split. Without `test`, a fifth of `train` is still to be held out.
 
     `test` lists its files when it is called. `split` says where they came from. `unused` names the other folders.
+    So many `copies` of test and validation images are left out.
     """
 
     train: Listing
@@ -47,6 +57,7 @@ class Catalog:
     split: str = HELD_OUT
     validation: Listing | None = None
     unused: Sequence[str] = ()
+    copies: int = 0
 
     def parts(self, with_test: bool) -> dict[str, Listing]:
         """The listing of each split. Faults in the test split's names show even if it is not wanted."""

@@ -16,16 +16,21 @@ from typing import Any, Self
 import numpy as np
 
 from nago import caching, files
+from nago.data import keys
 from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES, File
-from nago.data.names import listed, match_classes
+from nago.data.names import listed
 from nago.errors import ConfigError, printable, show
+from nago.targets.names import match_classes
 
-DATA_VERSION = 2
-"""How folders are read and split. Stored work keeps the version that it began with, and so its splits."""
-VERSION = 2
+DATA_VERSION = 3
+"""How data are read and split. Stored work keeps the version that it began with, and so its splits."""
+BY_CONTENT = 3
+"""From this data version on, a user's inputs are split by their content, kept whole, and checked more strictly."""
+VERSION = 3
 """The version of the files in the cache."""
 MAX_DEPTH = 32
 INDEXED_FROM = 20_000
+STAMPED_UP_TO = 100_000
 _LITTER = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "lost+found")
 log = logging.getLogger(__name__)
 
@@ -34,10 +39,11 @@ log = logging.getLogger(__name__)
 class Listing:
     """`names` are paths within `folder`, and `labels` index `class_names`. `part` tells listings of one folder apart.
 
-    `skipped` counts the files that were left out, by kind. `other_images` names those that want converting.
-    `facts` has a row of `survey.FACTS` for each file, once they have been decoded. `source` is the table in `folder`
-    that lists them, if any, and `read_with` the settings for that. `groups` numbers the files that must stay in one
-    split. `packed` has the content of those that lie within the table.
+    `skipped` counts the files that were left out, by kind. `other_images` names those that want converting. `facts` has
+    a row of `survey.FACTS` for each file, once they have been decoded. `source` is the table in `folder` that lists
+    them, if any, and `read_with` the settings for that. `groups` numbers the files that must stay in one split, and
+    indexes `group_names`. `packed` has the content of those that lie within the table. The files of a listing that
+    `is_streamed` are decoded whenever they are needed.
     """
 
     folder: Path
@@ -53,6 +59,8 @@ class Listing:
     source: str = ""
     read_with: str = ""
     packed: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    group_names: Sequence[str] = field(default=(), repr=False)
+    is_streamed: bool = False
 
     def __len__(self) -> int:
         return len(self.names)
@@ -69,6 +77,10 @@ class Listing:
     def copies(self) -> np.ndarray:
         """A number for each file, which copies of an image share. It is 0 if the file is broken or not surveyed."""
         return np.zeros(len(self), np.uint64) if self.facts is None else self.facts["pixels"]
+
+    @property
+    def group_keys(self) -> np.ndarray | None:
+        return None if self.groups is None else keys.of_groups(self.groups, self.group_names)
 
     def take(self, rows: np.ndarray, part: str) -> Self:
         names = [self.names[row] for row in rows.tolist()]
@@ -122,6 +134,17 @@ class Listing:
                 continue
             found[row] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return found
+
+    @property
+    def state(self) -> bytes:
+        """What changes when the files do. Of very many streamed ones it notices only that their folders have.
+
+        Asking a million files for their sizes takes minutes on a network disk.
+        """
+        if not self.is_streamed or len(self) <= STAMPED_UP_TO or self.packed:
+            return self.stamps.tobytes()
+        folders = dict.fromkeys(name.rpartition("/")[0] for name in self.names)
+        return np.array([_times(self.folder / name) for name in folders], np.int64).tobytes()
 
 
 def cache_home(folder: Path, part: str) -> Path:

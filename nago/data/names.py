@@ -1,9 +1,7 @@
-"""Read the names of classes and of split folders as people write them."""
+"""Read the names of split folders as people write them, and list names in messages."""
 
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from nago.errors import printable
 
@@ -22,27 +20,6 @@ def listed(names: Sequence[object]) -> str:
     """The first names, safe to print, and how many more there are."""
     more = f", and {len(names) - NAMED:,} more" if len(names) > NAMED else ""
     return printable(", ".join(map(str, names[:NAMED]))).replace("\n", "\\n") + more
-
-
-def match_classes(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """For each of `names`, the one of `known` that it is: exactly, or else the only one but for Unicode form and case.
-
-    A name without such a match is left out.
-    """
-
-    def spellings(name: str) -> Iterable[tuple[int, str]]:
-        return enumerate([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFC", name.casefold())])
-
-    index = defaultdict(list)
-    for name in dict.fromkeys(known):
-        for spelling in spellings(name):
-            index[spelling].append(name)
-    matches: dict[str, str] = {}
-    for name in names:
-        for spelling in spellings(name):
-            if len(index[spelling]) == 1:
-                matches.setdefault(name, index[spelling][0])
-    return matches
 
 
 def split_role(name: str) -> tuple[str | None, str]:

@@ -14,26 +14,29 @@ from PIL import Image
 
 from nago.data import images
 from nago.data.images import Window
-from nago.data.listing import Listing
-from nago.errors import printable
+from nago.data.listing import BY_CONTENT, STAMPED_UP_TO, Listing
+from nago.errors import ConfigError, printable
 
 CROP_DRAWS = 22
-_SIZES_UP_TO = 100_000
 _SAMPLED = 256
 log = logging.getLogger(__name__)
 
 
 class Photos(Protocol):
+    crops: bool
+    """Whether evaluation sees the centre of a photograph, and not all of it."""
+
     def __len__(self) -> int: ...
 
     def crop(self, row: int, window: Window, side: int) -> np.ndarray | None:
-        """uint8 (side, side, 3), or None if the file is broken. Threads may call this at once."""
+        """uint8 (side, side, 3), or None for a broken file of stored work. Threads may call this at once."""
 
 
 class Streamed:
     """Decodes the files themselves, each time."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, crops: bool) -> None:
+        self.crops = crops
         self._listing = listing
         self._broken = set[int]()
 
@@ -43,7 +46,7 @@ class Streamed:
     def fingerprint(self) -> bytes:
         """A hash of the files' names, of their sizes unless they are very many, and of an even sample's bytes."""
         digest = hashlib.sha256(self._listing.digest.encode())
-        if len(self) <= _SIZES_UP_TO:
+        if len(self) <= STAMPED_UP_TO:
             digest.update(self._listing.stamps[:, 0].tobytes())
         for name in self._listing.sample(_SAMPLED).names:
             # A broken file is named when it is decoded.
@@ -58,16 +61,21 @@ class Streamed:
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds.
+            fault = f"{self._listing.folder / name}: {images.why_broken(error)}"
+            if self._listing.version >= BY_CONTENT:
+                raise ConfigError(
+                    printable(f"Cannot read {fault}. It was sound when it was listed. Restore it.")
+                ) from error
             if row not in self._broken:
-                reason = images.why_broken(error)
-                path = self._listing.folder / name
-                log.warning(printable(f"Left out {path}: {reason}. nago data check finds all such files."))
+                log.warning(printable(f"Left out {fault}. nago data check finds all such files."))
             self._broken.add(row)
             return None
 
 
 class Reduced:
     """Reads small copies from one file of raw pixels. It is not mapped, and so takes none of our memory."""
+
+    crops = True
 
     def __init__(self, path: Path, sizes: np.ndarray) -> None:
         """`sizes` is (count, 2): heights and widths."""

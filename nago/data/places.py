@@ -2,30 +2,29 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nago import caching, values
-from nago.data import array_files, cache, cifar, folders, mnist, published
+from nago import caching, targets, values
+from nago.data import array_files, cifar, folders, mnist, published
 from nago.data.images import SUFFIXES
 from nago.data.layouts import Catalog, Reading
-from nago.data.listing import Listing, holds_images, subfolders
+from nago.data.listing import holds_images, subfolders
 from nago.data.names import listed
 from nago.data.published import BUILT_IN, PUBLISHED
 from nago.errors import ConfigError, printable, unknown
 from nago.settings import FileSettings
-from nago.sizes import Size
-from nago.targets import CLASS
 
 if TYPE_CHECKING:
     from nago.data.label_files import Table
 
 Source = str | os.PathLike[str]
 TABLES = (".csv", ".tsv", ".csv.gz", ".parquet")
-_COLUMNS = ("path_column", "label_column", "split_column", "group_column")
+_COLUMNS = ("path_column", "label_column", "split_column")
 log = logging.getLogger(__name__)
 
 
@@ -74,7 +73,8 @@ def read_table(path: Path, settings: FileSettings, has_targets: bool = True) -> 
 class Place:
     """Where a data set lies, if anywhere. `kind` is a published layout, or None for a user's own data.
 
-    `folder` is the file, if that is what was given. `typed` is `root` as the user gave it.
+    `folder` is the file, if that is what was given. `typed` is `root` as the user gave it. `is_sorted_copy` marks a
+    published set that was asked for by name, and lies in plain class folders.
     """
 
     name: str
@@ -83,6 +83,7 @@ class Place:
     root: Path
     typed: Source
     settings: FileSettings = field(default_factory=FileSettings)
+    is_sorted_copy: bool = False
 
     @classmethod
     def of(cls, dataset: Source, data_dir: Source | None, **reading: Any) -> "Place":
@@ -93,7 +94,9 @@ class Place:
             raise ConfigError(f"layout has no effect on {place.name}, which is no .npz or .npy. Leave it out.")
         if (idle := [key for key in _COLUMNS if key in settings.given()]) and not place.is_table:
             raise ConfigError(f"{idle[0]} has no effect on {place.name}, which is no table. Leave it out.")
-        if settings.target not in (None, CLASS) and not (place.is_table or place.is_arrays):
+        if settings.group_column and not (place.is_table or place.is_arrays):
+            raise ConfigError(f"group_column has no effect on {place.name}, which is no table. Leave it out.")
+        if targets.named(settings.target) is not targets.CLASSES and not (place.is_table or place.is_arrays):
             raise ConfigError(f"{place.name} has classes. For the target {settings.target}, give a table or arrays.")
         return place
 
@@ -111,7 +114,19 @@ class Place:
             return cls(source, source, found, root, data_dir or root)
         # A copy that was sorted into train/<class>/ and test/<class>/, or into class folders alone.
         homes = [home for home in published.places(source, root) if data_dir and home.is_dir()]
-        return cls(source, None, next(filter(_has_class_folders, homes), None), root, data_dir or root)
+        return cls(
+            source, None, next(filter(_has_class_folders, homes), None), root, data_dir or root, is_sorted_copy=True
+        )
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it is a published set, by its name or by its layout."""
+        return bool(self.kind or self.is_sorted_copy)
+
+    def is_published(self, catalog: Catalog) -> bool:
+        """With class folders in val/, ImageNet and its subsets lie as any folder does, and only their classes tell."""
+        are_wnids = all(re.fullmatch(r"n\d{8}", name) for name in catalog.train.class_names)
+        return self.is_named or (are_wnids and catalog.test is not None)
 
     def _is_folder_of(self, holds: Callable[[Path], bool]) -> bool:
         """Class folders come first, whatever files lie beside them."""
@@ -143,9 +158,6 @@ class Place:
             instead = "" if catalog.test else " A fifth of the training images is held out for testing."
             log.warning(f"These folders in {printable(self.folder)} are unused: {listed(catalog.unused)}.{instead}")
         return catalog
-
-    def image_size(self, train: Listing, write: bool) -> Size:
-        return BUILT_IN[self.kind].image_size if self.kind else cache.own_size(train, write)
 
     def missing(self, detail: str = "") -> ConfigError:
         looked = ", ".join(str(values.as_typed(path, ".")) for path in published.places(self.name, self.root))

@@ -24,7 +24,7 @@ class Published:
 
 
 def _photos(classes: int, train_images: int) -> DataInfo:
-    return DataInfo(224, 3, classes, train_images, "photo")
+    return DataInfo(224, 3, classes, train_images, "photo", is_files=True)
 
 
 def _named(name: str) -> Callable[[Path], bool]:

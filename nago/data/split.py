@@ -1,38 +1,35 @@
 """One part of a data set: labelled images or signals, in memory, in a mapped file or streamed."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from nago import targets, values
-from nago.data import splitting
-from nago.data.images import centre
+from nago.data import keys, splitting
+from nago.data.images import centre, whole
+from nago.data.keys import Keys, checksum
 from nago.data.photos import Photos, Streamed
 from nago.data.splitting import four_fifths
 from nago.errors import ConfigError
-from nago.targets import CLASS, LABELS, NUMBER
+from nago.targets import Target
 
 _STATISTICS_PIXELS = 2**22
 _STATISTICS_PHOTOS = 256
-
-
-def checksum(content: bytes) -> int:
-    """64 bits of a hash, by which files and images are told apart."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
     """`images` is (count, height, width, channels), with a height of 1 for signals. `rows` picks some without a copy.
 
-    uint8 stands for 0..1, and any other type for its own values. `labels` is (count,) indices of classes, or
-    (count, outputs): booleans for several labels, or floats for numbers.
-    The images of a folder of photographs are no array: they stay on the disk until a batch needs them.
-    `origin` says where the images came from. `facts` has the checksums of the files that `facts_of` was decoded
-    from, and is dropped if other `images` take its place. Images with one number in `groups`, such as a patient's,
-    stay on one side when some are held out for validation.
+    uint8 stands for 0..1, and any other type for its own values. `labels` is (count,) indices of classes, or (count,
+    outputs): booleans for several labels, or floats for numbers. The images of a folder of photographs are no array:
+    they stay on the disk until a batch needs them. `origin` says where the images came from. `facts` has the checksums
+    of the files that `facts_of` was decoded from, and `names` their paths. Both are dropped if other `images` take its
+    place. Images with one number in `groups`, such as a patient's, stay on one side when some are held out. Those
+    numbers index `group_names`, if there are any.
     """
 
     images: np.ndarray | Photos
@@ -42,6 +39,9 @@ class Split:
     facts: np.ndarray | None = field(default=None, repr=False)
     facts_of: object = field(default=None, repr=False)
     groups: np.ndarray | None = field(default=None, repr=False)
+    group_names: Sequence[str] = field(default=(), repr=False)
+    names: Sequence[str] = field(default=(), repr=False)
+    content: Keys = field(default=None, repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         labels = np.asarray(self.labels)
@@ -51,21 +51,20 @@ class Split:
                 found = f"{images.dtype} {images.shape}"
                 raise ConfigError(f"images must be numbers of the shape (count, height, width, channels), not {found}.")
             values.settle(self, images=images)
-        if labels.shape[:1] != (len(self.images),) or labels.dtype.kind not in {1: "iu", 2: "bf"}.get(labels.ndim, ""):
-            raise ConfigError(
-                f"labels must be {len(self.images)} whole numbers, or rows of booleans or floats, not {labels.dtype} "
-                f"{labels.shape}."
-            )
+        if labels.shape[:1] != (len(self.images),):
+            raise ConfigError(f"labels must have a row for each of {len(self.images)} images, not {labels.shape}.")
         if self.groups is not None:
             groups = np.asarray(self.groups)
             if groups.shape != labels.shape[:1] or groups.dtype.kind not in "iu":
                 raise ConfigError(f"groups must be {len(labels)} whole numbers, not {groups.dtype} {groups.shape}.")
             values.settle(self, groups=groups.astype(np.int64, copy=False))
         rows = np.arange(len(labels)) if self.rows is None else self.rows
-        stored_as = {CLASS: np.int64, LABELS: bool, NUMBER: np.float64}[targets.of_labels(labels)]
-        values.settle(self, labels=labels.astype(stored_as, copy=False), rows=rows)
+        values.settle(self, labels=labels.astype(targets.of_labels(labels).stored_as, copy=False), rows=rows)
         if self.facts_of is not self.images:
-            values.settle(self, facts=None, facts_of=None)
+            values.settle(self, facts=None, facts_of=None, names=())
+        if self.content is None or self.content.inputs is not self.images:
+            unknown = np.full(len(labels), keys.UNKNOWN, np.uint64) if self.is_photos else None
+            values.settle(self, content=Keys(self.images, unknown if self.facts is None else self.facts["pixels"]))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -88,9 +87,22 @@ class Split:
         return self.is_photos or self.array.dtype == np.uint8
 
     @property
+    def kind(self) -> Target:
+        return targets.of_labels(self.labels)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """For each chosen image, the key of its content as it was given, whatever size it trains at."""
+        return np.asarray(self.content.all()[self.rows])
+
+    @property
+    def group_keys(self) -> np.ndarray | None:
+        return None if self.groups is None else keys.of_groups(self.groups[self.rows], self.group_names)
+
+    @property
     def strata(self) -> np.ndarray:
         """For each chosen image, the class whose share a split keeps."""
-        return splitting.strata(self.labels[self.rows])
+        return self.kind.strata(self.labels[self.rows])
 
     def some_pixels(self) -> np.ndarray:
         """Those of an even share of the images."""
@@ -98,17 +110,20 @@ class Split:
             _, height, width, channels = self.images.shape
             pixels = len(self) * height * width * max(1, channels // 4)
             return np.asarray(self.images[self.rows[:: -(-pixels // _STATISTICS_PIXELS)]])
-        crops = (self.images.crop(row, centre(), 128) for row in self.rows[:: -(-len(self) // _STATISTICS_PHOTOS)])
+        window = centre() if self.images.crops else whole
+        crops = (self.images.crop(row, window, 128) for row in self.rows[:: -(-len(self) // _STATISTICS_PHOTOS)])
         if not (found := [pixels for pixels in crops if pixels is not None]):
             raise ConfigError("No image that was tried can be read. Run nago data check.")
         return np.stack(found)
 
+    def some_values(self) -> list[np.ndarray]:
+        """The same as one chunk for an `InputRange`, with uint8 as 0..1."""
+        return [self.some_pixels() / 255 if self.is_eight_bit else self.some_pixels()]
+
     def copies(self) -> np.ndarray:
-        """A number for each chosen image, which its copies share. It is 0 for photographs that were never decoded."""
-        if self.facts is not None:
-            return np.asarray(self.facts["pixels"][self.rows])
-        if self.is_photos:
-            return np.zeros(len(self), np.uint64)
+        """Like `keys`, but of an array's very bytes. Fingerprints, and the splits of stored work, rest on these."""
+        if self.facts is not None or self.is_photos:
+            return self.keys
         return np.array([checksum(self.array[row].tobytes()) for row in self.rows], np.uint64)
 
     def fingerprint(self) -> str:

@@ -1,18 +1,10 @@
-"""Choose rows for a test or validation split, or a subset: seeded, by class, with copies and groups on one side."""
-
-import logging
+"""Draw so many rows, seeded and by class: validation splits, subsets, and the fifth of a published set."""
 
 import numpy as np
 
 from nago import seeds
 from nago.errors import ConfigError
-
-log = logging.getLogger(__name__)
-
-
-def strata(labels: np.ndarray) -> np.ndarray:
-    """The classes that keep their shares. Rows of several labels or of numbers are all one."""
-    return labels if labels.ndim == 1 else np.zeros(len(labels), np.int64)
+from nago.targets.base import Members
 
 
 def _class_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -42,11 +34,14 @@ def _firsts(labels: np.ndarray) -> np.ndarray:
     return _marked(np.unique(labels, return_index=True)[1], len(labels))
 
 
-def training_subset(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Marks `count` images: one of each class while they last, and then each class's share."""
+def training_subset(labels: np.ndarray, count: int, seed: int, members: Members | None = None) -> np.ndarray:
+    """Marks `count` images: one of each class, by default of `labels`, while they last, and then each one's share."""
     order = stratified(labels, seed)
-    order = order[np.argsort(~_firsts(labels[order]), kind="stable")]
-    return _marked(order[:count], len(labels))
+    rows, classes = members or (np.arange(len(labels)), labels)
+    places = np.argsort(order)[rows]
+    by_place = np.argsort(places, kind="stable")
+    is_first = _marked(places[by_place][_firsts(classes[by_place])], len(labels))
+    return _marked(order[np.argsort(~is_first, kind="stable")][:count], len(labels))
 
 
 def four_fifths(labels: np.ndarray, copies: np.ndarray | None = None, groups: np.ndarray | None = None) -> np.ndarray:
@@ -86,7 +81,7 @@ def validation_split(labels: np.ndarray, copies: np.ndarray, count: int, seed: i
     return held
 
 
-def _joined(groups: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
+def joined(groups: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
     """The groups numbered from 0, with those that hold copies of one image as one."""
     from scipy import sparse
 
@@ -100,14 +95,19 @@ def _joined(groups: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
 
 
 def whole_groups(
-    labels: np.ndarray, groups: np.ndarray, copies: np.ndarray | None, count: float, seed: int
+    labels: np.ndarray,
+    groups: np.ndarray,
+    copies: np.ndarray | None,
+    count: float,
+    seed: int,
+    allowed: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Marks about `count` images in whole groups, and never all that a class has.
+    """Marks about `count` images in whole groups, of the `allowed` ones, and never all that a class has.
 
     In a seeded order, each group is taken if that brings the classes' counts nearer to their shares. Where none does,
     the one that misses them least is taken.
     """
-    groups = _joined(groups, copies)
+    groups = joined(groups, copies)
     sizes = np.bincount(labels)
     shares = (sizes * count / len(labels)).tolist()
     members: list[dict[int, int]] = [{} for _ in range(groups.max() + 1)]
@@ -121,21 +121,26 @@ def whole_groups(
             return np.inf
         return float(sum(more * (more + 2 * (held[label] - shares[label])) for label, more in members[group].items()))
 
-    order = seeds.stream(seed, "split").permutation(len(members)).tolist()
+    order = seeds.stream(seed, "split").permutation(len(members))
+    order = order if allowed is None else order[np.isin(order, groups[allowed])]
     taken = []
-    for group in order:
+    for group in order.tolist():
         if error_added(group) < 0:
             taken.append(group)
             for label, more in members[group].items():
                 held[label] += more
-    if not taken and error_added(nearest := min(order, key=error_added)) < np.inf:
+    if not taken and error_added(nearest := min(order.tolist(), key=error_added)) < np.inf:
         taken.append(nearest)
     if not taken:
-        raise ConfigError(
-            f"No group of the {len(members):,} can be held out, since a class would have no training images. Groups "
-            "that hold copies of one image count as one. Give more groups for each class, or splits of your own."
-        )
+        raise ConfigError(no_group_to_hold(len(order)))
     return np.isin(groups, taken)
+
+
+def no_group_to_hold(groups: int) -> str:
+    return (
+        f"No group of the {groups:,} can be held out, since a class would have no training images. Groups that hold "
+        "copies of one image count as one. Give more groups for each class, or splits of your own."
+    )
 
 
 def copy_groups(copies: np.ndarray) -> list[np.ndarray]:
@@ -148,22 +153,14 @@ def copy_groups(copies: np.ndarray) -> list[np.ndarray]:
 
 
 def _groups(labels: np.ndarray, held: np.ndarray, copies: np.ndarray) -> list[np.ndarray]:
-    """The groups of copies that fit on one side or the other. The rest must be divided, which is a warning."""
+    """The groups of copies that fit on one side or the other."""
     sizes = np.bincount(labels)
     shares = np.bincount(labels[held], minlength=len(sizes))
     groups = []
-    divided = 0
     for group in copy_groups(copies):
         counts = np.bincount(labels[group], minlength=len(sizes))
         if (counts <= shares).all() or (counts <= sizes - shares).all():
             groups.append(group)
-        else:
-            divided += len(group)
-    if divided:
-        log.warning(
-            f"{divided:,} images are copies in groups that fill most of a class, so they lie on both sides of the "
-            "split and flatter the score. Remove the copies, which nago data check lists."
-        )
     return groups
 
 

@@ -1,31 +1,27 @@
 """What each file of a listing holds, whatever size it trains at: checksums, copies, and what decoding loses."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from nago.data import images
-from nago.data.dataset import is_photo_size, usable_cores
+from nago.data.dataset import usable_cores
+from nago.data.keys import checksum, image_key
 from nago.data.listing import Listing
-from nago.data.names import listed
-from nago.data.split import checksum
-from nago.errors import printable
-from nago.sizes import Size
 
-FACTS = np.dtype([("file", "u8"), ("pixels", "u8"), ("aspect", "f4"), ("is_deep", "?"), ("has_frames", "?")])
-"""The checksums of a file's bytes and of its whole decoded image, and its long side over its short one. 0 if broken."""
-LONG_PHOTO = 1.8
-"""Evaluation sees less than half of a photograph that is longer than this."""
+FACTS = np.dtype([("file", "u8"), ("pixels", "u8"), ("deep_levels", "u2"), ("has_frames", "?")])
+"""The checksum of a file's bytes and the key of its whole image, both 0 if it is broken.
+
+For a file of more than 8 bits, `deep_levels` are those that it spans once it has 8, or if it is flat, reaches.
+"""
+_FEWEST_LEVELS = 65
+"""14 bits in a file of 16 span one less."""
 _CHUNK = 16
-_SAMPLED = 32
 Result = TypeVar("Result")
-log = logging.getLogger(__name__)
 
 
 def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterator[Result | str]:
@@ -46,16 +42,17 @@ def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterato
                 yield from results
 
 
-def _examine(path: images.File, strict: bool) -> tuple[int, int, float, bool, bool]:
+def _examine(path: images.File, strict: bool) -> tuple[int, int, int, bool]:
     with images.open_image(path) as image:
         is_deep = images.is_deep(image)
         shown = images.shown(image, strict)
         exact = image if images.is_deep_grey(image) else shown
-        pixels = checksum(str(shown.size).encode() + exact.tobytes())
+        pixels = image_key(*shown.size, exact.tobytes())
         has_frames = images.has_frames(image)
     with images.open_bytes(path) as file:
         content = checksum(hashlib.file_digest(file, "sha256").digest())
-    return content, pixels, max(shown.size) / min(shown.size), is_deep, has_frames
+    levels = np.asarray(shown) if is_deep else None
+    return content, pixels, 0 if levels is None else int(np.ptp(levels) or levels.max()) + 1, has_frames
 
 
 def survey(listing: Listing, on_file: Callable[[], object] | None = None) -> tuple[np.ndarray, dict[Path, str]]:
@@ -72,33 +69,20 @@ def survey(listing: Listing, on_file: Callable[[], object] | None = None) -> tup
     return facts, broken
 
 
-def warn_of_losses(listing: Listing, image_size: Size, keeps_depth: bool) -> None:
-    """Say what the network will not see of the images. A listing that was not surveyed is judged by a sample."""
-    among = f"the {len(listing):,}"
-    if listing.facts is None:
-        sample = listing.sample(_SAMPLED)
-        listing = replace(sample, facts=survey(sample)[0])
-        among = f"a sample of {len(listing)}"
+def losses(listing: Listing, keeps_depth: bool) -> dict[Path, str]:
+    """The files of a surveyed listing that decoding would lose much of, each with the reason and a remedy.
+
+    One dark file says nothing of its depth, so the deep ones are judged together.
+    """
     assert listing.facts is not None
-    aspects = listing.facts["aspect"]
-    if not aspects.any():
-        return
-    is_small = keeps_depth or not is_photo_size(image_size)
-    cropped = (
-        f"are not square, and {'they are' if is_small else 'in evaluation they are'} cropped to the centre square, "
-        f"which loses up to {1 - 1 / aspects.max():.0%} of an image. If their edges matter, give --image-size HxW"
-    )
-    deep = (
-        "have more than 8 bits a channel, and are scaled to 256 levels from the full range of their type, so faint "
-        "differences are lost: 12 bits in a 16-bit file keep 17 grey levels. "
-        "To lose nothing, make all files grey and deep, or give arrays"
-    )
-    frames = "have several frames or pages, and only the first is used. Save each one that matters as a file"
-    for marks, loss in (
-        ((aspects > (1 if is_small else LONG_PHOTO)) & isinstance(image_size, int), cropped),
-        (listing.facts["is_deep"] & (not keeps_depth), deep),
-        (listing.facts["has_frames"], frames),
-    ):
-        if marks.any():
-            example = listed([listing.names[int(marks.argmax())]])
-            log.warning(printable(f"{marks.sum():,} of {among} images in {listing.folder}, such as {example}, {loss}."))
+    levels = listing.facts["deep_levels"]
+    is_faint = (levels > 0) & (levels < _FEWEST_LEVELS)
+    is_faint &= not keeps_depth and 2 * is_faint.sum() > np.count_nonzero(levels)
+    found = {
+        row: f"it has more than 8 bits, of which {levels[row]} levels would remain. Scale it to its type's full range, "
+        "make all files grey and deep, or give arrays."
+        for row in np.flatnonzero(is_faint).tolist()
+    }
+    frames = "it has several frames or pages. Save each one that matters as a file."
+    found |= dict.fromkeys(np.flatnonzero(listing.facts["has_frames"]).tolist(), frames)
+    return {listing.folder / listing.names[row]: found[row] for row in sorted(found)}

@@ -20,6 +20,7 @@ from nago.engines.local import Local, visible_gpus
 from nago.engines.platforms import check_platform
 from nago.engines.simulated import Simulated
 from nago.engines.slurm import Slurm
+from nago.engines.slurm_commands import offers_gpus
 from nago.errors import ConfigError, need, show
 from nago.settings.training import MAX_LOCAL, EngineSettings
 
@@ -104,9 +105,11 @@ class EngineSetup:
         self._driver_options = slurm_options.for_driver(options, self._settings.driver_sbatch)
         self._setup = list(map(str, self._settings.setup or ()))
         self.parallel = self.parallel or _DEFAULT_ON_SLURM
-        has_gpus = any(key.startswith("gpus") for key in options) or "gpu" in str(options.get("gres"))
-        if self.device not in (None, "cpu") and not has_gpus:
-            log.warning("The Slurm jobs ask for no GPU, so they may train on CPUs. Add --gpus 1, or --device cpu.")
+        if self.device not in (None, "cpu") and not slurm_options.asks_for_gpus(options) and offers_gpus(options):
+            raise ConfigError(
+                "The partition has GPUs, but the jobs ask for none, so they would train on CPUs. Add --gpus 1, or "
+                "--device cpu."
+            )
 
     def _check_dask(self) -> None:
         given = self._given

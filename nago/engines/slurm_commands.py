@@ -1,4 +1,4 @@
-"""Call sbatch, squeue, scancel and scontrol, whatever the user's environment holds.
+"""Call sbatch, squeue, sinfo, scancel and scontrol, whatever the user's environment holds.
 
 Many clusters lack sacct, so it is never called. Jobs are found by name, so none is missed if a driver dies while it
 submits, or if sbatch times out on a job that Slurm has taken.
@@ -23,7 +23,7 @@ from nago.errors import ConfigError, SearchError
 SCRIPT = "job.sh"
 _CLUSTERS = "clusters"
 _ANSWER_SECONDS = 120
-_FILTERS = re.compile(r"SQUEUE_|SCANCEL_|SBATCH_(ARRAY_INX|WAIT|TEST_ONLY|CLUSTERS)$|SLURM_CLUSTERS$")
+_FILTERS = re.compile(r"SINFO_|SQUEUE_|SCANCEL_|SBATCH_(ARRAY_INX|WAIT|TEST_ONLY|CLUSTERS)$|SLURM_CLUSTERS$")
 _OF_A_JOB = re.compile(r"SLURMD?_(?!CONF|JWT)|SRUN_|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|TMPDIR$")
 """What an enclosing job has set. It would describe the wrong job, node and GPUs to ours."""
 _PASSING = re.compile(
@@ -84,6 +84,16 @@ def call(*words: str) -> str:
 
 def _on(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
+
+
+def offers_gpus(options: Mapping[str, Any]) -> bool:
+    """Whether a partition that jobs with these options go to has GPUs. Without an answer from Slurm, it has none."""
+    wanted = str(options.get("partition") or os.environ.get("SBATCH_PARTITION", "")).split(",")
+    with contextlib.suppress(OSError, Unavailable):
+        lines = call("sinfo", "--all", "--noheader", "--format=%P %G", *_on(str(options.get("clusters", ""))))
+        found = re.findall(r"^(\S+?)(\*?) (?:\S*,)?gpu\b", lines, re.M)
+        return any(name in wanted or (is_default and wanted == [""]) for name, is_default in found)
+    return False
 
 
 class Queue:

@@ -62,3 +62,10 @@ def for_driver(trials: Options, driver_sbatch: Any) -> Options:
         options["gres"] = "none"
     own = _checked(_read("driver_sbatch", driver_sbatch))
     return options | ({} if "no-requeue" in own else {"requeue": True}) | own
+
+
+def asks_for_gpus(options: Mapping[str, Any]) -> bool:
+    """By an option, or by one of the variables that sbatch reads."""
+    variables = {key.removeprefix("SBATCH_").lower(): x for key, x in os.environ.items() if key.startswith("SBATCH_")}
+    given = (variables | dict(options)).items()
+    return any(key.startswith("gpus") or (key.startswith(("gres", "tres")) and "gpu" in str(x)) for key, x in given)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nago import values
+from nago import sizes, values
 from nago.architecture import COSTS, Architecture, count_costs
 from nago.errors import ConfigError
 from nago.generators.widths import Skeleton
@@ -73,5 +73,6 @@ def _impossible(narrowest: Architecture, limits: Mapping[str, float]) -> ConfigE
     operations = len(narrowest.operations)
     return ConfigError(
         f"At their narrowest, {operations:,} operations have {cost} {costs[cost]:.4g}, which is over the limit of "
-        f"{limits[cost]:.4g}. Raise the limit or use smaller graphs."
+        f"{limits[cost]:.4g}. Raise the limit, or use smaller graphs or a smaller --image-size than "
+        f"{sizes.flag(narrowest.image_size)}."
     )

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
 
-from nago import files, values
+from nago import files, targets, values
 from nago.errors import ConfigError, need
 from nago.models.copies import input_shape, working_copy
-from nago.targets import CLASS
 from nago.train.modules import target_of
 from nago.train.run import Run
 from nago.train.weights import load_model
@@ -70,8 +69,8 @@ def export(
 
     Its input `images` is the normalised NCHW or NCL tensor that the model takes. Its output `logits` holds numbers, in
     the data's units, if that is the target. `shape` is that of one input, by default the model's `input_shape`. The
-    metadata hold `mean`, `std`, `class_names`, a `target` other than class and, for a run, `centre_crop`, each as JSON.
-    `class_names` is empty unless the model has one for each output.
+    metadata hold `mean`, `std`, `class_names`, a `target` other than class and, for a run that crops, `centre_crop`,
+    each as JSON. `class_names` is empty unless the model has one for each output.
     """
     need("onnx", "Export", extra="onnx")
     import onnx
@@ -94,10 +93,10 @@ def export(
     notes: dict[str, Any] = {key: value if isinstance(value, tuple | list) else () for key, value in found.items()}
     if logits_shape[:1] != (len(notes["class_names"]),):
         notes["class_names"] = ()
-    if target_of(model) not in (None, CLASS):
+    if targets.named(target_of(model)) is not targets.CLASSES:
         notes["target"] = target_of(model)
-    if not isinstance(run, nn.Module):
-        notes["centre_crop"] = Run.all_in(run)[0].manifest()["centre_crop"]
+    if not isinstance(run, nn.Module) and (share := Run.all_in(run)[0].manifest()["centre_crop"]):
+        notes["centre_crop"] = share
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in notes.items()})
     files.write_bytes(path, proto.SerializeToString())
     return path

@@ -1,6 +1,7 @@
 """What `predict` is given, as the values that a run was trained on: image files, tables of them, and arrays."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +13,15 @@ from PIL import Image
 
 from nago import sizes, values
 from nago.data import array_files, array_inputs, images
-from nago.data.array_targets import as_array
 from nago.data.listing import list_images
 from nago.data.names import listed
 from nago.data.places import TABLES, read_table
 from nago.errors import ConfigError, printable
+from nago.inference.array_rows import Rows
 from nago.settings import FileSettings
+from nago.train.provenance import Provenance
 
+_CHECKED_AT_ONCE = 2**20
 log = logging.getLogger(__name__)
 
 
@@ -32,11 +35,15 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Reader:
-    """Prepares inputs for the run that has this `manifest`, as those of its test split were."""
+    """Prepares inputs for the run that has this `manifest`, as those of its test split were.
+
+    They must lie in the range of the inputs that each of the networks, by its `provenances`, trained on.
+    """
 
     manifest: Mapping[str, Any]
     shape: tuple[int, ...]
     settings: FileSettings
+    provenances: Sequence[Provenance]
 
     @property
     def _size(self) -> sizes.Size:
@@ -44,13 +51,22 @@ class Reader:
 
     @property
     def _is_eight_bit(self) -> bool:
-        return bool(self.manifest.get("is_eight_bit", True))
+        return self.provenances[0].is_eight_bit
+
+    @property
+    def _window(self) -> images.Window:
+        return images.window_for(self._size, self.manifest["centre_crop"])
+
+    def _check_range(self, name: str, count: int, read: Callable[[slice], np.ndarray]) -> None:
+        step = max(1, _CHECKED_AT_ONCE // math.prod(self.shape))
+        for one in self.provenances:
+            one.input_range.check(name, (read(slice(at, at + step)) for at in range(0, count, step)), one.is_eight_bit)
 
     def all_of(self, given: Any) -> Iterator[Inputs]:
         """From an array, a path, or a list of paths or of rows."""
         entries = [given] if isinstance(given, str) or hasattr(given, "shape") else values.items(given)
         if not all(isinstance(entry, str | os.PathLike) for entry in entries):
-            array = as_array("The input", given)
+            array = array_inputs.as_array("The input", given)
             if array.dtype.kind in "UO":
                 yield from self.all_of([values.path("image", entry) for entry in array.tolist()])
             else:
@@ -83,19 +99,26 @@ class Reader:
     def _files(self, found: Sequence[tuple[str, images.File]]) -> Iterator[Inputs]:
         if not found:
             return
-        if len(self.shape) == 2 or self.shape[0] not in (1, 3):
-            raise ConfigError(f"The network takes {self.shape}, and image files have 1 or 3 channels. Give arrays.")
-        yield Inputs(
-            [{"image": name} for name, _ in found], lambda rows: np.stack([self._decoded(*one) for one in found[rows]])
-        )
+        is_signal = len(self.shape) == 2 and self.manifest["is_files"] is False
+        if is_signal or self.shape[0] not in (1, 3):
+            raise ConfigError(f"The network trained on arrays of {self.shape}, which no image file holds. Give arrays.")
+
+        def read(rows: slice) -> np.ndarray:
+            return np.stack([self._decoded(*one) for one in found[rows]])
+
+        if not self._is_eight_bit:
+            self._check_range(found[0][0] if len(found) == 1 else "The list of images", len(found), read)
+        yield Inputs([{"image": name} for name, _ in found], read)
 
     def _decoded(self, name: str, file: images.File) -> np.ndarray:
         try:
             with images.open_image(file) as image:
                 is_deep = images.is_deep_grey(image)
             if is_deep and not self._is_eight_bit:
-                return images.decode_deep(file, self._size).repeat(self.shape[0], 2)
-            pixels = images.decode(file, self._size, images.window_for(self._size, self.manifest["centre_crop"]))
+                return images.decode_deep(file, self._size, self._window).repeat(self.shape[0], 2)
+            if self.manifest["is_files"] and not self._is_eight_bit:
+                raise ValueError("it is no grey image of 16 bits or more, as the training images are")
+            pixels = images.decode(file, self._size, self._window)
         except Exception as error:  # Pillow's decoders raise many kinds.
             raise ConfigError(f"Cannot read {name}: {images.why_broken(error)}. Replace it or leave it out.") from error
         if self.shape[0] == 1:
@@ -103,49 +126,38 @@ class Reader:
         return pixels / 255 if self._is_eight_bit else pixels
 
     def _array(self, name: str, array: np.ndarray, source: dict[str, Any]) -> Inputs:
-        view = array_inputs.channels_last(name, array, self._layout(name, array.shape))
+        trained_as = self.manifest["layout"] or self.manifest["reading"].get("layout")
+        view = Rows(self.shape, trained_as).of(name, array, self.settings.layout)
         array_inputs.check_finite(name, view)
-        is_resized = view.shape[1:3] != sizes.sides(self._size)
-        is_signal = sizes.is_signal(self._size) or view.shape[1] == 1
-        if not self._has_channels(view.shape[3]) or (is_resized and is_signal):
-            raise ConfigError(f"{name} has the shape {array.shape}, but the network takes rows of {self.shape}.")
-        if is_resized:
-            log.warning(f"{name} has the shape {array.shape}, and is resized to {sizes.text(self._size)}.")
-        is_0_to_255 = self._is_eight_bit and (view.dtype == np.uint8 or view.max() > 1)
+        is_pixels = self._is_eight_bit and self._holds_levels(view)
+        if not is_pixels:
+            self._check_range(name, len(view), view.__getitem__)
+        if is_resized := view.shape[1:3] != sizes.sides(self._size):
+            log.info(f"{name} has the shape {array.shape}, and is resized to {sizes.text(self._size)}.")
 
         def read(rows: slice) -> np.ndarray:
-            part = np.stack([images.resampled(row, self._size) for row in view[rows]]) if is_resized else view[rows]
-            return np.broadcast_to(part / 255 if is_0_to_255 else part, (*part.shape[:3], self.shape[0]))
+            part = view[rows]
+            if is_resized:
+                part = np.stack([images.resampled(row, self._size, self._window) for row in part])
+            return np.broadcast_to(part / 255 if is_pixels else part, (*part.shape[:3], self.shape[0]))
 
         return Inputs([source | {"row": row} for row in range(len(view))], read)
 
-    def _has_channels(self, channels: int) -> bool:
-        """Grey files trained as three channels."""
-        return channels == self.shape[0] or (channels, self.shape[0], len(self.shape)) == (1, 3, 3)
-
-    def _layout(self, name: str, shape: tuple[int, ...]) -> str:
-        """The one that is given, or that fits the network. Where several do, it is that of the training arrays."""
-
-        def fits(layout: str) -> bool:
-            axes = dict(zip(layout, shape, strict=True))
-            sides = axes.get("h", 1), axes.get("w", axes.get("l"))
-            return sides == sizes.sides(self._size) and self._has_channels(axes.get("c", 1))
-
-        fitting = list(filter(fits, array_inputs.possible_layouts(shape)))
-        stored = self.manifest.get("reading", {}).get("layout")
-        if self.settings.layout or stored in fitting:
-            return str(self.settings.layout or stored)
-        is_one = len(fitting) == 1 or (fitting and self.shape[0] == 1)
-        if is_one:
-            return fitting[0]
-        if not fitting and (len(self.shape) == 2 or len(shape) < 3):
-            raise ConfigError(f"{name} has the shape {shape}, but the network takes rows of {self.shape}.")
-        return array_inputs.find_layout(name, shape, stored if stored and len(stored) == len(shape) else None)
+    def _holds_levels(self, view: np.ndarray) -> bool:
+        """Whether it is uint8, or else that in another type: whole numbers up to 255, more often above 1 than at it."""
+        if view.dtype == np.uint8:
+            return True
+        parts = [part for _, part in array_inputs.chunks(view)]
+        are_levels = all(((part >= 0) & (part <= 255) & (part % 1 == 0)).all() for part in parts)
+        above, at = (sum(int(test(part, 1).sum()) for part in parts) for test in (np.greater, np.equal))
+        return are_levels and above > at
 
 
-def reader_for(manifest: Mapping[str, Any], shape: tuple[int, ...], settings: FileSettings) -> Reader:
-    column = settings.path_column or manifest.get("reading", {}).get("path_column")
-    return Reader(manifest, shape, replace(settings, path_column=column))
+def reader_for(
+    manifest: Mapping[str, Any], shape: tuple[int, ...], settings: FileSettings, provenances: Sequence[Provenance]
+) -> Reader:
+    column = settings.path_column or manifest["reading"].get("path_column")
+    return Reader(manifest, shape, replace(settings, path_column=column), provenances)
 
 
 def _stored_array(path: Path) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Predict with a trained run: a class, several labels, or numbers."""
 
-import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,50 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nago import files, values
+from nago import files, targets, values
 from nago.errors import ConfigError
 from nago.inference.inputs import Inputs, reader_for
 from nago.settings import Execution, FileSettings
-from nago.targets import LABELS, NUMBER
 from nago.train.device import pick_device
 from nago.train.evaluation import inference_batch
 from nago.train.modules import outputs_of, target_of
+from nago.train.provenance import Provenance
 from nago.train.run import MANIFEST, Run
 from nago.train.weights import Runs, load_model
 
-_FAR = 10
-"""Inputs whose root mean square, once normalised, is above this are unlike those of the training split."""
 Row = dict[str, Any]
-log = logging.getLogger(__name__)
-
-
-def _rows(outputs: Tensor, target: str | None, names: Sequence[str], top: int) -> Iterator[Row]:
-    if target == NUMBER:
-        for numbers in outputs.tolist():
-            yield {"numbers": dict(zip(names, numbers, strict=True))}
-    elif target == LABELS:
-        for probabilities in outputs.sigmoid().tolist():
-            named = dict(zip(names, probabilities, strict=True))
-            yield {"labels": [name for name in names if named[name] > 0.5], "probabilities": named}
-    else:
-        best = outputs.softmax(1).topk(min(top, len(names)))
-        for probabilities, labels in zip(best.values.tolist(), best.indices.tolist(), strict=True):
-            named = {names[label]: probability for label, probability in zip(labels, probabilities, strict=True)}
-            yield {"class": names[labels[0]], "label": labels[0], "probability": probabilities[0], "top": named}
 
 
 def _outputs(model: Any, inputs: Inputs, device: torch.device) -> Iterator[Tensor]:
     size = inference_batch(model, model.input_shape)
-    squares = 0.0
     for start in range(0, len(inputs.keys), size):
         normalised = (inputs.read(slice(start, start + size)) - np.array(model.mean)) / np.array(model.std)
-        squares += np.square(normalised).mean() * len(normalised)
         x = torch.from_numpy(normalised).float().permute(0, 3, 1, 2).reshape(-1, *model.input_shape)
         with torch.no_grad():
             outputs = outputs_of(model(x.contiguous().to(device)))[0]
         yield outputs
-    if (distance := (squares / len(inputs.keys)) ** 0.5) > _FAR:
-        log.warning(f"These inputs lie {distance:,.0f} deviations from the training split's mean. Check their scale.")
 
 
 def flat_row(result: Row) -> Row:
@@ -92,7 +69,8 @@ def predict(
     """A dict for each `image`, or each `row` of an array. With `output`, they are also written to that CSV file.
 
     `paths` is an array, or image files, folders, tables of images, or .npy and .npz files. They are prepared as the
-    test split was. A dict has the likeliest `class` and the `top` classes' probabilities; or the `labels` that are
+    test split was, and refused if their values are on another scale than the training inputs'. One input needs no axis
+    for the rows. A dict has the likeliest `class` and the `top` classes' probabilities; or the `labels` that are
     likelier than not and all `probabilities`; or the `numbers`. Several runs, or their folder, are an ensemble.
     """
     where = pick_device(Execution(device).device)
@@ -102,12 +80,14 @@ def predict(
     stored = Run.all_in(run)[0]
     manifest = stored.manifest()
     with files.intact(stored.folder / MANIFEST):
-        values.positive("centre_crop", manifest["centre_crop"])
-    reader = reader_for(manifest, model.input_shape, FileSettings(layout, path_column=path_column))
+        values.positive("centre_crop", 1 if manifest["centre_crop"] is None else manifest["centre_crop"])
+    settings = FileSettings(layout, path_column=path_column)
+    reader = reader_for(manifest, model.input_shape, settings, Provenance.all_in(model))
+    target = targets.named(target_of(model))
     results: list[Row] = []
     for inputs in list(reader.all_of(paths)):
         batches = _outputs(model, inputs, where)
-        rows = [row for outputs in batches for row in _rows(outputs, target_of(model), model.class_names, top)]
+        rows = [row for outputs in batches for row in target.decoded(outputs, model.class_names, top)]
         results += (key | row for key, row in zip(inputs.keys, rows, strict=True))
     if table:
         from nago.csv_files import for_spreadsheets

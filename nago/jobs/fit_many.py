@@ -14,6 +14,7 @@ from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
 from nago.jobs.training import TrainingJob, describe_device
 from nago.settings import FIT_MANY, CommonSettings, EngineSettings, Execution
+from nago.train.inheritance import parent_run
 from nago.train.run import MANIFEST, SUMMARY, Run
 from nago.train.spec import ModelSpec, TrainingSpec, model_spec
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 @FIT_MANY.document
 def fit_many(
     archs: Mapping[str, Any] | Sequence[Any],
-    dataset: Any = "digits",
+    dataset: Any = None,
     *,
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
     on_step: Callable[[int, int], object] | None = None,
@@ -38,7 +39,7 @@ def fit_many(
     Each run is a folder of `output` under its name, or `output` itself if there is only one. Returns the mean
     `test_accuracy`, `test_accuracy_std`, `count`, the metrics of the `runs`, and why others `failed`. Labels have
     `test_mean_ap` in place of the accuracy, and numbers `test_rmse`. `on_epoch` and `on_step` hear only of the inline
-    engine's runs.
+    engine's runs. `dataset` is as in `fit`.
     """
     named = dict(archs) if isinstance(archs, Mapping) else {f"sample-{i}": arch for i, arch in enumerate(archs)}
     if not named or any(Path(name).name != name or name in ("..", files.JOBS, SUMMARY) for name in named):
@@ -57,7 +58,9 @@ def fit_many(
     for plugin in common.plugins:
         load_plugin(plugin)
     models = {folder / name if several else folder: model_spec(arch) for name, arch in named.items()}
-    specs = _plan(models, folder, given, replace(execution, device=engine.device or "auto"))
+    specs = _plan(
+        models, folder, given, parent_run(named.values(), given), replace(execution, device=engine.device or "auto")
+    )
     announce([f"Training {', '.join(dict.fromkeys(str(spec.model) for spec in specs))}.", *specs[0].describe(device)])
 
     writes = several and ranks.rank() == 0
@@ -83,7 +86,7 @@ def fit_many(
 
 
 def _plan(
-    models: Mapping[Path, ModelSpec], folder: Path, given: dict[str, Any], execution: Execution
+    models: Mapping[Path, ModelSpec], folder: Path, given: dict[str, Any], parent: Run | None, execution: Execution
 ) -> list[TrainingSpec]:
     """A checked spec for each run. A further run in a folder keeps the lasting settings of those that are there."""
     from nago.train.fitting import plan_training
@@ -93,7 +96,7 @@ def _plan(
     specs: list[TrainingSpec] = []
     for seed, (place, model) in enumerate(models.items(), given.get("seed", 0)):
         own = given | {"seed": seed, "output": place, "device": "cpu"}  # The device may be another machine's.
-        spec = plan_training(model, own, loaded=specs[-1].data if specs else None)
+        spec = plan_training(model, own, parent, loaded=specs[-1].data if specs else None)
         specs.append(replace(spec, execution=execution))
     return specs
 
@@ -114,7 +117,7 @@ def _dispatched(specs: Sequence[TrainingSpec], folder: Path, engine: EngineSetup
 
 
 def _summary(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    names = [f"test_{name}" for name in targets.FIGURES[targets.of_metrics(runs[0])]]
+    names = [f"test_{name}" for name in targets.of_metrics(runs[0]).figures]
     return {
         **{name: statistics.fmean(run[name] for run in runs) for name in names},
         f"{names[0]}_std": statistics.stdev(run[names[0]] for run in runs) if len(runs) > 1 else None,

@@ -16,7 +16,7 @@ from nago.refinement.darts import DartsCells, Genotype, genotype
 from nago.refinement.darts_network import CELLS, WIDTH, DartsNetwork, checked_size
 from nago.refinement.pretraining import seeded
 from nago.settings import SEARCHABLE, DataSettings, Execution, FileSettings, Recipe
-from nago.settings.recipe import WITHOUT_REGULARIZERS, default_recipe
+from nago.settings.recipe import NEW_WORK, WITHOUT_REGULARIZERS
 from nago.settings.schema import Schema
 from nago.train.fitting import run_training
 from nago.train.modules import GivenModel
@@ -65,7 +65,7 @@ class Darts:
         self._checkpoints = None if checkpoints is None else values.path("checkpoints", checkpoints)
         if self._checkpoints and self._checkpoints.is_file():
             raise ConfigError(f"checkpoints is the file {self._checkpoints}. Name a folder.")
-        self._given_recipe = WITHOUT_REGULARIZERS | default_recipe(given) | Recipe.checked(given)
+        self._given_recipe = WITHOUT_REGULARIZERS | NEW_WORK | Recipe.checked(given)
         self._execution = Execution.among(given)
         self._data = DataSpec.of(given, self._seed, for_search=True)
         self._info = self._data.chosen.info

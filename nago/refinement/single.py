@@ -58,6 +58,6 @@ class SingleNetworks(Space):
         return self.domain.architecture(config)
 
     def sample(self, config: Config, seeds: Sequence[int], wanted: Wanted, limits: Limits) -> list[Architecture]:
-        if wanted.shape != self.shape or wanted.max_params is not None or wanted.limits:
+        if wanted.shape != self.shape or wanted.max_params is not None or wanted.limits is not None:
             raise ConfigError(f"The study refined one network, for {self.shape}. It cannot take another shape or size.")
         return [self.origin(config)] * len(seeds)

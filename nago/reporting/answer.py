@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nago import targets
 from nago.errors import ConfigError
 from nago.reporting import checks, rivals, units
 from nago.reporting.parts import CERTAINTY, COST, FOUND, GREY, Answer, Finding, Plot, Section, Series, opening
@@ -99,9 +98,9 @@ def _fresh(contest: Contest) -> tuple[str, str | None]:
         command = checks.fresh_command(subject.study, contest.winner.id) if contest.is_final else None
         remedy = f"This scores {checks.FRESH_SAMPLES} {what} on the test split, for the next report:"
         return remedy if command else "", command
-    metric = f"test_{targets.FIGURES[subject.target][0]}"
+    metric = subject.target.headline
     found = [result[metric] for result in results]
-    if subject.objective == "val_error" and subject.target == targets.CLASS:
+    if subject.objective == "val_error" and subject.target.has_classes:
         metric = "test_error"
         found = [1 - accuracy for accuracy in found]
     unit = subject.plain_unit(metric)

@@ -31,6 +31,7 @@ VERSION = 1
 RECORD = "auto.json"
 TIMING, AUGMENTING, SEARCH, CONFIRMING, FINAL = "timing", "augmenting", "search", "confirming", "final"
 """The steps that have a folder, in their order."""
+MIRRORING = "mirroring"
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -102,12 +103,13 @@ def _answer(name: str, record: dict[str, Any], final: Trained) -> Answer:
         found.insert(0, contenders.without_search(chosen, hours))
     cost = f"All of it took {units.duration(seconds)}, with max_hours={values.text(hours)}."
     cost += f" The final training took {units.duration(final.seconds)} on {final.result['device']}."
+    found += contenders.mirror_verdict(steps.get(MIRRORING), final.settings["augment"], final.image_size, final.target)
     findings = [Finding(FOUND, " ".join(found)), *comparisons, Finding(COST, cost), Finding(CERTAINTY, certainty)]
     figures = run_answer.figures(final) | {"time in all": units.duration(seconds)}
     return Answer(name, headline, figures, findings, _plot(rivals, chosen, final) if rivals else None)
 
 
-def sections(folder: Path, name: str) -> list[Section]:
+def sections(folder: Path, name: str, with_inputs: bool) -> list[Section]:
     """Those of a finished folder, without the search's."""
     record = read(folder)
     final = Trained(Run(folder / FINAL), FINAL)
@@ -118,4 +120,4 @@ def sections(folder: Path, name: str) -> list[Section]:
         for one in sorted(record["steps"].get(CONFIRMING, []), key=lambda one: one["val_error"]):
             cells = {key: Cell.of(one[key], final.unit(key)) for key in ("val_error", "params", "flops", "latency")}
             table.rows.append({"name": one["name"], "budget": one["budget"]} | cells)
-    return [opening([answer], units.ABOUT_COSTS, "run"), table, *run_sections.sections([final])]
+    return [opening([answer], units.ABOUT_COSTS, "run"), table, *run_sections.sections([final], with_inputs)]

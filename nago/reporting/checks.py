@@ -19,7 +19,18 @@ from nago.train.run import MANIFEST, Run, follow
 
 RANDOM_SAMPLES, FRESH_SAMPLES = 8, 3
 _CHECKS = "checks"
-_ALIKE = ("dataset", "split", "seed", "shape", "train_size", "val_size", "objectives", "directions", "recipe")
+_ALIKE = (
+    "dataset",
+    "split",
+    "seed",
+    "shape",
+    "train_size",
+    "val_size",
+    "avoid_seed",
+    "objectives",
+    "directions",
+    "recipe",
+)
 
 
 def _random_folder(study: Results) -> Path:
@@ -39,7 +50,7 @@ def obstacle(study: Results) -> str | None:
         return "its trials call a task of your own"
     if not manifest.dataset:
         return "it trained on arrays from Python"
-    metrics = {*COSTS, *targets.VALIDATION_METRICS[manifest.settings.get("target", targets.CLASS)]}
+    metrics = {*COSTS, *targets.named(manifest.settings.get("target")).validation_metrics}
     has_own_metrics = not metrics.issuperset([*study.objectives, *manifest.limits])
     has_own_timer = manifest.settings.get("latency") == OWN_FUNCTION
     if has_own_metrics or has_own_timer or manifest.settings.keys() & vars(OwnCode()).keys():

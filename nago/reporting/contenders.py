@@ -1,29 +1,46 @@
 """Say what the search of `nago auto` gained."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nago import values
-from nago.reporting import units
-from nago.targets import CLASS, LABELS, NUMBER
+from nago import sizes, values
+from nago.errors import show
+from nago.reporting import noise, units
+from nago.reporting.noise import FEWEST_RANDOM, Gap, Noise
+from nago.settings.recipe import MIRRORING
+from nago.targets import CLASSES, Target
 
 FOUND, RANDOM, BASELINE = "search", "random", "baseline"
 """Where a contender comes from."""
 Contender = Mapping[str, Any]
-_ERRORS = {LABELS: "1 minus the mean average precision", NUMBER: "the RMSE over the targets' deviation"}
 
 
-def augment_verdict(errors: Mapping[str, float], target: str) -> list[str]:
+def augment_verdict(errors: Mapping[str, float], target: Target) -> list[str]:
     """What the error is, and which augmentation was chosen. `errors` has that of each, the best first."""
-    lines = [f"The error is {_ERRORS[target]}."] if target in _ERRORS else []
+    lines = [f"The error is: {target.error_meaning}."] if target.error_meaning else []
     if errors:
         unit = units.of_training("val_error", target)
         tried = ", ".join(f"{name} {unit.text(error)}" for name, error in errors.items())
-        lines.append(f"The augmentation is {next(iter(errors))}, which validated best in one trial each ({tried}).")
+        lines.append(f"Of the augmentations, {next(iter(errors))} validated best, in one trial each ({tried}).")
     return lines
+
+
+def mirror_verdict(test: Mapping[str, Any] | None, augment: str, size: sizes.Size | None, target: Target) -> list[str]:
+    """Whether the final training, with that `augment`, mirrors its images, and what the `test` of that found."""
+    if sizes.is_signal(size or 0):
+        return []
+    done = "Training images are mirrored" if augment in MIRRORING else "No image is mirrored"
+    if not test:
+        return [f"{done}."]
+    error, mirrored = map(units.of_training("val_error", target).text, (test["error"], test["mirrored_error"]))
+    figures = f"on {test['images']:,} images, an error of {error} became {mirrored} in the mirror"
+    if test["outcome"] == "harmful":
+        worst = f", above all to {show(test['worst'])}" if test["worst"] else ""
+        return [f"{done}, since a test showed that mirroring does harm{worst}: {figures}."]
+    found = "showed that mirroring is safe" if test["outcome"] == "safe" else "could not rule out harm"
+    return [f"{done}, since a test {found}: {figures}."]
 
 
 def without_search(chosen: Contender, max_hours: float) -> str:
@@ -31,14 +48,9 @@ def without_search(chosen: Contender, max_hours: float) -> str:
     return f"max_hours={values.text(max_hours)} is too little for a search, so this is {network}."
 
 
-def standard_error(error: float, images: int, target: str) -> float:
-    """That of a difference of two errors of about this size. It leaves out the noise of training.
-
-    An RMSE's is that of normal errors. A mean average precision is treated as a rate, which is rough.
-    """
-    rate = max(error, 1 / images)
-    variance = error**2 / 2 if target == NUMBER else rate * (1 - rate)
-    return math.sqrt(2 * variance / images)
+def error_noise(error: float, images: int, target: Target) -> Noise:
+    """That of a validation error, from the images alone. It leaves out the noise of training."""
+    return Noise(noise.sampling_error("val_error", error, images, target) or 0)
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class Judged:
     contenders: Sequence[Contender]
     chosen: Contender
     val_size: int
-    target: str = CLASS
+    target: Target = CLASSES
 
     @property
     def _unit(self) -> units.Unit:
@@ -57,20 +69,28 @@ class Judged:
     def _errors(self, kind: str) -> list[float]:
         return [one["val_error"] for one in self.contenders if one["kind"] == kind]
 
-    def _rivals(self, kind: str) -> dict[str, float]:
-        """The error of each baseline, or the mean of the random samples. Without a search's network there are none."""
+    def _gaps(self, kind: str) -> dict[str, tuple[float, Gap | None]]:
+        """The error of each baseline, or the mean of the random samples, with the lead of the search's best over it."""
         if not self._errors(FOUND) or not (errors := self._errors(kind)):
             return {}
-        if kind == RANDOM:
-            return {f"The mean of {units.counted(len(errors), 'random sample')}": statistics.fmean(errors)}
-        baselines = (one for one in self.contenders if one["kind"] == kind)
-        over = {True: "", False: ", which is over your limits"}
-        return {f"The baseline {one['name']}{over[one['keeps_limits']]}": one["val_error"] for one in baselines}
-
-    def _gain(self, error: float) -> tuple[float, float]:
-        """That of the search's best, and its noise."""
         best = min(self._errors(FOUND))
-        return error - best, 2 * standard_error((error + best) / 2, self.val_size, self.target)
+        picked_from = len(self._errors(FOUND) + self._errors(RANDOM))
+
+        def lead(error: float, other: Noise | None) -> tuple[float, Gap | None]:
+            own = error_noise(best, self.val_size, self.target)
+            return error, Gap(error - best, own + other, picked_from) if other else None
+
+        if kind == RANDOM:
+            name = f"The mean of {units.counted(len(errors), 'random sample')}"
+            return {name: lead(statistics.fmean(errors), noise.of_mean(errors))}
+        over = {True: "", False: ", which is over your limits"}
+        return {
+            f"The baseline {one['name']}{over[one['keeps_limits']]}": lead(
+                one["val_error"], error_noise(one["val_error"], self.val_size, self.target)
+            )
+            for one in self.contenders
+            if one["kind"] == kind
+        }
 
     def best(self) -> list[str]:
         if not (errors := self._errors(FOUND)):
@@ -80,19 +100,21 @@ class Judged:
 
     def against(self, kind: str) -> list[str]:
         lines = []
-        for name, error in self._rivals(kind).items():
-            gain, noise = self._gain(error)
-            outcome = f"The search {'gained' if gain > 0 else 'lost'} {self._unit.gap(abs(gain))}."
-            if abs(gain) <= noise:
-                outcome = f"That is within the noise of {self._unit.gap(noise)}, so no gain is shown."
+        for name, (error, gap) in self._gaps(kind).items():
+            if not gap:
+                outcome = f"A comparison takes {FEWEST_RANDOM}, so no gain is shown."
+            elif gap.outcome == "level":
+                outcome = f"That is within the noise of {self._unit.gap(gap.margin)}, so no gain is shown."
+            else:
+                outcome = f"The search {'gained' if gap.size > 0 else 'lost'} {self._unit.gap(abs(gap.size))}."
             lines.append(f"{name}: {self._unit.text(error)}. {outcome}")
         return lines
 
     def in_short(self) -> str:
         outcomes: dict[str, list[str]] = {}
         for kind, name in (BASELINE, "the baseline"), (RANDOM, "random samples"):
-            for gain, noise in map(self._gain, self._rivals(kind).values()):
-                verb = "showed no gain over" if abs(gain) <= noise else "beat" if gain > 0 else "lost to"
+            for _, gap in self._gaps(kind).values():
+                verb = {"better": "beat", "worse": "lost to"}.get(gap.outcome if gap else "", "showed no gain over")
                 outcomes.setdefault(verb, []).append(name)
         parts = (verb + " " + (" or " if "no" in verb else " and ").join(names) for verb, names in outcomes.items())
         return f"The search {', and '.join(parts) or 'could not be compared with anything'}."
@@ -104,6 +126,6 @@ class Judged:
         return lines
 
 
-def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int, target: str = CLASS) -> list[str]:
+def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int, target: Target = CLASSES) -> list[str]:
     judged = Judged(contenders, chosen, val_size, target)
     return [*judged.best(), *judged.against(BASELINE), *judged.against(RANDOM), *judged.choice()]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from nago import targets, values
+from nago import values
 from nago.errors import ConfigError
 from nago.reporting import units
 from nago.reporting.parts import Cell, Drawing, Plot, Section, Series
@@ -55,7 +55,7 @@ def overview(subjects: Sequence[Subject]) -> Section:
                 "data set": study.manifest.dataset_name,
                 "training images": study.manifest.settings.get("train_size"),
                 "validation images": study.manifest.settings.get("val_size"),
-                targets.PLURALS[subject.target]: _classes(subject),
+                subject.target.plural: _classes(subject),
             }
         )
     return section
@@ -108,6 +108,8 @@ def baselines(subjects: Sequence[Subject]) -> Section:
             if one["state"] == State.DONE:
                 row = {"study": subject.name, "network": one["name"], "budget": one["budget"]}
                 section.rows.append(row | {name: Cell.of(one.get(name), subject.plain_unit(name)) for name in names})
+                if over := one["over_limits"]:
+                    section.notes.append(f"In {subject.name}, {one['name']} is over your limits: its {over}.")
             else:
                 reason = f"failed: {one['error']}" if one["error"] else "has not finished yet."
                 section.notes.append(f"In {subject.name}, the baseline {one['name']} {reason}")

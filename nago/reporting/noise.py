@@ -1,14 +1,18 @@
 """How far a result may be off, and whether a gap between two is more than that. Intervals hold 95%."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from scipy import stats
 
+from nago.reporting.estimators import deviation
 from nago.reporting.units import Unit
-from nago.targets import NUMBER
+from nago.targets import Target
 
+FEWEST_RANDOM = 5
+"""Fewer random samples say too little of their spread to compare with."""
 _Z = 1.959964
 _RATES = ("error", "accuracy", "balanced_error", "balanced_accuracy", "mean_ap", "f1")
 _OF_NORMAL_ERRORS = {"rmse": math.sqrt(1 / 2), "error": math.sqrt(1 / 2), "mae": math.sqrt(math.pi / 2 - 1)}
@@ -16,11 +20,11 @@ Outcome = Literal["better", "worse", "level", "ahead", "behind"]
 """The last two are for a gap whose noise is unknown."""
 
 
-def _is_rate(metric: str, target: str) -> bool:
-    return target != NUMBER and metric.partition("_")[2] in _RATES
+def _is_rate(metric: str, target: Target) -> bool:
+    return target.has_rates and metric.partition("_")[2] in _RATES
 
 
-def sampling_error(metric: str, value: float, images: int, target: str) -> float | None:
+def sampling_error(metric: str, value: float, images: int, target: Target) -> float | None:
     """The standard error of a metric such as val_error, from scoring on only so many images. None if unknown.
 
     An RMSE's or MAE's is that of normal errors. A balanced figure, a mean average precision and an F1 are treated as
@@ -33,7 +37,7 @@ def sampling_error(metric: str, value: float, images: int, target: str) -> float
     return None if factor is None else factor * value / math.sqrt(images)
 
 
-def interval(metric: str, value: float, images: int, target: str) -> tuple[float, float] | None:
+def interval(metric: str, value: float, images: int, target: Target) -> tuple[float, float] | None:
     """The interval that goes with `sampling_error`. A rate's is Wilson's."""
     if _is_rate(metric, target):
         pull = _Z**2 / images
@@ -66,9 +70,19 @@ class Noise:
         return total * float(stats.t.ppf(level, freedom))
 
 
+def of_mean(found: Sequence[float]) -> Noise | None:
+    """That of the mean of random samples. None if they are too few."""
+    if len(found) < FEWEST_RANDOM:
+        return None
+    return Noise(0, deviation([found]) / math.sqrt(len(found)), len(found) - 1)
+
+
 @dataclass(frozen=True)
 class Gap:
-    """By how much one result is better than another, which was `picked_from` so many as the best."""
+    """By how much one result is better than another, which was `picked_from` so many as the best.
+
+    Its `outcome` is the one rule for whether a gain is real.
+    """
 
     size: float
     noise: Noise | None

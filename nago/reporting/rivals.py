@@ -11,16 +11,14 @@ from typing import Any
 from nago.baselines.names import SPEEDRUN
 from nago.reporting import checks, noise
 from nago.reporting.estimators import deviation
-from nago.reporting.noise import Gap, Noise
+from nago.reporting.noise import FEWEST_RANDOM, Gap, Noise
 from nago.reporting.parts import BASELINES, RANDOM, Finding
 from nago.reporting.subjects import Subject
 from nago.reporting.units import counted
-from nago.search_spaces.base import breach
 from nago.study.estimates import is_finite_number
 from nago.study.repeats import merged
+from nago.targets import Target
 from nago.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
-
-FEWEST_RANDOM = 5
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Contest:
         groups = [found for found in map(self.subject.samples, self.peers) if len(found) > 1]
         return Noise(0, deviation(groups), sum(map(len, groups)) - len(groups)) if groups else None
 
-    def _scoring(self, value: float) -> tuple[str, float, int, str] | None:
+    def _scoring(self, value: float) -> tuple[str, float, int, Target] | None:
         subject = self.subject
         if not subject.study.manifest.trains or not subject.objective.startswith("val_"):
             return None
@@ -111,10 +109,8 @@ class Contest:
     @cached_property
     def random_gap(self) -> Gap | None:
         """The lead over their mean. None if they are too few."""
-        if len(found := self.subject.values(self.random)) < FEWEST_RANDOM:
-            return None
-        spread = Noise(0, deviation([found]) / math.sqrt(len(found)), len(found) - 1)
-        return self.gap(statistics.mean(found), spread)
+        found = self.subject.values(self.random)
+        return self.gap(statistics.mean(found), spread) if (spread := noise.of_mean(found)) else None
 
     @property
     def is_random_search(self) -> bool:
@@ -147,7 +143,7 @@ def against_baselines(contest: Contest) -> Finding:
             f"{subject.plain_unit(name).text(one[name])} {subject.plain_unit(name).name}"
             for name in ("params", "flops")
         )
-        over = ", which is over your limits" if breach(one, study.manifest.limits) else ""
+        over = ", which is over your limits" if one["over_limits"] else ""
         lines.append(f"{one['name']} reaches {unit.text(one[subject.objective])} with {costs}{over}.")
         lines.append(f"The winner is {contest.baseline_gap(one).words(unit)}.")
     lacking = [one for one in study.baselines() if one["state"] != State.DONE]

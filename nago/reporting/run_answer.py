@@ -4,9 +4,7 @@ import contextlib
 import statistics
 from collections.abc import Sequence
 
-from nago import targets
 from nago.baselines.names import SPEEDRUN
-from nago.data.sources import same_split
 from nago.errors import ConfigError
 from nago.reporting import mistakes, noise, units
 from nago.reporting.commands import call
@@ -15,7 +13,8 @@ from nago.reporting.parts import BASELINES, CERTAINTY, COST, FOUND, Answer, Find
 from nago.reporting.runs import Trained
 from nago.reporting.units import counted
 from nago.sizes import flag
-from nago.train.run import Run, follow
+from nago.targets import Target
+from nago.train.run import Run
 
 _ALIKE = ("epochs", "recipe", "augment", "train_size", "val_size", "seed", "data_version")
 
@@ -49,18 +48,18 @@ def _found(trained: Trained) -> Finding:
         lines.append("It began with the weights of another run.")
     if "best_epoch" in result:
         lines.append(f"The figures are of epoch {result['best_epoch']}, which validated best.")
-    for name in (f"test_{figure}" for figure in targets.FIGURES[trained.target][1:] if figure != "top5_accuracy"):
+    for name in (f"test_{figure}" for figure in trained.target.figures[1:] if figure != "top5_accuracy"):
         if name in result:
             lines.append(f"Its {trained.unit(name).name} is {trained.unit(name).text(result[name])}.")
     return Finding(FOUND, " ".join(lines + weaknesses(trained)))
 
 
-def _scoring(trained: Trained) -> tuple[str, float, int, str]:
+def _scoring(trained: Trained) -> tuple[str, float, int, Target]:
     return trained.headline, trained.result[trained.headline], trained.result["test_images"], trained.target
 
 
 def _lead(trained: Trained, other: Trained) -> Gap:
-    sign = -1 if trained.target == targets.NUMBER else 1
+    sign = 1 if trained.target.has_rates else -1
     errors = [Noise(noise.sampling_error(*_scoring(one)) or 0) for one in (trained, other)]
     return Gap(sign * (trained.result[trained.headline] - other.result[other.headline]), errors[0] + errors[1])
 
@@ -80,36 +79,19 @@ def _baseline(trained: Trained) -> Trained | None:
 
 def _baseline_command(trained: Trained) -> str | None:
     """None without data that a command can name."""
-    manifest = trained.manifest
-    dataset, data_dir = (follow(manifest[key], trained.run.folder) for key in ("dataset", "data_dir"))
-    if dataset is None or not trained.image_size:
-        return None
     try:
-        split = same_split(dataset, data_dir, manifest["dataset_name"], trained.settings["split"])
+        source = trained.run.data_source()
     except ConfigError:  # The data are gone.
         return None
-    reading = {
-        key: ",".join(value) if isinstance(value, list) else value for key, value in manifest.get("reading", {}).items()
-    }
-    options = {"dataset": dataset, "data_dir": data_dir, "split": split, "image_size": flag(trained.image_size)}
-    options |= reading | {key: trained.settings.get(key) for key in _ALIKE}
+    if source["dataset"] is None or not trained.image_size:
+        return None
+    options = {key: ",".join(value) if isinstance(value, list) else value for key, value in source.items()}
+    options |= {"image_size": flag(trained.image_size)} | {key: trained.settings.get(key) for key in _ALIKE}
     return call("train", SPEEDRUN, **options, output=_baseline_run(trained).folder)
 
 
-def _without_learning(trained: Trained) -> list[str]:
-    """What a constant prediction would score."""
-    result = trained.result
-    if classes := result.get("test_per_class"):
-        share = max(one["images"] for one in classes.values()) / result["test_images"]
-        return [f"Always naming the commonest class would reach {share:.2%}."]
-    if present := [one["images"] for one in result.get("test_per_label", {}).values() if one["images"]]:
-        share = statistics.mean(present) / result["test_images"]
-        return [f"The same scores for every {trained.inputs} would reach {share:.2%}."]
-    return ["Always predicting the mean would have an R² of 0."] if trained.target == targets.NUMBER else []
-
-
 def _against_baselines(trained: Trained) -> Finding:
-    lines = _without_learning(trained)
+    lines = list(filter(None, [trained.target.without_learning(trained.result)]))
     if trained.is_baseline:
         return Finding(BASELINES, " ".join(["This is itself a network made by hand.", *lines]))
     if other := _baseline(trained):

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nago.data import Dataset, cache
-from nago.data.images import centre
-from nago.data.layouts import Reading
+from nago.data import Dataset
+from nago.data.images import whole
 from nago.data.places import Place
-from nago.data.sources import held_out, same_split
-from nago.errors import ConfigError, NagoError
+from nago.errors import NagoError
 from nago.reporting.parts import Example
 from nago.reporting.runs import Trained
-from nago.train.evaluation import data_for_runs, evaluate
-from nago.train.run import follow
+from nago.train.evaluation import evaluate
+from nago.train.provenance import Provenance
+from nago.train.scored_data import data_to_score
 
 MOST_FLOPS = 5e12
 """A run that stored no mistakes is scored again, on the CPU, if its test split takes no more than this."""
@@ -53,22 +52,16 @@ class Tested:
     trained: Trained
 
     @cached_property
-    def _sources(self) -> list[Any]:
-        return [follow(self.trained.manifest[key], self.trained.run.folder) for key in ("dataset", "data_dir")]
-
-    @cached_property
-    def _place(self) -> Place:
-        return Place.of(*self._sources, **self.trained.manifest.get("reading", {}))
-
-    @cached_property
     def _loaded(self) -> Dataset | str:
         trained = self.trained
-        if self._sources[0] is None:
+        if trained.manifest["dataset"] is None:
             return "It trained on arrays from Python, which a run does not keep."
         try:
-            if self._place.folder is None and self._place.kind != "digits":
-                return f"{self._place.name} is not on this machine."
-            data = data_for_runs([trained.run], None, None, None, image_size=trained.image_size)
+            source = trained.run.data_source()
+            place = Place.of(source["dataset"], source["data_dir"])
+            if place.folder is None and place.kind != "digits":
+                return f"{place.name} is not on this machine."
+            data, _ = data_to_score([Provenance.of_run(trained.run)], size=trained.image_size)
         except (NagoError, OSError) as error:
             return f"Its data cannot be read. {error}"
         is_as_large = data.test and len(data.test) >= trained.result["test_images"]
@@ -88,32 +81,20 @@ class Tested:
         flops = self.trained.costs.get("flops", 0) * stored["test_images"]
         if "test_mistakes" not in stored and flops <= MOST_FLOPS and isinstance(self._loaded, Dataset):
             with contextlib.suppress(NagoError):  # Its weights are gone, or it needs code of the user's.
-                return evaluate(self.trained.run.folder, self._loaded, device="cpu", precision="float32") | stored
+                return evaluate(self.trained.run.folder, device="cpu", precision="float32") | stored
         return stored
 
     def file_names(self, rows: Sequence[int]) -> list[str]:
         """Those of these test images. There are none for arrays, or for data that cannot be read."""
-        data = self._loaded
-        if isinstance(data, str) or not data.test or (data.test.facts is None and not data.test.is_photos):
-            return []
-        with contextlib.suppress(ConfigError):
-            dataset, data_dir = self._sources
-            split = same_split(dataset, data_dir, data.name, data.split)
-            catalog = held_out(self._place.catalog(Reading(split, False, data.version)), write=False)
-            listing = catalog.parts(with_test=True)["test"]
-            names = listing.names
-            if len(names) != len(data.test.labels) and (facts := cache.surveyed(listing, False).facts) is not None:
-                names = [name for name, pixels in zip(names, facts["pixels"], strict=True) if pixels]  # Not broken.
-            if len(names) == len(data.test.labels):
-                return [names[row] for row in rows]
-        return []
+        test = None if isinstance(self._loaded, str) else self._loaded.test
+        return [test.names[row] for row in rows] if test and test.names else []
 
     def example(self, row: int, lines: Sequence[str]) -> Example:
         """The test input of that row above `lines`, or those alone."""
         if isinstance(self._loaded, str) or not (test := self._loaded.test):
             return Example(lines)
         images = test.images
-        pixels = images[row] if isinstance(images, np.ndarray) else images.crop(row, centre(), _SIDE)
+        pixels = images[row] if isinstance(images, np.ndarray) else images.crop(row, whole, _SIDE)
         if pixels is None:
             return Example(lines)
         if self.trained.inputs == "signal":

@@ -4,23 +4,21 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nago import sizes, targets, values
+from nago import sizes, values
 from nago.errors import ConfigError
 from nago.reporting import mistakes
 from nago.reporting.commands import call
 from nago.reporting.findings import listed
-from nago.reporting.parts import GREY, Cell, Drawing, Matrix, Plot, Section, Series
+from nago.reporting.parts import GREY, Cell, Drawing, Example, Matrix, Plot, Section, Series
 from nago.reporting.run_inputs import Tested
 from nago.reporting.runs import Trained
 from nago.reporting.units import Unit
 from nago.settings import Recipe
 from nago.study.estimates import is_finite_number
-from nago.targets import CLASS, LABELS, NUMBER
 
 MOST_IN_DETAIL = 4
 """Of more runs, only so many have their classes, mistakes and networks shown."""
 _MOST_CLASSES = 20
-_VALIDATED = {CLASS: "val_accuracy", LABELS: "val_mean_ap", NUMBER: "val_rmse"}
 _COLUMNS = {
     "recall": Unit("recall", "share"),
     "precision": Unit("precision", "share"),
@@ -30,8 +28,6 @@ _COLUMNS = {
     "mae": Unit("MAE"),
     "r2": Unit("R²"),
 }
-_KINDS = {CLASS: ("class", "f1"), LABELS: ("label", "average_precision"), NUMBER: ("number", "r2")}
-"""For each target, the word for one output, and the figure that ranks them."""
 
 
 def curves(runs: Sequence[Trained]) -> Section:
@@ -42,7 +38,7 @@ def curves(runs: Sequence[Trained]) -> Section:
     section = Section("training", "Training curves", about)
     plots: dict[Unit, list[Series]] = {}
     for trained in runs:
-        for metric in "train_loss", "val_loss", "train_accuracy", _VALIDATED[trained.target]:
+        for metric in "train_loss", "val_loss", "train_accuracy", f"val_{trained.target.figures[0]}":
             if epochs := [epoch for epoch in trained.history if is_finite_number(epoch.get(metric))]:
                 x, y = ([epoch[key] for epoch in epochs] for key in ("epoch", metric))
                 unit = trained.unit(metric)
@@ -81,12 +77,12 @@ def _calibration(title: str, name: str, groups: Sequence[Mapping[str, float]]) -
 
 
 def _outputs(tested: Sequence[Tested], named: bool) -> Section:
-    kinds = {_KINDS[one.trained.target][0] for one in tested}
+    kinds = {one.trained.target.noun for one in tested}
     word = kinds.pop() if len(kinds) == 1 else "output"
     section = Section("classes", f"{word.capitalize()} by {word}", "On the test split. The table has the worst first.")
     for one in tested:
         trained = one.trained
-        kind, key = _KINDS[trained.target]
+        kind, key = trained.target.noun, trained.target.output_figure
         prefix = f"{trained.name}: " * named
         figures = one.result.get(f"test_per_{kind}", {})
         ranked = sorted(figures.items(), key=lambda entry: (entry[1][key] is None, entry[1][key] or 0))
@@ -99,14 +95,15 @@ def _outputs(tested: Sequence[Tested], named: bool) -> Section:
         for name, groups in one.result.get("test_calibration", {}).items():
             section.plots.append(_calibration(f"{prefix}Predicted against true", name, groups))
         worst = {name: found[key] for name, found in ranked[:_MOST_CLASSES] if found[key] is not None}
-        if trained.target == LABELS and worst:
+        if worst and not one.result.keys() & {"test_confusion_matrix", "test_calibration"}:
             bars = Series(trained.name, list(worst.values()), list(worst), "bars", trained.colour)
-            section.plots.append(Plot(_COLUMNS[key], "", [bars], f"{prefix}The hardest labels"))
+            section.plots.append(Plot(_COLUMNS[key], "", [bars], f"{prefix}The hardest {trained.target.plural}"))
     return section
 
 
-def _mistakes(tested: Sequence[Tested], named: bool) -> Section:
+def _mistakes(tested: Sequence[Tested], named: bool, with_inputs: bool) -> Section:
     about = "The test inputs with the highest loss. Look for wrong labels among them, and for what they have in common."
+    about += "" if with_inputs else " nago report --with-inputs shows them, and the page then holds those data."
     section = Section("mistakes", "The worst mistakes", about, shows_rows=False)
     for one in tested:
         trained = one.trained
@@ -116,12 +113,13 @@ def _mistakes(tested: Sequence[Tested], named: bool) -> Section:
         elif not found:
             section.notes.append(f"{trained.name} makes no mistake on its test split.")
         else:
-            if one.obstacle:
+            if with_inputs and one.obstacle:
                 section.notes.append(f"The {trained.inputs}s of {trained.name} are not shown. {one.obstacle}")
             names = one.file_names([mistake["row"] for mistake in found]) or [""] * len(found)
             for mistake, name in zip(found, names, strict=True):
                 place = f"{trained.name}: " * named + (name or f"row {mistake['row']}")
-                section.examples.append(one.example(mistake["row"], [*mistakes.lines(mistake), place]))
+                lines = [*mistakes.lines(mistake), place]
+                section.examples.append(one.example(mistake["row"], lines) if with_inputs else Example(lines))
                 section.rows.append({"run": trained.name, "file": name} | mistake)
     return section
 
@@ -145,17 +143,17 @@ def _overview(runs: Sequence[Trained]) -> Section:
         row |= {name: Cell.of(cost, trained.unit(name)) for name, cost in trained.costs.items()}
         row |= {"data set": trained.manifest["dataset_name"], "split": settings["split"], "seed": str(settings["seed"])}
         row["size"] = trained.image_size and sizes.text(trained.image_size)
-        row[targets.PLURALS[trained.target]] = listed(trained.manifest["class_names"])
+        row[trained.target.plural] = listed(trained.manifest["class_names"])
         row["recipe"] = values.text({one.name: settings[one.name] for one in Recipe.settings() if one.name in settings})
         section.rows.append(row)
     return section
 
 
-def sections(runs: Sequence[Trained]) -> list[Section]:
+def sections(runs: Sequence[Trained], with_inputs: bool) -> list[Section]:
     tested = [Tested(one) for one in runs if one.is_tested]
     shown = tested[:MOST_IN_DETAIL]
     outputs = _outputs(shown, len(runs) > 1)
     if len(shown) < len(tested):
         outputs.notes.append(f"Only the first {len(shown)} of {len(tested)} runs are shown from here on.")
-    worst = _mistakes(shown, len(runs) > 1)
+    worst = _mistakes(shown, len(runs) > 1, with_inputs)
     return [curves(runs), outputs, worst, _networks(runs[:MOST_IN_DETAIL]), _overview(runs)]

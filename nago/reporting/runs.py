@@ -55,7 +55,7 @@ class Trained:
     @property
     def test_split(self) -> str | None:
         """A hash of the images that it was tested on. NAGO 0.1 stored none."""
-        return next(iter((self.stored["scored_on"] or "").split()), None)
+        return self.run.tested_on()
 
     @property
     def state(self) -> str:
@@ -64,8 +64,8 @@ class Trained:
         return "running" if is_in_use(self.run.folder) else "stopped"
 
     @property
-    def target(self) -> str:
-        return str(self.manifest.get("target", targets.CLASS))
+    def target(self) -> targets.Target:
+        return targets.named(self.manifest["target"])
 
     @cached_property
     def architecture(self) -> Architecture | None:
@@ -117,7 +117,7 @@ class Trained:
     @property
     def headline(self) -> str:
         """The metric that it is judged by, once it has finished."""
-        return f"test_{targets.FIGURES[self.target][0]}" if self.is_tested else "val_error"
+        return self.target.headline if self.is_tested else "val_error"
 
     def unit(self, metric: str) -> Unit:
         return units.of_training(metric, self.target)

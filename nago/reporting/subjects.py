@@ -18,7 +18,7 @@ from nago.reporting.estimators import deviation
 from nago.reporting.parts import Cell, Series
 from nago.reporting.units import Unit
 from nago.study.results import Results
-from nago.targets import CLASS
+from nago.targets import Target, named
 from nago.trial import Trial, samples_of
 
 
@@ -46,8 +46,8 @@ class Subject:
         return self.study.manifest.settings
 
     @property
-    def target(self) -> str:
-        return str(self.settings.get("target", CLASS))
+    def target(self) -> Target:
+        return named(self.settings.get("target"))
 
     @property
     def inputs(self) -> str:

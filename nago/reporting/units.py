@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nago import values
-from nago.targets import CLASS, LABELS, NUMBER
+from nago.targets import Target
 
 ABOUT_COSTS = (
     "Costs are for one input. FLOPs count two for each multiply-add, and k, M and G are thousands, millions and "
@@ -86,17 +86,17 @@ _FIGURES = {
     "r2": Unit("R²"),
     "loss": Unit("loss"),
 }
-_ERRORS = {
-    CLASS: Unit("error", "share"),
-    LABELS: Unit("error (1 - mean average precision)", "share"),
-    NUMBER: Unit("error (RMSE over the targets' deviation)"),
-}
 
 
-def of_training(metric: str, target: str) -> Unit:
+def _error(target: Target) -> Unit:
+    meaning = f" ({target.error_meaning})" if target.error_meaning else ""
+    return Unit(f"error{meaning}", "share" if target.has_rates else "plain")
+
+
+def of_training(metric: str, target: Target) -> Unit:
     """The unit of a metric that NAGO's own training gives. Any other keeps its name, and has none."""
     split, _, figure = metric.partition("_")
-    unit = _ERRORS[target] if figure == "error" else _FIGURES.get(figure)
+    unit = _error(target) if figure == "error" else _FIGURES.get(figure)
     if unit and split in _SPLITS:
         return unit.named(f"{_SPLITS[split]} {unit.name}")
     return COSTS.get(metric, Unit(metric))

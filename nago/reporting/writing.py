@@ -65,9 +65,9 @@ class _Content:
     sections: list[Section]
 
 
-def _of_auto(folder: Path) -> _Content:
+def _of_auto(folder: Path, with_inputs: bool) -> _Content:
     [name] = short_names([folder])
-    sections = auto_runs.sections(folder, name)
+    sections = auto_runs.sections(folder, name, with_inputs)
     if not (folder / auto_runs.SEARCH / MANIFEST).is_file():
         return _Content([name], [], sections)
     search = Subject(Results(folder / auto_runs.SEARCH), auto_runs.SEARCH, 0)
@@ -76,7 +76,7 @@ def _of_auto(folder: Path) -> _Content:
     return _Content([name], [search], sections)
 
 
-def _of_folders(given: Sequence[Path]) -> _Content:
+def _of_folders(given: Sequence[Path], with_inputs: bool) -> _Content:
     steps = map(auto_runs.latest_step, given)
     found = [one for step in steps for one in [run.folder for run in runs_in(step)] or [step]]
     folders = list({folder.resolve(): folder for folder in found}.values())
@@ -95,7 +95,7 @@ def _of_folders(given: Sequence[Path]) -> _Content:
     if runs:
         first = sections[0]
         both = opening([*first.answers, *run_answer.answers(runs)], first.about, "study" if studies else "run")
-        sections = [replace(both, notes=first.notes), *sections[1:], *run_sections.sections(runs)]
+        sections = [replace(both, notes=first.notes), *sections[1:], *run_sections.sections(runs, with_inputs)]
     return _Content(names, studies, sections)
 
 
@@ -112,11 +112,13 @@ def report(
     output: str | os.PathLike[str] | None = None,
     *,
     formats: str | Sequence[str] = (),
+    with_inputs: bool = False,
 ) -> Report:
     """Write a page on studies, trained runs or a folder of `auto`, finished or not. It runs no plug-in of theirs.
 
     The page is `output`: by default `report.html` in that folder, or for several in the working folder. `formats` adds
-    "pdf" or "png" figures, "csv" tables and "hpbandster" logs, in a folder beside the page and of its name.
+    "pdf" or "png" figures, "csv" tables and "hpbandster" logs, in a folder beside the page and of its name. Only
+    `with_inputs` does the page hold any of the data: the test inputs of a run's worst mistakes.
     """
     given = [studies] if isinstance(studies, str) else values.items(studies)
     if not 1 <= len(given) <= MAX_STUDIES:
@@ -130,7 +132,9 @@ def report(
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ConfigError(f"The output {path} must be a file that ends in .html. For figures, add --format pdf.")
 
-    content = _of_auto(home) if is_one and auto_runs.is_finished(home) else _of_folders(folders)
+    with_inputs = values.boolean("with_inputs", with_inputs)
+    is_auto = is_one and auto_runs.is_finished(home)
+    content = _of_auto(home, with_inputs) if is_auto else _of_folders(folders, with_inputs)
     subjects = content.studies
     if "hpbandster" in wanted and not subjects:
         raise ConfigError("The format hpbandster holds the trials of a study, and there is none. Leave it out.")

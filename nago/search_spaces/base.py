@@ -30,11 +30,13 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a user asks of final samples: the data's `shape`, and perhaps another size or other limits."""
+    """What a user asks of final samples: the data's `shape`, and perhaps another size, or limits in place of the
+    study's.
+    """
 
     shape: Mapping[str, Any]
     max_params: float | None
-    limits: Limits
+    limits: Limits | None
 
 
 class OpenRange(NamedTuple):

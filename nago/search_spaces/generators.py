@@ -132,15 +132,16 @@ class GeneratorSpace(Space):
         return self.blueprint.generator(config)
 
     def sample(self, config: Config, seeds: Sequence[int], wanted: Wanted, limits: Limits) -> list[Architecture]:
-        """A seed gives `generator.sample(seed)`, within the limits. Those hold at the study's own shape and size."""
+        """A seed gives `generator.sample(seed)`, within the limits. Another shape or size is narrowed to keep them."""
         generator = self.generator(config)
+        limits = limits if wanted.limits is None else wanted.limits
         if wanted.max_params is not None or wanted.shape != self.shape:
             max_params = generator.max_params if wanted.max_params is None else wanted.max_params
-            generator = replace(generator, max_params=max_params, limits=())
-            limits = {}
-        if wanted.limits:
-            generator = replace(generator, limits=checked_limits(generator.limits, wanted.limits))
-            limits = {cost: limit for cost, limit in limits.items() if cost not in wanted.limits}
+            generator = replace(generator, max_params=max_params, limits=checked_limits(limits))
+        elif wanted.limits is not None:
+            scaled = checked_limits(generator.limits)
+            kept = {cost: own for cost, own in scaled if self.blueprint.limits[cost] == limits.get(cost)}
+            generator = replace(generator, limits=checked_limits(limits, kept))
         tries = ([seed, *(streams.derive(seed, "again", attempt) for attempt in range(DRAWS))] for seed in seeds)
         return [_first_within(generator, own, wanted.shape, limits) for own in tries]
 

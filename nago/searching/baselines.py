@@ -8,6 +8,7 @@ from typing import Any
 from nago import values
 from nago.baselines import create_baseline
 from nago.engines import Dispatcher, Outcome
+from nago.search_spaces.base import breach
 from nago.searching.latency import LATENCY, Timer
 from nago.searching.tasks import TrainingTask, TrialJob
 from nago.settings.search import MAX_TRIALS
@@ -79,4 +80,7 @@ class Baselines:
         if outcome.error:
             log.warning("The baseline %s failed, and starts again when the study resumes. %s", name, outcome.error)
         else:
-            log.info("Baseline %s: val_error %s.", name, values.text(metrics["val_error"]))
+            over = breach(metrics, self._task.study.manifest.limits)
+            log.info(
+                "Baseline %s: val_error %s.%s", name, values.text(metrics["val_error"]), f" Its {over}." if over else ""
+            )

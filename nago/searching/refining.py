@@ -17,6 +17,7 @@ from nago.settings import REFINE, SEARCH, BudgetSettings, CommonSettings, Refine
 from nago.settings.search import merged_limits
 from nago.study.manifest import MANIFEST
 from nago.study.results import Results
+from nago.train.inheritance import chosen_before, parent_run, with_data_of
 from nago.train.run import ARCHITECTURE
 from nago.train.spec import DataSpec
 
@@ -64,8 +65,8 @@ def refine_settings(start: Start, **given: Any) -> dict[str, Any]:
         source = source.space.origin(source.picked(own.trial).config)
     elif own.trial is not None:
         raise ConfigError("trial can only choose a generator of a study. Leave it out, or give a study.")
-    elif own.epochs:
-        settings["max_epochs"] = own.epochs
+    else:
+        settings = _as_its_run(start, settings) | ({"max_epochs": own.epochs} if own.epochs else {})
 
     if values.find(settings.get("method", ""), ["morph"]):
         settings = _in_rounds(settings)
@@ -79,6 +80,18 @@ def refine_settings(start: Start, **given: Any) -> dict[str, Any]:
         shape = DataSpec.of(settings, common.seed).describe().shape
         record |= {"generator": generator, "shape": shape, "max_params": generator["max_params"]}
     return settings | {"space": OwnNetworks.new(record)}
+
+
+def _as_its_run(start: Start, given: dict[str, Any]) -> dict[str, Any]:
+    """For the network of a run: its data, and what was chosen for it. A refinement that has begun has its own."""
+    output = CommonSettings.among(given).output
+    if not (run := parent_run([start], {})):
+        return given
+    if output and (output / MANIFEST).is_file():
+        begun = Results(output)
+        return (begun.manifest.chosen or {}) | begun.data_settings(**given) | given
+    settings = with_data_of(run, given)
+    return chosen_before(run, DataSpec.of(settings, seed=0, for_search=True).whole, settings) | settings
 
 
 def _in_rounds(settings: dict[str, Any]) -> dict[str, Any]:
@@ -101,12 +114,11 @@ def _open(start: Start) -> Architecture | Results:
 
 
 def _inherited(study: Results, own: RefineSettings, given: dict[str, Any]) -> dict[str, Any]:
-    """A refinement trains as the study did. On the study's own data it keeps its subset and its limits too."""
+    """A refinement trains as the study did, within its limits. On the study's own data it keeps its subset too."""
     settings = study.training_settings(own.trial, epochs=own.epochs or study.budgets[-1], **given)
     settings["max_epochs"] = settings.pop("epochs")
-    if not study.is_own_data({key: settings.get(key) for key in ("dataset", "data_dir")}):
-        return settings
     manifest = study.manifest
     kept = ["train_size", "val_size", *(["batch_size"] if manifest.chosen is None else [])]
+    is_own = study.is_own_data({key: settings.get(key) for key in ("dataset", "data_dir")})
     limits = merged_limits(manifest.limits, settings.get("limits"))
-    return {key: manifest.settings[key] for key in kept} | settings | ({"limits": limits} if limits else {})
+    return {key: manifest.settings[key] for key in kept if is_own} | settings | ({"limits": limits} if limits else {})

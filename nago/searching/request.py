@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,13 +15,13 @@ from nago.engines import EngineSetup
 from nago.errors import ConfigError, show
 from nago.jobs.training import describe_device
 from nago.methods import find_method
-from nago.objectives import MAXIMIZE, MINIMIZE, Objectives
+from nago.objectives import MAXIMIZE, MINIMIZE, Objectives, usual_direction
 from nago.optimizers.schedules import PROMOTES_LEADERS, Tapering, geometric_budgets
 from nago.searching.admission import Known
 from nago.searching.latency import LATENCY, OWN_FUNCTION, Timer
 from nago.searching.pruning import learned_objective
 from nago.searching.spaces import make_space
-from nago.searching.starts import start_configs
+from nago.searching.starts import is_study, start_configs
 from nago.searching.tasks import TIMED_METRICS, trial_recipe
 from nago.settings import (
     SEARCH,
@@ -36,21 +35,15 @@ from nago.settings import (
     SearchSettings,
     StopSettings,
 )
-from nago.settings.recipe import default_recipe
+from nago.settings.recipe import NEW_WORK
 from nago.settings.search import KNOWN_SIGNALS, MAX_TRIALS, NO_SIGNALS, PROXIES
+from nago.study.carrying import carried_choices
 from nago.study.journal import holds_work
 from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, load_plugins
-from nago.targets import CLASS, LABELS, NUMBER
+from nago.study.results import Results
 from nago.train.run import lasting
 from nago.train.spec import BaselineModel, DataSpec
 
-_HIGHER_IS_BETTER = re.compile(
-    r"(?<![a-z])(acc|accuracy|top\d|auc|auroc|f1|precision|recall|score|reward|return|m?iou|dice|m?ap|r2|bleu|psnr|ssim"
-    r"|throughput|fitness)(?![a-z])"
-)
-_LOWER_IS_BETTER = re.compile(r"err|loss|neg|minus|^-|^1.?-")
-_ERRORS = ("val_error", "val_balanced_error", "val_loss", "val_rmse", "val_mae")
-_GAINS = {CLASS: "val_accuracy", LABELS: "val_mean_ap", NUMBER: "val_r2"}
 log = logging.getLogger(__name__)
 
 
@@ -93,14 +86,17 @@ class Request:
         self.device = describe_device(self.execution, self.engine) if load else self.execution.device
         if trains and ranks.count() > 1:
             raise ConfigError("torchrun spreads one network over several GPUs. Start a search without it.")
-        of_training = ("train_size", "val_size", "baselines", *SEARCHABLE, *vars(self.own))
+        of_training = ("train_size", "val_size", "avoid_seed", "baselines", *SEARCHABLE, *vars(self.own))
         if not trains and (idle := [key for key in of_training if key in given]):
             raise ConfigError(f"{idle[0]} has no effect with a task of your own. Remove it.")
         load_plugins(self.common.plugins, self.stored, self.common.output)
         if self.search.method is not None:
             find_method(self.search.method)
 
-        self._defaults = default_recipe(given) | self.own.defaults()
+        self._parent = self._study_to_follow()
+        if self._parent:
+            self.given = given = self._parent.data_settings(**given) | given
+        self._defaults = NEW_WORK | self.own.defaults()
         self._defaults |= lasting(self.resumed.settings) if self.resumed else {}
         self.data = DataSpec.of(
             {"dataset": "digits" if trains else "cifar10"} | self._defaults | given, self.common.seed, True
@@ -124,6 +120,18 @@ class Request:
     def assumes_shape(self) -> bool:
         """Whether nothing says what images the networks are for."""
         return not self.trains and not {"dataset", "image_size"} & self.given.keys()
+
+    def _study_to_follow(self) -> Results | None:
+        """The study whose data and choices hold unless others are given: the first that this one starts from.
+
+        Once this one has begun, it has them itself.
+        """
+        entry = next(filter(is_study, self.search.start_from), None)
+        if entry is None or not self.trains:
+            return None
+        study = Results(self.common.output) if self.resumed and self.common.output else entry
+        study = study if isinstance(study, Results) else Results(study)
+        return study if study.manifest.trains else None
 
     def _fitted_limits(self) -> dict[str, float] | None:
         """The limits that a new study fits widths to. With `known`, which may count its own way, they only reject."""
@@ -156,7 +164,7 @@ class Request:
             "seed": self.common.seed,
             "task": TRAINING if self.trains else OWN_TASK,
             "shape": info.shape,
-            **({} if info.target == CLASS else {"target": info.target}),
+            **({} if info.kind is targets.CLASSES else {"target": info.target}),
             "repeats": self.search.repeats,
             "start_from": self.space.starts()
             or start_configs(self.search.start_from, self.space, self.common.seed, earlier),
@@ -167,6 +175,9 @@ class Request:
         if self.method.schedule is Tapering and (not self.resumed or PROMOTES_LEADERS in self.resumed.settings):
             settings[PROMOTES_LEADERS] = True
         chosen = {key: value for key, value in self.given.items() if key in SEARCHABLE}
+        if self._parent:
+            carried = carried_choices(self._parent.manifest, chosen)
+            chosen = {key: value for key, value in carried.items() if key not in self.space.domain.keys} | chosen
         if self.trains:
             settings |= self._training(info, chosen, budgets[-1])
         stop = self._stop(budgets[0])
@@ -258,6 +269,7 @@ class Request:
         recipe = trial_recipe(self._defaults | chosen, epochs, info)
         recipe.check_loss(info.classes, is_own=self.own.loss is not None)
         sizes = {"train_size": train_size, "val_size": val_size}
+        sizes |= {} if asked.avoid_seed is None else {"avoid_seed": asked.avoid_seed}
         return sizes | {key: getattr(recipe, key) for key in SEARCHABLE} | self.own.record()
 
     def _budgets(self) -> list[int]:
@@ -269,26 +281,32 @@ class Request:
         return budgets if self.method.schedule else budgets[-1:]
 
     def _objectives(self, info: DataInfo) -> Objectives:
-        default = [targets.default_objective(info.target, info.classes) if self.trains else "error"]
+        default = [info.kind.default_objective(info.classes) if self.trains else "error"]
         default += [cost for cost in self.space.costs if cost in self.method.default_costs]
         names = list(self.search.objectives or default)
         if self.trains and not self.known:
-            metrics = targets.VALIDATION_METRICS[info.target] + TIMED_METRICS + self.space.costs
+            metrics = info.kind.validation_metrics + TIMED_METRICS + self.space.costs
             names = [values.choice("objective", name, metrics) for name in names]
-        own = dict.fromkeys(targets.MAXIMIZED, MAXIMIZE) if self.trains else {}
         directions = self.search.directions
         if isinstance(directions, tuple):
             if len(directions) != len(names):
                 raise ConfigError(f"directions has {len(directions)} entries for {show(names)}. Give one for each.")
             directions = dict(zip(names, directions, strict=True))
-        directions = own | values.keywords("objective", directions or {}, names)
+        stored = self.resumed and dict(zip(self.resumed.goal.names, self.resumed.goal.directions, strict=True))
+        directions = (stored or {}) | values.keywords("objective", directions or {}, names)
         for name in names:
-            words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
-            if name not in directions and _HIGHER_IS_BETTER.search(words) and not _LOWER_IS_BETTER.search(words):
-                log.warning("%s is minimised. If higher is better, say so by directions=: maximize.", show(name))
-            elif directions.get(name) == MAXIMIZE and name in _ERRORS:
-                log.warning("%s is maximised, which looks for the worst network. Try %s.", name, _GAINS[info.target])
-        return Objectives(tuple(names), tuple(directions.get(name, MINIMIZE) for name in names))
+            if not (usual := usual_direction(name)) and name not in directions:
+                raise ConfigError(
+                    f"Say whether the objective {show(name)} is to be low or high: give directions={{{name!r}: "
+                    f"{MINIMIZE!r}}} or {MAXIMIZE!r}, or --direction."
+                )
+            if (
+                directions.setdefault(name, usual or MINIMIZE) == MAXIMIZE != usual
+                and name in info.kind.validation_metrics
+            ):
+                best = info.kind.maximized[0]
+                log.warning("%s is maximised, which looks for the worst network. Try %s.", name, best)
+        return Objectives(tuple(names), tuple(directions[name] for name in names))
 
     def _limits(self) -> dict[str, float]:
         """The stored limits with the given ones on top. Giving `{}` lifts them all."""

@@ -16,7 +16,7 @@ from nago.errors import ConfigError
 from nago.jobs.training import TrainingJob
 from nago.searching.pruning import CURVE, PRUNED, Bars
 from nago.settings import SEARCHABLE, Execution, OwnCode, Recipe
-from nago.settings.recipe import WITHOUT_REGULARIZERS
+from nago.settings.recipe import WITHOUT_REGULARIZERS, mirroring
 from nago.study.results import Results
 from nago.train.run import CHECKPOINT, WEIGHTS, Run, lasting
 from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec
@@ -131,8 +131,10 @@ class TrainingTask:
     def describe(self) -> list[str]:
         recipe = asdict(self.recipe({})) | self.own.record()
         recipe |= dict.fromkeys(SEARCHABLE.keys() & self.study.space.domain.keys, "searched")
+        data = self.data.chosen
         return [
-            *self.data.chosen.describe(),
+            *data.describe(),
+            *([] if recipe["augment"] == "searched" else mirroring(recipe["augment"], data.image_size)),
             f"Device: {self.device}.",
             f"Recipe at the largest of the budgets {values.text(self.study.budgets)}: {values.text(recipe)}.",
         ]
@@ -164,11 +166,12 @@ class TrainingTask:
                 f"{folder / WEIGHTS} is missing, and the next trials start from it. Restore it, or go on from the "
                 f"best network so far: nago refine {self.study.path} --output NEW_FOLDER."
             )
-        return Inheritance.of(folder, self.data.chosen.class_names)
+        return Inheritance.of(folder, self.data.chosen)
 
     def spec(self, model: ModelSpec, recipe: Recipe, seed: int, folder: Path) -> TrainingSpec:
         execution = replace(self.execution, device=self.engine.device or "auto")
-        return TrainingSpec(model, self.data, recipe, execution, seed, folder, own=self.own)
+        chosen = self.study.manifest.chosen or {}
+        return TrainingSpec(model, self.data, recipe, execution, seed, folder, own=self.own, chosen=chosen)
 
     def _step(self, trial: Trial, done: int, total: int) -> None:
         self.jobs.check_wanted()

@@ -12,6 +12,7 @@ class SharedKeywords(TypedDict, total=False):
     image_size: Any
     train_size: float | str | None
     val_size: float | str | None
+    avoid_seed: float | str | None
     data_version: float | str | None
     layout: str | None
     target: str | None
@@ -182,6 +183,7 @@ class RefineKeywords(SharedKeywords, total=False):
 class AutoKeywords(TypedDict, total=False):
     max_hours: float | str | None
     epochs: float | str | None
+    augment: str | None
     limits: Any
     latency: Any
     output: str | os.PathLike[str] | None

@@ -13,6 +13,7 @@ from nago.settings.schema import Group, setting
 from nago.sizes import Size
 
 AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "mask", "warp")
+MIRRORING = ("flip", "light", "crop", "photo", "strong")
 SUITED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
 FAST, PAPER = "fast", "paper"
@@ -58,8 +59,7 @@ class Recipe(Group):
     recipe: str = setting(
         one_of((FAST, PAPER)),
         "NAME",
-        "The set of defaults: fast, or paper. Default: fast; but paper if a rate, momentum or weight decay is given "
-        "without an optimizer.",
+        "The set of defaults: fast (the default), or paper.",
         PAPER,
         suited=True,
     )
@@ -166,10 +166,13 @@ def _suited_cutout(augment: str, image_size: Size, is_long: bool) -> int:
     return min(sizes.sides(image_size)) // 2 if augment == "crop" and is_long else 0
 
 
-def default_recipe(given: Mapping[str, Any]) -> dict[str, str]:
-    """The recipe of new work, as a setting. Whoever sets a rate but names no optimizer has SGD in mind."""
-    is_for_sgd = given.get("optimizer") is None and any(given.get(key) is not None for key in OF_THE_OPTIMIZER)
-    return {"recipe": PAPER if is_for_sgd else FAST}
+def mirroring(augment: str, image_size: Size) -> list[str]:
+    """A sentence on whether that augmentation mirrors the inputs, which may change what they show."""
+    if sizes.is_signal(image_size):
+        return [f"Half of the training signals are reversed in time, by augment={augment}."] * (augment in MIRRORING)
+    if augment in MIRRORING:
+        return [f"Half of the training images are mirrored, by augment={augment}."]
+    return [f"No image is mirrored, by augment={augment}. Where a mirror image has the same target, crop may gain."]
 
 
 def optimizer_of(given: Mapping[str, Any]) -> str:
@@ -181,6 +184,8 @@ def default_epochs(augment: str) -> int:
     return 20 if augment == "none" else 600
 
 
+NEW_WORK = {"recipe": FAST}
+"""The recipe that work begins with. A stored record that names none means the paper's."""
 WITHOUT_REGULARIZERS = {"drop_path": 0.0, "aux_weight": 0.0}
 """The defaults in a search, and for a module that NAGO did not build."""
 SEARCHABLE = {one.name: one for one in Recipe.settings() if one.name != "epochs"}

@@ -10,6 +10,7 @@ from nago.errors import ConfigError, show
 from nago.objectives import MAXIMIZE, MINIMIZE
 from nago.settings import checks
 from nago.settings.checks import one_of, or_none, whole
+from nago.settings.recipe import AUGMENTS
 from nago.settings.schema import SWITCH, Group, setting, unchecked
 from nago.settings.training import changeable
 
@@ -86,7 +87,7 @@ class SearchSettings(Group):
     directions: tuple[str, ...] | Mapping[str, str] | None = setting(
         _directions,
         "minimize|maximize",
-        "One for each objective. Default: minimize, but maximize for val_accuracy, val_mean_ap, val_f1 and val_r2.",
+        "One for each objective. NAGO's own metrics need none, and nor does a plain error or loss.",
         singular="direction",
         repeats=True,
     )
@@ -99,7 +100,12 @@ class SearchSettings(Group):
     )
     repeats: int = setting(whole(1, 1_000), "N", "Score each config by N trials.", 1)
     start_from: tuple[Any, ...] = setting(
-        checks.entries, "DIR|KEY=VALUE,...", "Try these first: a study's best configs, or a config.", (), repeats=True
+        checks.entries,
+        "DIR|KEY=VALUE,...",
+        "Try these first: a config, or a study's best configs. Its data and the recipe's "
+        "settings that it was given carry over.",
+        (),
+        repeats=True,
     )
     signals: str | None = setting(
         _signals,
@@ -210,6 +216,11 @@ class AutoSettings(Group):
 
     max_hours: float = setting(values.positive, "X", "The time that all of it may take, in hours.")
     epochs: int | None = setting(checks.epochs, "N", "The length of the final training. Default: to fill the time.")
+    augment: str | None = setting(
+        one_of(AUGMENTS),
+        "NAME",
+        "The augmentation. Default: what auto's own tests find; it mirrors only if that is safe.",
+    )
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,9 @@ class FileSettings(Group):
         _columns, "NAME,...", "Its column of targets, or one for each label or number. Default: label or class."
     )
     split_column: str | None = setting(_column, "NAME", "Its column of train, val and test. Default: split.")
-    group_column: str | None = setting(_column, "NAME", "Its column of groups, such as patients. Default: group.")
+    group_column: str | None = setting(
+        _column, "NAME", "Its column of groups, such as patients, or an array of them; or none. Default: group."
+    )
 
     def given(self) -> dict[str, Any]:
         return FileSettings.checked(vars(self))
@@ -72,14 +74,17 @@ class DataSettings(Group):
     title = "Data"
 
     dataset: Any = changeable(
-        unchecked, "NAME|PATH", "A folder, a .csv, .parquet, .npz or .npy file, or one of nago list datasets."
+        unchecked,
+        "NAME|PATH",
+        "A folder, a .csv, .parquet, .npz or .npy file, or one of nago list datasets. "
+        "Default: that of the run or study that is given, or else digits.",
     )
     data_dir: Path | None = changeable(values.path, "DIR", "Where a named data set lies. Default: the cache.")
     split: str | None = setting(unchecked, "NAME", "official (the default, where there is one) or 80/20.")
     image_size: int | tuple[int, int] | None = setting(
         sizes.checked,
         "N|HxW",
-        "The side of the images in pixels, or their height and width. Default: to suit the data.",
+        "Resize the whole images to this side in pixels, or this height and width. Default: near their own.",
     )
     train_size: int | None = setting(whole(2), "N", "Train on a stratified subset of N images.")
     val_size: int | None = setting(
@@ -87,8 +92,11 @@ class DataSettings(Group):
         "N",
         "Validate on N images of val/, or else of the training split. Default in a search: a fifth, at most 5,000.",
     )
+    avoid_seed: int | None = setting(
+        whole(0, values.MAX_SEED), "N", "Validate on none of the images that the seed N would validate on."
+    )
     data_version: int | None = setting(
-        whole(1), "N", "1 reads and splits data as NAGO 0.1 did. Default: that of stored work, or else the latest."
+        whole(1), "N", "1 or 2 reads and splits data as older work did. Default: that of stored work, or else 3."
     )
 
 

@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from nago.settings import OwnCode, Recipe
-from nago.settings.recipe import OF_THE_OPTIMIZER, PAPER, default_recipe, optimizer_of
+from nago.settings.recipe import NEW_WORK, OF_THE_OPTIMIZER, optimizer_of
 from nago.study.manifest import Manifest
 
 log = logging.getLogger(__name__)
+
+
+def carried_choices(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those settings of the recipe that the user chose for a study, for a search that starts from it."""
+    chosen = manifest.chosen or {}
+    is_same = optimizer_of(NEW_WORK | chosen | Recipe.checked(given)) == manifest.settings["optimizer"]
+    return {key: value for key, value in chosen.items() if is_same or key not in OF_THE_OPTIMIZER}
 
 
 def carried_recipe(manifest: Manifest, searched: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,11 +24,8 @@ def carried_recipe(manifest: Manifest, searched: Mapping[str, Any], given: Mappi
     Rates hold only for the optimizer that they were chosen for, so they stay behind where `given` asks for another.
     """
     carried = dict(manifest.chosen or {}) | dict(searched)
-    has_chosen_optimizer = bool(carried.keys() & {"recipe", "optimizer", *OF_THE_OPTIMIZER})
     carried.setdefault("recipe", manifest.settings["recipe"])
     used = optimizer_of(carried)
-    if not has_chosen_optimizer and default_recipe(given)["recipe"] == PAPER:
-        carried["recipe"] = PAPER
     wanted = optimizer_of(carried | Recipe.checked(given))
     if wanted != used and (dropped := [key for key in OF_THE_OPTIMIZER if key in carried]):
         log.warning("The study's %s was for %s, and does not carry over to %s.", " and ".join(dropped), used, wanted)

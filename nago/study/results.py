@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nago import files, sizes, values
-from nago.architecture import Architecture
+from nago.architecture import COSTS, Architecture
 from nago.architecture.network import checked_shape
+from nago.data import DATA_VERSION, Dataset
+from nago.data.dataset import HELD_OUT
 from nago.data.places import Place, Source
-from nago.data.sources import same_split
 from nago.engines import board
 from nago.errors import ConfigError, SearchError
-from nago.generators.limits import LimitsLike, checked_limits
+from nago.generators.limits import LimitsLike
 from nago.generators.plugged import AnyGenerator
 from nago.methods import METHODS
 from nago.objectives import Objectives
@@ -29,6 +30,7 @@ from nago.search_spaces import Space
 from nago.search_spaces.base import Wanted, breach
 from nago.settings import FileSettings, Recipe
 from nago.settings.recipe import default_epochs
+from nago.settings.search import merged_limits
 from nago.study import baselines, journal
 from nago.study.carrying import carried_recipe
 from nago.study.edges import edges
@@ -36,7 +38,7 @@ from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest, load_plugins
 from nago.study.rejections import by_reason
 from nago.study.repeats import merged
-from nago.train.run import ARCHITECTURE, Run, carried_reading, follow
+from nago.train.run import ARCHITECTURE, Run, StoredSource, follow, is_same_path
 from nago.train.spec import DataSpec
 from nago.trial import FROM_A_PARENT, State, Trial, config_identity
 
@@ -219,14 +221,17 @@ class Results:
         return sorted(front, key=lambda score: (self.goal.losses(score.metrics), score.id))
 
     def baselines(self) -> list[dict[str, Any]]:
-        """For each baseline: its `name`, `state`, `budget` and `error`, and once it is done the metrics of a trial."""
+        """For each baseline: its `name`, `state`, `budget` and `error`, and once it is done the metrics of a trial.
+
+        `over_limits` has words for a limit of the study that it breaks, or is None.
+        """
         ended = baselines.read(self.folder)
         rows = []
         for name in self.manifest.baselines:
             result = ended.get(name, {"metrics": {}, "error": None})
             state = State.FAILED if result["error"] else State.DONE if name in ended else State.RUNNING
             row = {"name": name, "state": str(state), "budget": self.budgets[-1], "error": result["error"]}
-            rows.append(row | result["metrics"])
+            rows.append(row | result["metrics"] | {"over_limits": breach(result["metrics"], self.manifest.limits)})
         return rows
 
     def warnings(self) -> list[str]:
@@ -278,17 +283,43 @@ class Results:
         On the study's own data set the split stays the same, so that no test image has steered the search, and so do
         the layout, the target and the columns.
         """
-        own = follow(self.manifest.dataset, self.folder)
-        dataset = dataset or own
-        data_dir = data_dir or follow(self.manifest.data_dir, self.folder)
-        if dataset and not split:
-            split = same_split(dataset, data_dir, self.manifest.dataset_name, self.manifest.settings.get("split"))
-        reading = carried_reading(self.manifest.reading, own, dataset)
-        return {"dataset": dataset, "data_dir": data_dir, "split": split} | reading
+        manifest = self.manifest
+        own, home = (follow(reference, self.folder) for reference in (manifest.dataset, manifest.data_dir))
+        stored = StoredSource(own, home, manifest.dataset_name, manifest.settings.get("split"), manifest.reading)
+        return stored.settings(dataset, data_dir, split)
 
     def is_own_data(self, source: dict[str, Any]) -> bool:
-        """Whether what `data_source` gave is the data set that the study trained on."""
-        return self.manifest.dataset_name == Place.of(source["dataset"], source["data_dir"]).name
+        """Whether what `data_source` gave has the name of the data set that the study trained on."""
+        dataset = source["dataset"]
+        name = dataset.name if isinstance(dataset, Dataset) else Place.of(dataset, source["data_dir"]).name
+        return self.manifest.dataset_name == name
+
+    def data_settings(self, checks_data: bool = True, /, **given: Any) -> dict[str, Any]:
+        """The settings of the data for further work, with those `given` on top. Its own are sized and split as before.
+
+        With `checks_data`, an older study refuses its own data once they have changed: its fifth would be drawn anew,
+        and would hold images that steered the search.
+        """
+        source = self.data_source(*map(given.get, ("dataset", "data_dir", "split")))
+        if source["dataset"] is None:
+            raise ConfigError(f"{self.folder} does not name a data set. Give --dataset.")
+        source |= FileSettings.checked(given)
+        stored = self.manifest.settings
+        own = {"image_size": self.space.shape["image_size"], "data_version": stored.get("data_version")}
+        is_own = self.is_own_data(source)
+        if is_own and checks_data and self.manifest.trains and stored["data_version"] < DATA_VERSION:
+            data = DataSpec.of(source | own, stored["seed"], for_search=True)
+            is_own = stored["split"] != HELD_OUT or data.identity == stored["dataset"]
+            if not is_own and is_same_path(follow(self.manifest.dataset, self.folder), source["dataset"]):
+                raise ConfigError(
+                    f"The data of {self.folder} have changed since its search, so a test might hold images that "
+                    "steered it. Restore them, or train the files of nago sample on data with a test split."
+                )
+        if is_own and isinstance(source["dataset"], Dataset) and source["dataset"].image_size != own["image_size"]:
+            is_own = stored["data_version"] < DATA_VERSION
+        source |= own if is_own else {} if self.space.has_settings else {"image_size": own["image_size"]}
+        source |= {key: given[key] for key in own if given.get(key) is not None}
+        return {key: value for key, value in source.items() if value is not None}
 
     def training_settings(self, trial: int | None = None, **given: Any) -> dict[str, Any]:
         """The settings of `fit` for a sample of `trial`, by default the best, with those `given` on top.
@@ -297,22 +328,17 @@ class Results:
         the number of epochs, and the cutout with the images' size.
         """
         given = {key: value for key, value in given.items() if value is not None}
-        source = self.data_source(*map(given.get, ("dataset", "data_dir", "split")))
-        if source["dataset"] is None:
-            raise ConfigError(f"{self.folder} does not name a data set. Give --dataset.")
-        is_own = self.is_own_data(source)
-        if is_own or not self.space.has_settings:  # A single network has one size.
-            source["image_size"] = self.space.shape["image_size"]
-        version = self.manifest.settings.get("data_version") if is_own else None
-        settings = {"data_version": version} | given | source | FileSettings.checked(given)
-        settings["image_size"] = given.get("image_size", source.get("image_size"))
+        return self.with_recipe(trial, given | self.data_settings(**given))
+
+    def with_recipe(self, trial: int | None, settings: dict[str, Any]) -> dict[str, Any]:
+        """`settings`, which name the data, with what carries over of the recipe of `trial`."""
         carried = {}
         if self.manifest.trains:
             searched = self.space.recipe_changes(self.picked(trial).config)
-            carried = carried_recipe(self.manifest, searched, given)
+            carried = carried_recipe(self.manifest, searched, settings)
         if carried.keys() & {"warmup_epochs", "cutout"}:
             info = DataSpec.of(settings, seed=0).describe()
-            epochs = Recipe.checked(given).get("epochs", default_epochs(info.augment))
+            epochs = Recipe.checked(settings).get("epochs", default_epochs(info.augment))
             if "warmup_epochs" in carried:
                 carried["warmup_epochs"] *= epochs / self.budgets[-1]
             if "cutout" in carried:
@@ -333,15 +359,31 @@ class Results:
         """Networks from the generator of `trial`, by default the best.
 
         They have the study's size, image size, channels and classes, unless `max_params` or `shape` gives others.
-        Only with the study's own do they keep its limits. Any sample is narrowed to keep the `limits` given here.
+        They are narrowed to keep its limits, with `limits` on top: "none" lifts one, and `{}` all.
         A refinement gives its one network `n` times.
         """
         seed = values.seed(seed)
         seeds = range(seed, seed + values.integer("n", n, 1, MAX_SAMPLES))
         self.load_plugins()
         config = self.picked(trial).config
-        wanted = Wanted(checked_shape(**self.space.shape | shape), max_params, dict(checked_limits(limits)))
-        return self.space.sample(config, seeds, wanted, self.manifest.limits)
+        held = self.limits_with(limits)
+        counted = {cost: limit for cost, limit in held.items() if cost in COSTS}
+        stored = {cost: limit for cost, limit in self.manifest.limits.items() if cost in COSTS}
+        wanted = Wanted(checked_shape(**self.space.shape | shape), max_params, None if counted == stored else counted)
+        samples = self.space.sample(config, seeds, wanted, stored)
+        if max_params is not None or wanted.shape != self.space.shape or held != self.manifest.limits:
+            self.check_samples(samples, held)
+        return samples
+
+    def check_samples(self, samples: Sequence[Architecture], limits: Mapping[str, float]) -> None:
+        """Raise ConfigError if samples unlike the study's own break one of the `limits` that cannot be counted."""
+
+    def limits_with(self, limits: LimitsLike) -> dict[str, float]:
+        """The study's limits, with those of `sample` on top."""
+        names = list(dict.fromkeys([*COSTS, *self.manifest.limits]))
+        given = values.keywords("counted cost", values.pairs("limits", limits or {}), names)
+        merged = merged_limits(self.manifest.limits, given if given or limits == {} else None)
+        return {cost: limit for cost, limit in merged.items() if limit < math.inf}
 
     def epochs_done(self, trial: Trial) -> int | None:
         """For a running trial, those that are checkpointed; None for one that failed."""

@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import functools
-import logging
+import os
 import platform
 import re
+import shutil
+import subprocess
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
 import torch
 
 from nago import ranks
@@ -18,7 +18,6 @@ from nago.models.recycling import recycling
 from nago.settings import Execution
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
-log = logging.getLogger(__name__)
 
 
 def why_unusable(index: int | None) -> str | None:
@@ -37,8 +36,28 @@ def why_unusable(index: int | None) -> str | None:
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    log.warning("The GPU cannot be used, so this runs on the CPU. %s", reason)
+def _driver_lists_a_card(program: str) -> bool:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return "GPU 0:" in subprocess.run([program, "-L"], capture_output=True, errors="replace", timeout=20).stdout
+    return False
+
+
+def _why_passed_over() -> str | None:
+    """Why the device auto is the CPU, although there is a card that the user has not hidden."""
+    if torch.cuda.device_count():
+        return why_unusable(ranks.rank(local=True) if ranks.count() > 1 else None)
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
+    if not is_hidden and (program := shutil.which("nvidia-smi")) and _driver_lists_a_card(program):
+        return f"PyTorch {torch.__version__} does not see it. Install a PyTorch with CUDA that suits the driver."
+    return None
+
+
+def for_training(name: str) -> torch.device:
+    """Like `pick_device`. But a night on the CPU, beside a card that cannot be used, must be asked for."""
+    device = pick_device(name)
+    if name == "auto" and device.type == "cpu" and (reason := _why_passed_over()):
+        raise ConfigError(f"This machine has a GPU that cannot be used. {reason} Or give --device cpu.")
+    return device
 
 
 def pick_device(name: str) -> torch.device:
@@ -51,7 +70,6 @@ def pick_device(name: str) -> torch.device:
     if reason := why_unusable(index):
         if name != "auto":
             raise ConfigError(f"device is {name}, but that GPU cannot be used. {reason}")
-        _warn_once(reason)
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
@@ -77,7 +95,7 @@ def device_name(device: torch.device) -> str:
 
 
 def describe(execution: Execution) -> str:
-    device = pick_device(execution.device)
+    device = for_training(execution.device)
     return f"{device}, {device_name(device)}, in {str(pick_dtype(execution, device)).removeprefix('torch.')}"
 
 
@@ -91,17 +109,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and says_out_of_memory(str(error))
     )
-
-
-def free_host_memory() -> int:
-    """The bytes that this process may still take, within the limit of its job or container (cgroup v2)."""
-    free, root = [psutil.virtual_memory().available], Path("/sys/fs/cgroup")
-    with contextlib.suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
-        for folder in group, *group.parents:
-            with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
-                free.append(int((root / folder / "memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return int(min(free))
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from nago import targets
 from nago.errors import ConfigError, show
-from nago.targets import CLASS, LABELS, NUMBER
 from nago.train.modules import noted, outputs_of, target_of
 
 
@@ -24,7 +24,7 @@ class Ensemble(nn.Module):
         self.mean = noted(members[0], "mean")
         self.std = noted(members[0], "std")
         self.input_shape = noted(members[0], "input_shape")
-        self.nago_target = target_of(members[0]) or CLASS
+        self.nago_target = targets.named(target_of(members[0])).name
         if len(set(map(target_of, members))) > 1:
             raise ConfigError("The runs of an ensemble must have one target: class, labels or number.")
         orders = []
@@ -50,10 +50,6 @@ class Ensemble(nn.Module):
         found = []
         for index, member in enumerate(self.members):
             logits = outputs_of(member(images * self.scales[index] + self.shifts[index]))[0]
-            found.append(logits.float().index_select(1, self.orders[index]))
-        outputs = torch.stack(found)
-        if self.nago_target == NUMBER:
-            return outputs.mean(0)
-        if self.nago_target == LABELS:
-            return nn.functional.logsigmoid(outputs).logsumexp(0) - nn.functional.logsigmoid(-outputs).logsumexp(0)
-        return outputs.log_softmax(2).logsumexp(0).log_softmax(1)
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            found.append(logits.index_select(1, self.orders[index]))
+        return targets.named(self.nago_target).averaged(torch.stack(found))

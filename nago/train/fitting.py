@@ -18,17 +18,19 @@ from nago.data.places import Source
 from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
 from nago.models.costs import measure_costs
-from nago.settings import FIT, CommonSettings, Execution, OwnCode, RunSettings
-from nago.settings.recipe import WITHOUT_REGULARIZERS, default_recipe
+from nago.settings import FIT, CommonSettings, Execution, OwnCode, Recipe, RunSettings
+from nago.settings.recipe import NEW_WORK, WITHOUT_REGULARIZERS
 from nago.settings.training import TRITON
-from nago.train import backends
+from nago.train import backends, inheritance
 from nago.train import device as devices
-from nago.train.evaluation import held_out, score, test_metrics
+from nago.train.evaluation import score, test_metrics
 from nago.train.loop import Checkpoint, train, weights_of
 from nago.train.losses import criterion
-from nago.train.modules import describe_inputs, describe_outputs
+from nago.train.modules import GivenModel, describe_inputs, describe_outputs
 from nago.train.pausing import listening
+from nago.train.provenance import Provenance
 from nago.train.run import MANIFEST, Run
+from nago.train.scored_data import held_out
 from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec, model_spec
 from nago.train.storage import Progress, Storage
 from nago.train.suiting import suited_recipe
@@ -64,7 +66,7 @@ class Result:
 @FIT.document
 def fit(
     arch: Architecture | nn.Module | str | os.PathLike[str],
-    dataset: Source | Dataset = "digits",
+    dataset: Source | Dataset | None = None,
     *,
     on_epoch: OnEpoch | None = None,
     on_step: OnStep | None = None,
@@ -73,7 +75,8 @@ def fit(
     """Train a network on the training split, and score its last epoch on the test split.
 
     `arch` is an Architecture, its file, a baseline's name, or any nn.Module from images to logits, which is trained in
-    place. With `val_size`, every epoch is validated, and `keep_best` scores the best one in place of the last.
+    place. `dataset` is by default that of the run which `arch` or `init_from` names, or else the digits.
+    With `val_size`, every epoch is validated, and `keep_best` scores the best one in place of the last.
     With `output`, every epoch is checkpointed there, and the same call again resumes. `on_epoch` gets each epoch's
     metrics once they are stored, and `on_step` the steps done and the steps in all. Under torchrun, all ranks train the
     one network, and `batch_size` is that of all together. Raises TrainingError if the run diverges or cannot fit in
@@ -84,40 +87,43 @@ def fit(
     given = FIT.read({**settings, "dataset": dataset})
     for plugin in given.get("plugins", ()):
         load_plugin(plugin)
-    spec = plan_training(model_spec(arch), given)
+    spec = plan_training(model_spec(arch), given, inheritance.parent_run([arch], given))
     announce([f"Training {spec.model}.", *spec.describe(devices.describe(spec.execution))])
     return run_training(spec, on_epoch, on_step)
 
 
-def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec | None = None) -> TrainingSpec:
-    """Check what a training is given, and load its data unless `loaded` has them. Nothing is written."""
+def plan_training(
+    model: ModelSpec, given: Mapping[str, Any], parent: Run | None = None, loaded: DataSpec | None = None
+) -> TrainingSpec:
+    """Check what a training is given, and load its data unless `loaded` has them. Nothing is written.
+
+    What is not given is as in the run that resumes, or else as in the `parent` run.
+    """
     common = CommonSettings.among(given)
     execution = Execution.among(given)
-    devices.pick_device(execution.device)
-    defaults: dict[str, Any] = {} if isinstance(model, SampledModel) else dict(WITHOUT_REGULARIZERS)
+    devices.for_training(execution.device)
     own = OwnCode.among(given)
-    defaults |= own.defaults()
-    if model.architecture:
-        defaults["image_size"] = model.architecture.image_size
+    run = RunSettings.among(given)
     if common.output:
         files.refuse_foreign(common.output, MANIFEST)
-        defaults |= Run(common.output).lasting_settings()
-    elif given.get("tensorboard"):
+    elif run.tensorboard:
         raise ConfigError("tensorboard writes into the run's folder. Give an output.")
-    given = default_recipe(given) | defaults | dict(given)
-    run = RunSettings.among(given)
-
-    data = DataSpec.of(given, common.seed)
+    lasting = Run(common.output).lasting_settings() if common.output else {}
+    size = {"image_size": model.architecture.image_size} if model.architecture else {}
+    data = DataSpec.of(inheritance.with_data_of(parent, size | lasting | dict(given)), common.seed)
     if loaded and (loaded.settings, loaded.reading) == (data.settings, data.reading):
-        data = loaded.with_seed(common.seed)
+        data = loaded.changed(seed=common.seed, seen=None, scaling=None)
     elif data.is_downloaded and not run.init_from:
         model.check(data.describe(), str(data.source))
+    data = inheritance.descended_from(_ancestors(model, run.init_from, common.output), data)
     info = data.chosen.info
     if run.init_from and isinstance(model, SampledModel):
         model = SampledModel(replace(model.architecture, classes=info.classes))
     model.check(info, data.chosen.name)
     held_out(data.chosen)
-    recipe = suited_recipe(given, info)
+    regularizers = {} if isinstance(model, SampledModel) else WITHOUT_REGULARIZERS
+    carried = inheritance.chosen_before(parent, data.chosen, given)
+    recipe = suited_recipe(NEW_WORK | carried | regularizers | own.defaults() | lasting | dict(given), info)
     if recipe.batch_size < 2 * ranks.count():
         raise ConfigError(f"batch_size is {recipe.batch_size} for {ranks.count()} ranks, and each needs 2. Raise it.")
     model.check_recipe(recipe, data.chosen.shape)
@@ -125,14 +131,24 @@ def plan_training(model: ModelSpec, given: Mapping[str, Any], loaded: DataSpec |
     spec = TrainingSpec(
         model, data, recipe, execution, common.seed, common.output, run.tensorboard, run.keep_best, own=own
     )
+    spec = replace(spec, chosen=carried | Recipe.checked(given))
     return _fine_tuning(spec, run.init_from, given) if run.init_from else spec
+
+
+def _ancestors(model: ModelSpec, init_from: Path | None, output: Path | None) -> list[Provenance]:
+    """The trainings that the initial weights come from. A run that began before runs knew of those goes on without."""
+    if output and Run(output).exists and not Run(output).manifest()["input_range"]:
+        return []
+    if init_from:
+        return [Provenance.of_run(Run.existing(init_from))]
+    return Provenance.inherited_by(model.module) if isinstance(model, GivenModel) else []
 
 
 def _fine_tuning(spec: TrainingSpec, source: Path, given: Mapping[str, Any]) -> TrainingSpec:
     """`spec`, started from the weights of a run and at a lower rate, unless one is given."""
     if spec.folder and spec.folder.resolve() == source.resolve():
         raise ConfigError(f"{source} cannot hold its own fine-tuning. Choose another --output.")
-    start = WarmStart.of(source, spec.data.chosen.class_names)
+    start = WarmStart.of(source, spec.data.whole)
     with torch.random.fork_rng([]):
         start.load_into(copy.deepcopy(spec.model.create(spec)))
     rate = given.get("learning_rate", FINE_TUNING_RATE * spec.recipe.learning_rate)
@@ -141,7 +157,7 @@ def _fine_tuning(spec: TrainingSpec, source: Path, given: Mapping[str, Any]) -> 
 
 def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: OnStep | None = None) -> Result:
     """Train and score, from the start or from the run's checkpoint. A finished run is only scored, if it must be."""
-    device = devices.pick_device(spec.execution.device)
+    device = devices.for_training(spec.execution.device)
     backends.verdicts_for(spec.execution, device)  # Now, since a GPU in exclusive mode admits one process at a time.
     try:
         with contextlib.closing(Storage(spec, device)) as storage, devices.prepared(device, spec.execution.tuned):
@@ -153,6 +169,7 @@ def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: O
             mean, std = data.normalisation
             describe_inputs(model, class_names=tuple(data.class_names), mean=mean, std=std, input_shape=data.shape)
             describe_outputs(model, data.target, data.units)
+            Provenance.of_data(data, spec.data.seen_after, spec.folder).note(model)
             metrics, history = dict(stored.result or {}), stored.checkpoint["history"]
             if not stored.is_scored:
                 metrics, history = storage.finish(model, metrics | _scores(model, spec), history)

@@ -12,17 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nago import files, ranks, seeds
+from nago import files, memory, ranks, seeds
 from nago.data import Dataset
 from nago.data.batches import Batches
 from nago.data.mixing import mixed
 from nago.errors import ConfigError, TrainingError
 from nago.settings import Execution, OwnCode, Recipe
-from nago.targets import CLASS
 from nago.train import backends
-from nago.train.device import free_host_memory, is_out_of_memory, pick_device, pick_dtype, seed_torch
+from nago.train.device import is_out_of_memory, pick_device, pick_dtype, seed_torch
 from nago.train.losses import criterion
-from nago.train.modules import costs_of, memory_format
+from nago.train.modules import costs_of, frozen_parts, memory_format
 from nago.train.pausing import Pause, Streams
 from nago.train.process_group import ProcessGroup
 from nago.train.step import Step
@@ -58,6 +57,7 @@ def train(
     total_steps = recipe.epochs * steps_per_epoch
     batches = Batches(data.train, data.image_size, *data.normalisation, device, execution.workers, group.share)
     layout = memory_format(model, data.shape, execution.tuned, device)
+    frozen = frozen_parts(model)
     set_units(model, None)
     standardised = Units(*data.units).standardised(device) if data.units else None
     model.to(device).to(memory_format=layout)
@@ -79,8 +79,10 @@ def train(
         first = epoch * steps_per_epoch
         done = within.get("steps", 0)
         model.train()
+        for part in frozen:
+            part.training = False
         step.totals.copy_(within["totals"] / group.size if within else torch.zeros(2))
-        with _quick_statistics(model, total_steps), _OutOfMemory(tolerated=group.size == 1) as memory:
+        with _quick_statistics(model, total_steps), _OutOfMemory(tolerated=group.size == 1) as attempt:
             streams = Streams(batches.generator(epoch_seed), seeds.stream(epoch_seed, "mixing", group.rank))
             seed_torch(device, seeds.derive(epoch_seed, "transform", group.rank))
             if within:
@@ -115,7 +117,7 @@ def train(
                 if pause and index + 1 < first + steps_per_epoch and pause.is_asked(index, group):
                     so_far = _so_far(step, group, streams, index + 1 - first, time.perf_counter() - started)
                     pause.store(so_far | {"history": checkpoint["history"]})
-        if memory.ran_out:
+        if attempt.ran_out:
             backend = step.executor = None
             step.release()
             gc.collect()
@@ -134,7 +136,7 @@ def train(
         metrics = {
             "epoch": epoch + 1,
             "train_loss": loss,
-            **({"train_accuracy": accuracy} if data.target == CLASS else {}),
+            **({"train_accuracy": accuracy} if data.kind.has_classes else {}),
             "learning_rate": recipe.rate_at(first, steps_per_epoch),
             "seconds": seconds,
             "images_per_second": images_seen / seconds,
@@ -215,7 +217,7 @@ class _OutOfMemory:
 def _split_to_fit(step: Step, mib_per_image: float) -> None:
     """Linux kills a process that takes too much memory, and raises no error to react to."""
     needed = mib_per_image * 2**20 * 2 * step.most_splits * ranks.count(local=True)
-    while needed / step.splits > free_host_memory():
+    while needed / step.splits > memory.free_bytes():
         _split_further(step)
 
 

@@ -14,17 +14,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from nago import targets
 from nago.architecture import Architecture, Costs, count_costs
 from nago.baselines.fusable import FusableNetwork
 from nago.data import DataInfo
-from nago.data.dataset import Moments
 from nago.errors import ConfigError, message_of, show
 from nago.models import Network, create_model
 from nago.models.costs import measure_costs
 from nago.operations.modules import POOL_IGNORES_PADDING
 from nago.settings import Recipe
-from nago.targets import CLASS
+from nago.targets.base import Moments
 from nago.train.spec import TrainingSpec
 from nago.train.units import Units, set_units
 
@@ -77,6 +75,18 @@ def memory_format(model: nn.Module, shape: Shape, tuned: bool, device: torch.dev
         log.debug("The module does not run channels-last.", exc_info=True)
         return torch.contiguous_format
     return torch.contiguous_format if pools.seen else torch.channels_last
+
+
+def frozen_parts(model: nn.Module) -> list[nn.Module]:
+    """Those that the user has put in evaluation mode, where training must leave them.
+
+    In a module that is in that mode as a whole, as a trained one is, they are the parts with only frozen parameters.
+    """
+    if model.training:
+        return [part for part in model.modules() if not part.training]
+    weights = ((part, list(part.parameters())) for part in model.modules())
+    frozen = [part for part, own in weights if own and not any(weight.requires_grad for weight in own)]
+    return list({inner: None for part in frozen for inner in part.modules() if not inner.training})
 
 
 def describe_inputs(model: nn.Module, **attributes: tuple[Any, ...]) -> None:
@@ -144,10 +154,10 @@ class GivenModel:
                 f"{self} cannot be trained on the float32 images of {name}, whose shape is {shape}: "
                 f"{type(error).__name__}: {message_of(error)}"
             ) from error
-        if info.target != CLASS and logits.shape != (2, info.classes):
+        if not info.kind.has_classes and logits.shape != (2, info.classes):
             raise ConfigError(
                 f"{self} gives {tuple(logits.shape)} for 2 inputs, but {name} needs (2, {info.classes}), as it has "
-                f"{targets.counted(info.target, info.classes)}. Change its last layer."
+                f"{info.kind.counted(info.classes)}. Change its last layer."
             )
         if logits.ndim != 2 or len(logits) != 2 or logits.shape[1] < info.classes:
             raise ConfigError(

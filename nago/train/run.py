@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nago import files, values
+from nago import files, sizes, targets, values
 from nago.architecture import Architecture
+from nago.data import Dataset
+from nago.data.places import Place, Source
+from nago.data.sources import same_split
 from nago.errors import ConfigError
 from nago.settings import Recipe
+from nago.targets.names import distinct
 
-VERSION = 2
+VERSION = 3
 SUMMARY = "summary.json"
 BASELINE = "baseline "
 """What comes before the name in the setting `model` of a baseline's run."""
 MANIFEST, ARCHITECTURE, METRICS = "run.json", "architecture.json", "metrics.json"
-CHECKPOINT, WEIGHTS = "checkpoint.pt", "weights.safetensors"
+CHECKPOINT, WEIGHTS, SEEN = "checkpoint.pt", "weights.safetensors", "seen.npz"
 
 
 def refer(source: str | Path | None, folder: Path) -> dict[str, str] | None:
@@ -33,15 +37,34 @@ def follow(reference: Mapping[str, str] | None, folder: Path) -> str | Path | No
     return reference.get("name") or Path(os.path.normpath(folder.resolve() / reference["folder"]))
 
 
-def carried_reading(stored: Mapping[str, Any], own: str | Path | None, dataset: object) -> dict[str, Any]:
-    """The `stored` settings of FileSettings, if `dataset` is the work's `own`. Other files are read afresh."""
-    is_own = isinstance(own, Path) and isinstance(dataset, str | os.PathLike)
-    return dict(stored) if is_own and values.path("dataset", dataset).resolve() == Path(str(own)).resolve() else {}
+def is_same_path(own: str | Path | None, dataset: object) -> bool:
+    are_paths = isinstance(own, Path) and isinstance(dataset, str | os.PathLike)
+    return are_paths and values.path("dataset", dataset).resolve() == Path(str(own)).resolve()
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    """The data that a run or a study was given. `reading` has the settings of FileSettings."""
+
+    dataset: str | Path | None
+    data_dir: str | Path | None
+    name: str | None
+    split: str | None
+    reading: Mapping[str, Any]
+
+    def settings(self, dataset: Any = None, data_dir: Source | None = None, split: str | None = None) -> dict[str, Any]:
+        """These three, by default the stored ones. Its own data are split and read as they were."""
+        dataset = dataset or self.dataset
+        data_dir = data_dir or self.data_dir
+        if dataset and not split:
+            split = same_split(dataset, data_dir, self.name, self.split)
+        reading = dict(self.reading) if is_same_path(self.dataset, dataset) else {}
+        return {"dataset": dataset, "data_dir": data_dir, "split": split} | reading
 
 
 def lasting(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those stored settings of a run or a study that further work on it keeps, unless the user gives others."""
-    return {key: settings[key] for key in ("data_version", "recipe") if key in settings}
+    return {key: settings[key] for key in ("data_version", "recipe", "augment") if key in settings}
 
 
 @dataclass(frozen=True)
@@ -66,7 +89,49 @@ class Run:
         path = self.folder / MANIFEST
         manifest = files.unstamp(files.read_json(path), "run", VERSION, path)
         with files.intact(path):
-            return manifest | {"settings": {"data_version": 1} | Recipe.completed(manifest["settings"])}
+            settings = {"data_version": 1} | Recipe.completed(manifest["settings"])
+            # Of what older runs chose, only a shift is known: it was never the default for pictures.
+            chosen = {"augment": "shift"} if settings["augment"] == "shift" else {}
+            lacking: dict[str, Any] = {
+                "target": targets.CLASSES.name,
+                "units": None,
+                "is_eight_bit": True,
+                "input_range": None,
+            }
+            lacking |= {"reading": {}, "layout": None, "is_files": None, "chosen": chosen}
+            return lacking | manifest | {"settings": settings, "class_names": distinct(manifest["class_names"])}
+
+    def data_source(
+        self, dataset: Any = None, data_dir: Source | None = None, split: str | None = None
+    ) -> dict[str, Any]:
+        """The arguments of `load_dataset`, by default for the run's own data. Arrays and trials name none."""
+        manifest = self.manifest()
+        with files.intact(self.folder / MANIFEST):
+            own, home = (follow(manifest[key], self.folder) for key in ("dataset", "data_dir"))
+            stored = StoredSource(
+                own, home, manifest["dataset_name"], manifest["settings"]["split"], manifest["reading"]
+            )
+        return stored.settings(dataset, data_dir, split)
+
+    def is_own(self, dataset: Any, data_dir: Source | None) -> bool:
+        """Whether that is the path that it trained on, or the published set."""
+        manifest = self.manifest()
+        if isinstance(dataset, Dataset):
+            return False
+        if is_same_path(follow(manifest["dataset"], self.folder), dataset):
+            return True
+        place = Place.of(dataset, data_dir)
+        return place.is_named and place.name == manifest["dataset_name"]
+
+    def image_size(self) -> sizes.Size:
+        shape = self.manifest().get("input_shape")
+        return sizes.of_shape(tuple(shape)) if shape else self.architecture().image_size
+
+    def tested_on(self) -> str | None:
+        """The fingerprint of the test split that its result is of. A trial has none, and NAGO 0.1 stored none."""
+        stored = self.metrics()
+        is_tested = "test_images" in (stored["result"] or {})
+        return next(iter((stored["scored_on"] or "").split()), None) if is_tested else None
 
     @classmethod
     def all_in(cls, given: object) -> list["Run"]:
@@ -147,5 +212,5 @@ class Run:
         files.write_json(self.folder / METRICS, files.stamp("metrics", VERSION) | record)
 
     def drop_weights(self) -> None:
-        for name in CHECKPOINT, WEIGHTS:
+        for name in CHECKPOINT, WEIGHTS, SEEN:
             (self.folder / name).unlink(missing_ok=True)

@@ -2,19 +2,24 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
+
+import numpy as np
 
 from nago import operations, sizes, values
 from nago.architecture import Architecture, count_costs
 from nago.baselines import create_baseline, find_baseline
 from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago.data.dataset import Scaling
 from nago.data.published import DOWNLOADED
 from nago.errors import ConfigError
 from nago.settings import DataSettings, Execution, FileSettings, OwnCode, Recipe
+from nago.settings.recipe import mirroring
 from nago.train.run import ARCHITECTURE, BASELINE, Run
+from nago.train.seen import Seen
 from nago.train.warm_start import WarmStart
 
 if TYPE_CHECKING:
@@ -32,6 +37,7 @@ class DataSpec:
     """Which images a training uses. `seed` picks the subsets, and a search leaves the test split out.
 
     It loads them once. A copy that is sent to a worker loads them again, and checks them against `expected`.
+    Weights from an earlier training bring their `scaling`, and what they have `seen`, which is then not scored.
     """
 
     settings: DataSettings
@@ -40,6 +46,8 @@ class DataSpec:
     validates: bool = False
     expected: str | None = None
     reading: FileSettings = field(default_factory=FileSettings)
+    seen: Seen | None = None
+    scaling: Scaling | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any], seed: int, for_search: bool = False) -> Self:
@@ -49,15 +57,15 @@ class DataSpec:
         validates = for_search or bool(settings.val_size or given.get("keep_best"))
         return cls(settings, seed, for_search, validates, reading=FileSettings.among(given))
 
-    def with_seed(self, seed: int) -> Self:
+    def changed(self, **changes: Any) -> Self:
         """Other subsets of the same images, which are not loaded again."""
-        other = replace(self, seed=seed)
+        other = replace(self, **changes)
         values.settle(other, whole=self.whole)
         return other
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        expected = self.expected or self.identity
-        return DataSpec, (self.settings, self.seed, self.for_search, self.validates, expected, self.reading)
+        sent = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        return DataSpec, tuple((sent | {"expected": self.expected or self.identity}).values())
 
     @property
     def source(self) -> str | Path | None:
@@ -89,13 +97,29 @@ class DataSpec:
         """The images in use. In a search they have a `validation` split and no `test` split."""
         if self.expected and self.expected != self.identity:
             raise ConfigError(f"{self.whole.name} differs from the data that this work began with. Restore it.")
+        whole = replace(self.whole, scaling=self.scaling)
+        if self.seen and whole.test:
+            test = self.seen.unseen(whole.test, whole.name)
+            seen = len(whole.test) - len(test)
+            note = (f"{seen:,} test inputs that the initial weights have seen",) if seen else ()
+            whole = replace(whole, test=test, left_out=whole.left_out + note)
         if not self.validates:
-            unused = ("the validation images, which val_size would use",) if self.whole.validation else ()
-            whole = replace(self.whole, validation=None, left_out=self.whole.left_out + unused)
+            unused = ("the validation images, which val_size would use",) if whole.validation else ()
+            whole = replace(whole, validation=None, left_out=whole.left_out + unused)
             return whole.subset(self.settings.train_size, self.seed)
-        divided = self.whole.for_search(self.settings.train_size, self.settings.val_size, self.seed)
-        split = divided.split if self.for_search else self.whole.split
-        return replace(divided, validation=divided.test, test=self.whole.test, split=split)
+        counts = self.settings.train_size, self.settings.val_size
+        avoided = (self.seen or Seen()).trained
+        if self.settings.avoid_seed is not None and (other := whole.for_search(*counts, self.settings.avoid_seed).test):
+            avoided = np.union1d(avoided, other.keys)
+        divided = whole.for_search(*counts, self.seed, avoided)
+        split = divided.split if self.for_search else whole.split
+        return replace(divided, validation=divided.test, test=whole.test, split=split)
+
+    @cached_property
+    def seen_after(self) -> Seen | None:
+        """What a network has seen once it has trained on them."""
+        own = Seen.of(self.chosen)
+        return own | self.seen if own and self.seen else own
 
 
 class ModelSpec(Protocol):
@@ -248,7 +272,8 @@ def model_spec(model: object) -> ModelSpec:
 class TrainingSpec:
     """One training. With a `folder`, it is stored there as a run, and resumes from it.
 
-    A trial of a search validates after its last epoch, and if it `has_curve` after each.
+    A trial of a search validates after its last epoch, and if it `has_curve` after each. `chosen` has the
+    settings of the recipe that are the user's own.
     """
 
     model: ModelSpec
@@ -262,6 +287,7 @@ class TrainingSpec:
     warm_start: WarmStart | None = None
     own: OwnCode = field(default_factory=OwnCode)
     has_curve: bool = False
+    chosen: Mapping[str, Any] = field(default_factory=dict)
 
     def compiles(self, is_long: bool) -> bool:
         """Whether to compile the fused steps. One build serves every trial of a search, so even short ones repay it."""
@@ -275,4 +301,5 @@ class TrainingSpec:
         """What was understood, for the user to see before any training."""
         start = [f"Initial weights: {self.warm_start}."] if self.warm_start else []
         recipe = values.text(asdict(self.recipe) | self.own.record())
-        return [*self.data.chosen.describe(), *start, f"Device: {device}.", f"Recipe: {recipe}."]
+        mirrored = mirroring(self.recipe.augment, self.data.chosen.image_size)
+        return [*self.data.chosen.describe(), *mirrored, *start, f"Device: {device}.", f"Recipe: {recipe}."]

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from nago.models import Network
 from nago.models.execution import Executor, executing
 from nago.settings import Recipe
+from nago.targets.base import Criterion
+from nago.targets.losses import cross_entropy
 from nago.train.device import autocast
-from nago.train.losses import Criterion, cross_entropy
 from nago.train.modules import outputs_of
 from nago.train.optimizers import OPTIMIZERS
 from nago.train.process_group import SharedGradients

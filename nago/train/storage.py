@@ -15,7 +15,7 @@ from nago.train.board import Board
 from nago.train.loop import Checkpoint
 from nago.train.modules import GivenModel
 from nago.train.process_group import ProcessGroup
-from nago.train.run import WEIGHTS, Run, refer
+from nago.train.run import SEEN, WEIGHTS, Run, refer
 from nago.train.spec import TrainingSpec
 
 History = list[dict[str, Any]]
@@ -73,6 +73,10 @@ class Storage:
             "std": data.normalisation[1],
             "input_shape": data.shape,
             "centre_crop": data.centre_crop,
+            "input_range": asdict(data.input_range),
+            "layout": data.layout,
+            "is_files": data.is_files,
+            "chosen": dict(spec.chosen),
             "initial_weights": _digest(spec.model.module) if isinstance(spec.model, GivenModel) else None,
         }
 
@@ -109,6 +113,8 @@ class Storage:
 
         def write() -> tuple[dict[str, Any], History]:
             if self._run:
+                if (seen := self._spec.data.seen_after) and not (self._run.folder / WEIGHTS).exists():
+                    seen.save(self._run.folder / SEEN)
                 weights.save_weights(self._run, model)
                 self._run.write_metrics(history, result, self._scored_on())
             if self._board:

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_FLOAT32_REACH = 2**14
+"""Up to this many deviations from 0, float32 rounds a number by under a thousandth of one."""
+
 
 @dataclass(frozen=True)
 class Units:
-    """The mean and deviation of each number in the training split. A call is the hook."""
+    """The mean and deviation of each number in the training split. A call is the hook, and gives float64 if needed."""
 
     mean: Sequence[float]
     std: Sequence[float]
@@ -18,7 +21,8 @@ class Units:
     def __call__(self, module: nn.Module, inputs: Any, outputs: Any) -> Any:
         if isinstance(outputs, tuple | list):
             return tuple(x if x is None else self(module, inputs, x) for x in outputs)
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        is_far = any(abs(mean) > _FLOAT32_REACH * std for mean, std in zip(self.mean, self.std, strict=True))
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float64 if is_far else torch.float32))
         return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
 
     def standardised(self, device: torch.device) -> "Standardise":

@@ -1,14 +1,14 @@
 """Start a training from the weights of an earlier run."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from nago import files
+from nago.data import Dataset
 from nago.errors import ConfigError, show
-from nago.train.run import MANIFEST, WEIGHTS, Run
+from nago.train.provenance import Provenance
+from nago.train.run import WEIGHTS, Run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -16,23 +16,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WarmStart:
-    """The run in `folder`, whose weights have the hash `digest`. Its head is kept if its classes are the same."""
+    """The run in `folder`, whose weights have the hash `digest`. Its head is kept if its outputs are the same."""
 
     folder: Path
     digest: str
     keeps_head: bool
 
     @classmethod
-    def of(cls, folder: Path, class_names: Sequence[str]) -> Self:
+    def of(cls, folder: Path, data: Dataset) -> Self:
         run = Run.existing(folder)
         if not (folder / WEIGHTS).is_file():
             raise ConfigError(f"{folder} has no {WEIGHTS} to start from. Run its training command again to finish it.")
-        with (folder / WEIGHTS).open("rb") as file, files.intact(folder / MANIFEST):
+        with (folder / WEIGHTS).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-            return cls(folder, digest, run.manifest()["class_names"] == list(class_names))
+        return cls(folder, digest, Provenance.of_run(run).shares_outputs(data))
 
     def __str__(self) -> str:
-        head = "the head too, as the classes are the same" if self.keeps_head else "but a new head for the new classes"
+        head = "the head too, as the outputs are the same" if self.keeps_head else "but a new head for the new outputs"
         return f"all of {self.folder}, {head}"
 
     def load_into(self, model: "nn.Module") -> None:

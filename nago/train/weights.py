@@ -15,9 +15,9 @@ from nago.architecture import Architecture
 from nago.baselines import create_baseline
 from nago.errors import ConfigError
 from nago.models import Network, create_model
-from nago.targets import CLASS
 from nago.train.ensemble import Ensemble
 from nago.train.modules import describe_inputs, describe_outputs
+from nago.train.provenance import Provenance
 from nago.train.run import ARCHITECTURE, CHECKPOINT, MANIFEST, VERSION, WEIGHTS, Run
 
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -87,7 +87,7 @@ def load_model(run: Runs, tuned: bool = True, *, model: nn.Module | None = None)
     runs = Run.all_in(run)
     if len(runs) == 1:
         return _load(runs[0], tuned, model)
-    if len({one.manifest()["centre_crop"] for one in runs}) > 1:
+    if len({one.manifest()["centre_crop"] or 1 for one in runs}) > 1:
         raise ConfigError("The runs of an ensemble must crop their images alike.")
     return Ensemble([_load(one, tuned, copy.deepcopy(model)) for one in runs]).eval()
 
@@ -108,5 +108,6 @@ def _load(stored: Run, tuned: bool, model: nn.Module | None) -> nn.Module:
     with files.intact(stored.folder / MANIFEST):
         notes = ("class_names", "mean", "std", "input_shape")
         describe_inputs(model, **{key: tuple(manifest[key]) for key in notes if key in manifest})
-        describe_outputs(model, manifest.get("target", CLASS), manifest.get("units"))
+        describe_outputs(model, manifest["target"], manifest["units"])
+    Provenance.of_run(stored).note(model)
     return model.cpu().eval()

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from nago.errors import show
+
 MOST_LISTED = 10_000
 MOST_IN_MATRIX = 200
 """Up to these numbers of classes, a result has the figures of each class, and the confusion matrix."""
@@ -24,7 +26,7 @@ def _worst(losses: np.ndarray, is_wrong: np.ndarray, rows: np.ndarray | None) ->
 
 
 @dataclass(frozen=True)
-class Scores:
+class ClassScores:
     """The arrays have an entry an image, and `probabilities` are those of the `predictions`. `top5` counts images."""
 
     labels: np.ndarray
@@ -97,6 +99,15 @@ class Scores:
             for place, row in _worst(self.losses, self.labels != self.predictions, self.rows)
         ]
 
+    def doubt(self, class_names: Sequence[str]) -> str | None:
+        if (label := self.only_class()) is None:
+            return None
+        return (
+            f"The network predicts only the class {show(class_names[label] if label < len(class_names) else label)}, "
+            "so its accuracy is just that class's share. Train it for longer, or if that is the commonest class, use "
+            "--class-weights balanced."
+        )
+
     def only_class(self) -> int | None:
         """The class that is predicted for nearly every image, even for 98% of the other classes' images."""
         commonest = int(np.bincount(self.predictions).argmax())
@@ -121,7 +132,7 @@ class LabelScores:
     rows: np.ndarray | None = None
 
     @cached_property
-    def _losses(self) -> np.ndarray:
+    def losses(self) -> np.ndarray:
         return np.asarray(np.logaddexp(0, np.where(self.labels, -self.logits, self.logits)).sum(1))
 
     @cached_property
@@ -135,7 +146,7 @@ class LabelScores:
         return {
             "mean_ap": statistics.fmean([value for value in self._precisions if value is not None] or [0]),
             "f1": float(2 * (taken & self.labels).sum() / max(1, taken.sum() + self.labels.sum())),
-            "loss": float(self._losses.mean()),
+            "loss": float(self.losses.mean()),
             "images": len(self.labels),
         }
 
@@ -159,8 +170,11 @@ class LabelScores:
 
         return [
             {"row": row, "missed": named(place, True), "added": named(place, False)}
-            for place, row in _worst(self._losses, np.asarray(is_wrong.any(1)), self.rows)
+            for place, row in _worst(self.losses, np.asarray(is_wrong.any(1)), self.rows)
         ]
+
+    def doubt(self, class_names: Sequence[str]) -> None:
+        """The mean average precision of a constant is as low as it should be."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +185,15 @@ class NumberScores:
     predictions: np.ndarray
     std: Sequence[float]
     rows: np.ndarray | None = None
+
+    @cached_property
+    def _squares(self) -> np.ndarray:
+        """In deviations."""
+        return np.asarray(np.square((self.predictions - self.numbers) / self.std))
+
+    @property
+    def losses(self) -> np.ndarray:
+        return np.asarray(self._squares.mean(1))
 
     @cached_property
     def _columns(self) -> dict[str, np.ndarray]:
@@ -221,9 +244,7 @@ class NumberScores:
 
     def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
         """The images that are furthest off, in deviations. Each names the `number` that is furthest off."""
-        squares = np.square((self.predictions - self.numbers) / self.std)
-        losses = squares.mean(1)
-        columns = squares.argmax(1)
+        columns = self._squares.argmax(1)
         return [
             {
                 "row": row,
@@ -231,8 +252,8 @@ class NumberScores:
                 "true": float(self.numbers[place, columns[place]]),
                 "predicted": float(self.predictions[place, columns[place]]),
             }
-            for place, row in _worst(losses, losses > 0, self.rows)
+            for place, row in _worst(self.losses, self.losses > 0, self.rows)
         ]
 
-
-AnyScores = Scores | LabelScores | NumberScores
+    def doubt(self, class_names: Sequence[str]) -> None:
+        """The R² of a constant is as low as it should be."""
