@@ -19,7 +19,9 @@ REPORT = "runs/auto/report.html"
 BLOCK = re.compile(r"Save this as\s`(?P<name>[^`]+)`:\n\n```\w+\n(?P<code>.*?)```|```console\n(?P<shell>.*?)```", re.S)
 CLASSES, IMAGES_A_CLASS = 4, 1000
 _PROGRESS = re.compile(r"\w+, (trial|epoch) \d+")
-_SET_UP = re.compile(r"Looking|Decoding|Training|Validation|Test:|Left out|Device|Recipe|The search has|.* classes \(")
+_SET_UP = re.compile(
+    r"Reading|Decoding|Training|Validation|Test:|Left out|Device|Recipe|The search has|.*mirrored, by |.* classes \("
+)
 _COLUMNS = 100
 _PICTURE_SIZE = {"width": 1100, "height": 700}
 

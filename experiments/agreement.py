@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from common import record, spread
+from common import published, record, spread
 from properties import draw, images_for
 from torch.nn import functional as F
 
@@ -58,7 +58,13 @@ def accuracy(dataset: str) -> dict[str, Any]:
     for name, tuned in ("plain", False), ("tuned", True):
         runs = [
             nago.fit(
-                generator.sample(0), dataset, train_size=5000, epochs=5, recipe="paper", seed=seed, tuned=tuned
+                generator.sample(0),
+                **published(dataset),
+                train_size=5000,
+                epochs=5,
+                recipe="paper",
+                seed=seed,
+                tuned=tuned,
             ).test_accuracy
             for seed in range(3)
         ]

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from common import HERE, NAGO, nago_json, record
+from common import HERE, NAGO, as_flags, nago_json, published, record
 
 import nago
 
@@ -27,7 +27,7 @@ def finished(study: Path) -> list[nago.Trial]:
 
 def search(dataset: str, output: Path) -> dict[str, Any]:
     study, started = output / "search", time.monotonic()
-    words = ["search", str(HERE / "cifar10_cpu.yaml"), "--dataset", dataset, "--output", str(study)]
+    words = ["search", str(HERE / "cifar10_cpu.yaml"), *as_flags(published(dataset)), "--output", str(study)]
     with subprocess.Popen([*NAGO, *words]) as first:
         while first.poll() is None and len(finished(study)) < KILL_AFTER:
             time.sleep(2)
@@ -50,9 +50,11 @@ def search(dataset: str, output: Path) -> dict[str, Any]:
 def train(dataset: str, output: Path) -> dict[str, Any]:
     """The number of epochs follows from the speed of a short run."""
     started, [arch] = time.monotonic(), nago.load_study(output / "search").sample(seed=0)
-    speed = nago.fit(arch, dataset, recipe="paper", train_size=1920, epochs=2, batch_size=64, compile=True).history[-1]
+    speed = nago.fit(
+        arch, **published(dataset), recipe="paper", train_size=1920, epochs=2, batch_size=64, compile=True
+    ).history[-1]
     epochs = int(TRAIN_SECONDS * speed["images_per_second"] / nago.describe_dataset(dataset).train_images)
-    flags = ["--dataset", dataset, "--epochs", epochs, "--batch-size", 64, "--output", output / "final"]
+    flags = [*as_flags(published(dataset)), "--epochs", epochs, "--batch-size", 64, "--output", output / "final"]
     result = nago_json("train", output / "search", *flags)
     del result["output"]
     return {"minutes": (time.monotonic() - started) / 60, "params": arch.params} | result
@@ -60,7 +62,9 @@ def train(dataset: str, output: Path) -> dict[str, Any]:
 
 def front(dataset: str, output: Path) -> dict[str, Any]:
     flags = ["--method", "mobo", "--objective", "val_error", "--objective", "memory", "--max-epochs", 3, "--trials", 16]
-    status = nago_json("search", HERE / "cifar10_cpu.yaml", *flags, "--dataset", dataset, "--output", output / "front")
+    status = nago_json(
+        "search", HERE / "cifar10_cpu.yaml", *flags, *as_flags(published(dataset)), "--output", output / "front"
+    )
     points = [
         {"id": trial["id"]} | {key: trial["metrics"][key] for key in status["objectives"]}
         for trial in status["pareto_front"]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from claims_lab import DESIGNS, FAMILIES, SCALES, Lab
-from common import record, spread
+from common import published, record, spread
 from scipy import stats
 
 import nago
@@ -161,7 +161,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Such as engine=slurm.")
     parser.add_argument("--dry-run", action="store_true", help="Check the settings, and count the trainings.")
     args = parser.parse_args(words)
-    shared = {"dataset": args.dataset, "recipe": args.recipe}
+    shared = published(args.dataset) | {"recipe": args.recipe}
     shared |= {key: value for key, _, value in (pair.partition("=") for pair in args.set)}
     if args.recipe == "fast" and args.scale == "paper":
         parser.error("The paper's scale sets the paper's learning rate. Leave --recipe out.")

@@ -20,6 +20,15 @@ def nago_json(*words: object) -> Any:
     return json.loads(subprocess.run([*NAGO, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
 
 
+def published(dataset: object) -> dict[str, Any]:
+    """The settings that give a folder with a copy of CIFAR-10 that set's own recipe, with flips. A name stays one."""
+    return {"dataset": "cifar10", "data_dir": dataset} if Path(str(dataset)).is_dir() else {"dataset": dataset}
+
+
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    return [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+
+
 def spread(values: Sequence[float]) -> dict[str, float]:
     return {"mean": statistics.fmean(values), "std": statistics.stdev(values), "count": len(values)}
 

@@ -19,7 +19,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from common import record, spread
+from common import published, record, spread
 
 import nago
 from nago.train.optimizers import Muon
@@ -40,7 +40,9 @@ def epochs(args: argparse.Namespace) -> dict[str, Any]:
         for seed in SEEDS:
             output = args.output / f"{name}-{nodes}-{recipe}-{length}-{seed}"
             arch = GENERATORS[nodes].sample(seed, **shape)
-            found.append(nago.fit(arch, args.data / name, recipe=recipe, epochs=length, seed=seed, output=output))
+            found.append(
+                nago.fit(arch, **published(args.data / name), recipe=recipe, epochs=length, seed=seed, output=output)
+            )
         return {"epochs": length} | spread([result.test_accuracy for result in found])
 
     rows = [{"dataset": name, "nodes": nodes} for name, nodes, _ in CASES]
@@ -57,7 +59,9 @@ def long(args: argparse.Namespace) -> dict[str, Any]:
     result: dict[str, Any] = {"epochs": length}
     for recipe in "fast", "paper":
         output = args.output / f"long-{recipe}-{length}"
-        found = nago.fit(arch, args.data / "cifar10", recipe=recipe, epochs=length, val_size=4000, output=output)
+        found = nago.fit(
+            arch, **published(args.data / "cifar10"), recipe=recipe, epochs=length, val_size=4000, output=output
+        )
         result[recipe] = found.metrics["val_accuracy"]
     return result
 
@@ -94,7 +98,7 @@ def speedrun(args: argparse.Namespace) -> dict[str, Any]:
     splits = [rival["read"](args.data / "cifar10" / part) for part in ("train", "test")]
     found: dict[str, list[tuple[float, float]]] = {"nago": [], "rival": []}
     for seed in SEEDS:
-        ours = nago.fit("speedrun", args.data / "cifar10", epochs=args.epochs or 4, seed=seed).metrics
+        ours = nago.fit("speedrun", **published(args.data / "cifar10"), epochs=args.epochs or 4, seed=seed).metrics
         found["nago"].append((ours["test_accuracy"], ours["train_seconds"]))
         theirs = rival["run"](*splits, args.epochs or 4, seed)
         found["rival"].append((theirs["test_accuracy"], theirs["seconds"]))
@@ -107,7 +111,7 @@ def speedrun(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def full(args: argparse.Namespace) -> dict[str, Any]:
-    result = nago.fit("speedrun", args.data, epochs=args.epochs or 26, output=args.output / "full").metrics
+    result = nago.fit("speedrun", **published(args.data), epochs=args.epochs or 26, output=args.output / "full").metrics
     return {key: result[key] for key in ("epochs", "test_accuracy", "test_images", "train_seconds", "flops")}
 
 

@@ -26,7 +26,7 @@ WORKERS, BATCH, ROUNDS = 2, 32, 3
 OPEN = """
 import json, sys, time, nago
 load, started = nago.load_dataset, time.perf_counter()
-load(sys.argv[1], test=False)
+load(sys.argv[1], image_size=224, test=False)
 peak = int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) / 1024
 print(json.dumps({"seconds": time.perf_counter() - started, "peak_mib": peak}))
 """
@@ -100,5 +100,5 @@ if __name__ == "__main__":
                 "cached, 1600x1200": compare(photographs(Path(scratch, "large"), 384, (1600, 1200)), 12),
             }
         else:
-            result = {str(n): opening(photographs(Path(scratch, str(n)), n, (500, 375))) for n in (130_000, 1_300_000)}
+            result = {str(n): opening(photographs(Path(scratch, str(n)), n, (16, 12))) for n in (130_000, 1_300_000)}
     record(f"loader_{part}", result)

@@ -91,7 +91,7 @@ def run(folder: Path, test: str, method: str, seed: int) -> dict[str, float]:
         method, _, workers = method.partition(" x")
         with tempfile.TemporaryDirectory() as output:
             settings = {"method": method, "objectives": objectives, "budgets": budgets, "total_epochs": marks[-1]}
-            settings |= {"signals": "none"}
+            settings |= {"signals": "none", "directions": ["minimize"] * len(objectives)}
             study = nago.search(
                 task=task, engine="simulated", parallel=workers or 1, seed=seed, output=output, **settings
             )

@@ -207,6 +207,7 @@ def search(runs: Runs, label: str, trials: int, seed: int) -> dict[str, float]:
     method, part = METHODS[label]
     costs = {} if runs.name == "graphs" else {"known": runs.known}
     settings = {"method": method, "objectives": ["error", "mflops"] if costs else ["error"], "seed": seed, **costs}
+    settings["directions"] = ["minimize"] * len(settings["objectives"])
     with (
         without(part),
         tempfile.TemporaryDirectory() as output,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from claims import difference
-from common import record, summarise
+from common import published, record, summarise
 
 import nago
 
@@ -39,7 +39,9 @@ def refine(output: Path, method: str, seed: int, **stop: int) -> nago.Study:
 
 def judged(study: nago.Study, dataset: str) -> dict[str, float]:
     winner = study.best_architecture()
-    again = nago.fit_many([winner] * RETRAININGS, dataset, seed=FRESH, output=f"{study.folder}-again", **TRAINING)
+    again = nago.fit_many(
+        [winner] * RETRAININGS, **published(dataset), seed=FRESH, output=f"{study.folder}-again", **TRAINING
+    )
     return {
         "test accuracy": statistics.fmean(100 * run["test_accuracy"] for run in again["runs"]),
         "validation accuracy in the search": 100 - 100 * study.best().metrics["val_error"],
@@ -53,7 +55,9 @@ def judged(study: nago.Study, dataset: str) -> dict[str, float]:
 
 def compare(dataset: str, output: Path) -> dict[str, Any]:
     small = {"train_size": 200, "val_size": 200, "max_epochs": 1, "trials": 1}
-    nago.search(dataset, **GENERATOR, **small, image_size=TRAINING["image_size"], output=output / "generator")
+    nago.search(
+        **published(dataset), **GENERATOR, **small, image_size=TRAINING["image_size"], output=output / "generator"
+    )
     runs: dict[str, list[dict[str, float]]] = {"morph": [], "random": []}
     for seed in range(SEEDS):
         morph = refine(output, "morph", seed, total_epochs=EPOCHS)

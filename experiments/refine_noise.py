@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from claims import correlation
-from common import record, spread
+from common import published, record, spread
 from refine_cifar10 import GENERATOR, TRAINING, VALIDATION
 
 import nago
@@ -29,7 +29,7 @@ SEEDS = (1, 2)
 
 class Lab:
     def __init__(self, dataset: str, output: Path) -> None:
-        self.data = nago.load_dataset(dataset, image_size=TRAINING["image_size"], test=False)
+        self.data = nago.load_dataset(**published(dataset), image_size=TRAINING["image_size"], test=False)
         self.data = self.data.for_search(TRAINING["train_size"], VALIDATION, 0)
         self.output = output
         output.mkdir(parents=True, exist_ok=True)

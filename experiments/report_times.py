@@ -24,7 +24,13 @@ def task(config: dict[str, Any], budget: int, seed: int) -> dict[str, float]:
 
 def run(output: Path) -> dict[str, Any]:
     space = nago.SearchSpace.named("hnag").configuration_space
-    settings = {"method": "hyperband", "objectives": ["error", "size"], "repeats": 2, "trials": TRIALS}
+    settings = {
+        "method": "hyperband",
+        "objectives": ["error", "size"],
+        "directions": "min,min",
+        "repeats": 2,
+        "trials": TRIALS,
+    }
     nago.search(space=space, task=task, engine="simulated", output=output, **settings)
     started = time.perf_counter()
     [file] = nago.report(output).files

@@ -18,6 +18,7 @@ import runpy
 import tempfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,7 +26,7 @@ from unittest import mock
 import ConfigSpace as CS
 import numpy as np
 import torch
-from common import record, spread, summarise
+from common import published, record, spread, summarise
 from scipy import stats
 
 import nago
@@ -39,9 +40,9 @@ ORDERS = 20
 
 def dataset(folder: Path) -> Any:
     """Grey images keep their one channel, as in the stand-alone script. From a folder they would get three."""
-    data = nago.load_dataset(folder)
+    data = replace(nago.load_dataset(**published(folder)), name=folder.name)
     if np.ptp(data.train.images, axis=-1).any():
-        return folder
+        return data
     train, test = (nago.Split(split.images[..., :1].copy(), split.labels) for split in (data.train, data.test))
     return nago.Dataset(train, test, data.class_names, folder.name, augment=data.augment)
 

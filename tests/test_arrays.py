@@ -35,7 +35,6 @@ def with_pixel(images, value):
         ({"y_train": Y * 0}, "only the class '0'"),
         ({"x_test": X}, "y_test is missing"),
         ({"x_test": ~X, "y_test": Y + 1}, r"y_test\[1\]: no training row has the class '2'"),
-        ({"x_test": X, "y_test": Y}, "Every training input is a copy"),
         ({"x_test": X / 255, "y_test": Y}, r"x_test holds float64, but x_train uint8"),
         ({"x_val": X[:, :5, :5], "y_val": Y}, r"x_val has the shape \(10, 5, 5, 3\)"),
     ],
@@ -44,6 +43,11 @@ def test_a_bad_array_is_named(changes, cause):
     np.savez("data.npz", **{"x_train": X, "y_train": Y} | changes)
     with pytest.raises(nago.ConfigError, match=f"data.npz: .*{cause}"):
         nago.load_dataset("data.npz")
+
+
+def test_a_test_split_that_is_the_training_split_is_refused():
+    with pytest.raises(nago.ConfigError, match="Every training input is a copy"):
+        nago.Dataset.from_arrays(X, Y, X, Y)
 
 
 class Touches:

@@ -1,13 +1,14 @@
 """nago auto. Its clock is replaced by one that counts training steps, so no test depends on the machine's speed."""
 
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import image_folder
+from helpers import ROOT, image_folder
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -103,6 +104,27 @@ def test_too_little_time_gets_the_baseline_and_a_note(clock, colours, limits, ne
     assert (result.metrics["params"] < 9000) == bool(limits)
     assert clock.now == pytest.approx(18, rel=0.15)
     assert not (result.output / "search").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("image_seconds", "slow_until"), [(1 / 260, 0), (1 / 2000, 9)])
+def test_the_demo_searches_on_a_slow_machine_and_after_a_busy_moment(clock, monkeypatch, image_seconds, slow_until):
+    call = step.Step.__call__
+
+    def timed(self, images, labels):
+        clock.now += len(images) * ((1 / 200 if clock.now < slow_until else image_seconds) - IMAGE_SECONDS)
+        call(self, images, labels)
+
+    def stop(self, plan):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(step.Step, "__call__", timed)
+    monkeypatch.setattr(sizing, "_FULL_TRIALS", 24)
+    monkeypatch.setattr(Steps, "search", stop)
+    [hours] = re.findall(r"nago auto --dataset digits --max-hours ([\d.]+)", (ROOT / "Makefile").read_text())
+    assert float(hours) * 3600 * 1.1 < 170
+    with pytest.raises(KeyboardInterrupt):
+        nago.auto("digits", max_hours=hours, device="cpu")
 
 
 @pytest.mark.slow

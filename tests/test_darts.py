@@ -188,7 +188,7 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, message):
 
 
 def test_signals_and_damaged_cells_are_refused():
-    signals = nago.Dataset.from_arrays(np.zeros((40, 2, 16), np.float32), np.arange(40) % 2, layout="ncl")
+    signals = nago.Dataset.from_arrays(np.random.default_rng(0).random((40, 2, 16)), np.arange(40) % 2, layout="ncl")
     with pytest.raises(nago.ConfigError, match="take images"):
         nago.Darts(signals)
     with pytest.raises(nago.ConfigError, match="source of edge 0"):

@@ -35,7 +35,6 @@ LAYOUTS = {  # The folders; the training, validation and test images; what a war
     "val and flat test": (splits("train", "dev") | {"test": 5}, (20, 0, 6), "test/"),
     "val and unlabelled test": (splits("train", "val") | {"test/unknown": 5}, (20, 0, 6), "test/"),
     "flat test alone": (splits("train") | {"test1": 5}, (16, 0, 4), "test1/"),
-    "val with other classes": (splits("train", "test") | {"val/x": 1, "val/y": 1}, (20, 0, 6), "val/"),
     "another folder": (splits("train", "test", "extra"), (20, 0, 6), "extra/"),
 }
 
@@ -116,6 +115,13 @@ def test_a_search_validates_on_the_val_folder_and_has_no_test_image(caplog):
     assert "3 training images not chosen by train_size" in larger.describe()[-1]
     with pytest.raises(nago.ConfigError, match="train_size is 21"):
         data.for_search(21, None, seed=0)
+
+
+def test_a_split_that_would_be_dropped_or_replaced_is_refused():
+    with pytest.raises(nago.ConfigError, match=r"val has classes that .* lacks"):
+        nago.load_dataset(tree(Path("a"), splits("train", "test") | {"val/x": 1, "val/y": 1}))
+    with pytest.raises(nago.ConfigError, match="split of its own"):
+        nago.load_dataset(tree(Path("b"), splits("train", "test")), split="80/20")
 
 
 def test_classes_match_whatever_their_case_and_unicode_form():

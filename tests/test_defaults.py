@@ -218,6 +218,7 @@ def test_a_limit_on_latency_holds_for_the_very_network_that_trains_and_for_large
     settings = SEARCH | {"trials": 6, "pins": {"top_n": 4, "mid_n": 1}, "max_params": 8000}
     study = nago.search(plain_folder(), latency=by_wiring, limits={"latency": 5}, output="s", **settings)
     assert [by_wiring(nago.create_model(study.architecture(trial.id))) for trial in study.trials] == [1] * 6
+    assert [by_wiring(nago.create_model(arch)) for arch in study.sample(6)] == [1] * 6
     timed = nago.search("plain", latency="test_defaults:milliseconds", limits={"latency": 5}, output="t", **SEARCH)
     with pytest.raises(nago.ConfigError, match="over the limit of 5"):
         timed.sample(max_params=50_000)

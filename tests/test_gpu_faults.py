@@ -41,12 +41,13 @@ def card(monkeypatch):
 
 
 @pytest.mark.parametrize(("capability", "reason"), [(None, "too old"), ((7, 0), "is 7.0, and this PyTorch needs 7.5")])
-def test_a_gpu_that_cannot_be_used_is_named_with_the_reason(card, caplog, capability, reason):
+def test_a_gpu_that_cannot_be_used_is_named_with_the_reason(card, capability, reason):
     card(capability)
-    assert [device.pick_device("auto").type for _ in range(2)] == ["cpu", "cpu"]
-    assert caplog.text.count(reason) == 1
-    with pytest.raises(nago.ConfigError, match=reason):
-        nago.fit(DIGITS_ARCH, device="cuda")
+    assert device.pick_device("auto").type == "cpu"
+    for name in "auto", "cuda":
+        with pytest.raises(nago.ConfigError, match=reason):
+            nago.fit(DIGITS_ARCH, device=name)
+    assert nago.fit(DIGITS_ARCH, device="cpu", epochs=1, train_size=100).test_images
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "float32"), ((8, 6), "tf32")])

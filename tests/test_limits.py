@@ -48,7 +48,7 @@ def test_the_example_of_the_help_trains_its_first_proposals():
 
 def test_final_samples_take_other_limits(cli):
     study = nago.search(**BY_TASK, space="hnag-plus-small", limits={"flops": 1e7}, trials=1, output="s")
-    for changes in {"max_params": 2.5e5}, {"image_size": 48}:
+    for changes in {"max_params": 2.5e5}, {"image_size": 36}:
         assert 0.8e7 < nago.count_costs(study.sample(**changes)[0]).flops <= 1e7
     for lifted in {}, "flops=none":
         assert nago.count_costs(study.sample(max_params=2.5e5, limits=lifted)[0]).flops > 3e7

@@ -39,13 +39,14 @@ def noisy(config, budget, seed):
 
 
 def objectives(method):
-    return ["error"] if METHODS[method].for_several else ["error", "cost"]
+    names = ["error"] if METHODS[method].for_several else ["error", "cost"]
+    return {"objectives": names, "directions": ["minimize"] * len(names)}
 
 
 @pytest.mark.parametrize(("method", "repeats"), [*((name, 1) for name in OF_GENERATORS), ("bohb", 2), ("mf-bo", 2)])
 def test_stopped_after_any_event_and_resumed_every_method_makes_the_same_next_proposal(method, repeats):
     """Three trials run at once and end out of order. Some fail, and a limit turns some proposals away."""
-    settings = {"space": mixed(), "method": method, "objectives": objectives(method), "known": cost}
+    settings = {"space": mixed(), "method": method, **objectives(method), "known": cost}
     settings |= {"budgets": [1, 2] if method in ("bo", "mobo", "mf-bo") else [4], "limits": "cost=150"}
     settings |= {"repeats": repeats, "start_from": {"n": 1, "kind": "c"}}
     with nago.create_study(output="whole", **settings) as study:
@@ -87,7 +88,7 @@ def test_mobo_finds_most_of_a_known_front_and_spends_no_trial_on_learning_the_co
         return 1 - math.sqrt(config["x"]) + 3 * (config["y"] - 0.6) ** 2
 
     settings = {"space": plane(), "task": task, "known": lambda config: {"size": config["x"]}, "trials": 20}
-    study = nago.search(method="mobo", objectives=["error", "size"], **settings)
+    study = nago.search(method="mobo", objectives=["error", "size"], directions="min,min", **settings)
     front = [[trial.metrics["error"], trial.metrics["size"]] for trial in study.pareto_front()]
     everything = [[trial.metrics["error"], trial.metrics["size"]] for trial in study.trials]
     assert sorted(front) == sorted(moocore.filter_dominated(np.array(everything)).tolist())
@@ -98,7 +99,7 @@ def test_three_objectives_work_and_parallel_proposals_differ():
     def result(x, y):
         return {"a": x, "b": y, "c": 2 - x - y}
 
-    with nago.create_study(space=plane(), method="mobo", objectives="a,b,c") as study:
+    with nago.create_study(space=plane(), method="mobo", objectives="a,b,c", directions="min,min,min") as study:
         for _ in range(6):
             study.tell(trial := study.ask(), result(**trial.config))
         batch = [study.ask() for _ in range(4)]
@@ -133,7 +134,7 @@ def test_degenerate_results_and_repeated_configs_need_no_fallback(method, errors
         space=space,
         task=lambda config, budget, seed: errors[seed % len(errors)],
         known=lambda config: {"cost": 7},
-        **{"method": method, "objectives": objectives(method), "trials": 12},
+        **{"method": method, **objectives(method), "trials": 12},
     )
     assert {trial.source for trial in study.trials} == {"random", "model"}
 
@@ -166,7 +167,7 @@ def test_no_result_ranks_ahead_of_one_that_dominates_it(rows):
 
 def test_mo_bohb_promotes_the_front():
     results = iter([{"a": 1, "b": 9}, {"a": 2, "b": 10}, {"a": 3, "b": 11}, {"a": 8, "b": 1}] * 2)
-    settings = {"method": "mo-bohb", "objectives": "a,b", "budgets": [1, 2, 4], "trials": 6}
+    settings = {"method": "mo-bohb", "objectives": "a,b", "directions": "min,min", "budgets": [1, 2, 4], "trials": 6}
     assert [t.parent for t in nago.search(space=plane(), task=lambda *_: next(results), **settings).trials[4:]] == [
         0,
         3,
@@ -200,7 +201,7 @@ def test_mf_bo_trains_the_leader_of_each_budget_longer_and_only_once():
         assert trial.config == parent.config and trial.budget > parent.budget
 
 
-@pytest.mark.parametrize("settings", [{"max_hours": 1}, {"objectives": ["error", "cost"]}])
+@pytest.mark.parametrize("settings", [{"max_hours": 1}, {"objectives": ["error", "cost"], "directions": "min,min"}])
 def test_mf_bo_promotes_no_leader_against_the_clock_or_with_several_objectives(settings):
     study = nago.search(space=mixed(), task=noisy, known=cost, method="mf-bo", budgets=[1, 2], trials=6, **settings)
     assert (study.trials[5].budget, study.trials[5].source) == (2, "model")
@@ -230,7 +231,7 @@ def test_a_point_of_a_real_front_is_shown_sampled_and_trained(cli):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"objectives": "a,b"}, "mo-bohb"),
+        ({"objectives": "a,b", "directions": "min,min"}, "mo-bohb"),
         ({"objectives": "a,b,c,d", "method": "mobo"}, "1 to 3"),
         ({"objectives": "a,a", "method": "mobo"}, "different"),
         ({"repeats": 0}, "repeats"),

@@ -140,7 +140,12 @@ def test_a_batch_keeps_to_a_limit_and_covers_a_known_front():
     def task(config, budget, seed):
         return 1 - math.sqrt(config["x"]) + 3 * (config["y"] - 0.6) ** 2
 
-    settings = {"known": lambda config: {"size": config["x"]}, "objectives": "error,size", "limits": "size=0.81"}
+    settings = {
+        "known": lambda config: {"size": config["x"]},
+        "objectives": "error,size",
+        "directions": "min,min",
+        "limits": "size=0.81",
+    }
     batch = batch_after(24, 8, task, **settings)
     assert max(trial.config["x"] for trial in batch) <= 0.81
     points = [[task(trial.config, 0, 0), trial.config["x"]] for trial in batch]
@@ -151,7 +156,7 @@ def test_three_objectives_give_a_spread_batch():
     def task(config, budget, seed):
         return {"a": config["x"], "b": config["y"], "c": 2 - config["x"] - config["y"]}
 
-    assert gaps(batch_after(6, 4, task, objectives="a,b,c")).min() > 0.05
+    assert gaps(batch_after(6, 4, task, objectives="a,b,c", directions="min,min,min")).min() > 0.05
 
 
 def test_proposals_avoid_where_trials_fail():

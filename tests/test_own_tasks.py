@@ -110,7 +110,7 @@ class Opaque:
     ids=range(8),
 )
 def test_usable_results_are_kept(result, metrics):
-    settings = {"space": plane(), "objectives": ["a", "b"], "method": "random"}
+    settings = {"space": plane(), "objectives": ["a", "b"], "directions": "min,min", "method": "random"}
     nago.search(task=lambda *_: result, trials=1, output="s", **settings)
     with nago.create_study(**settings) as study:
         told = study.tell(study.ask(), result)
@@ -118,7 +118,13 @@ def test_usable_results_are_kept(result, metrics):
 
 
 def test_values_without_names_go_to_the_objectives_that_are_not_known():
-    settings = {"space": plane(), "objectives": ["size", "a"], "method": "random", "known": lambda config: {"size": 5}}
+    settings = {
+        "space": plane(),
+        "objectives": ["size", "a"],
+        "directions": "min,min",
+        "method": "random",
+        "known": lambda config: {"size": 5},
+    }
     with nago.create_study(**settings) as study:
         assert study.tell(study.ask(), 0.5).metrics == {"size": 5, "a": 0.5}
         assert "3 values" in study.tell(study.ask(), (1, 2, 3)).error

@@ -63,8 +63,9 @@ def test_inputs_on_another_scale_are_refused_with_both_ranges(scale, given, rang
         nago.predict(run, given)
     with pytest.raises(nago.ConfigError, match="trained on values"):
         nago.predict(run, given[:1])
-    with pytest.raises(nago.ConfigError, match="trained on values"):
-        nago.evaluate(run, nago.Dataset.from_arrays(given[:, ::-1], Y))
+    if given.dtype != np.uint8:  # In a data set that stands for 0..1.
+        with pytest.raises(nago.ConfigError, match="trained on values"):
+            nago.evaluate(run, nago.Dataset.from_arrays(given[:, ::-1], Y))
 
 
 def test_standardised_signals_are_refused_and_each_unusual_training_row_is_not():

@@ -74,7 +74,11 @@ def test_methods_go_on_after_pruned_trials(method):
 
 
 def test_a_cheap_trial_is_not_pruned_for_being_behind_dearer_ones():
-    settings = {"known": lambda config: {"cost": -config["x"]}, "objectives": ["error", "cost"]}
+    settings = {
+        "known": lambda config: {"cost": -config["x"]},
+        "objectives": ["error", "cost"],
+        "directions": "min,min",
+    }
     study = nago.search(**CURVES, **settings, trials=20, prune=True)
     assert len(study.pareto_front()) == 20
 

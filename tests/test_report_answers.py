@@ -18,6 +18,7 @@ import nago
 from nago.reporting import noise, units
 from nago.reporting.noise import Gap, Noise
 from nago.study.results import Results
+from nago.targets import CLASSES
 
 
 def findings(report):
@@ -74,7 +75,7 @@ def test_trials_from_a_parents_weights_are_no_random_samples_and_no_short_trials
 
 def test_intervals_agree_with_scipys():
     wilson = stats.binomtest(7, 50).proportion_ci(method="wilson")
-    assert noise.interval("val_error", 0.14, 50, "class") == pytest.approx(tuple(wilson))
+    assert noise.interval("val_error", 0.14, 50, CLASSES) == pytest.approx(tuple(wilson))
     a, b = np.random.default_rng(0).normal(size=(2, 6))
     low, high = stats.ttest_1samp(a, 0).confidence_interval()
     assert Noise(0, stats.sem(a), 5).margin() == pytest.approx((high - low) / 2)
@@ -86,7 +87,7 @@ def test_the_luckiest_of_many_equal_networks_is_rarely_said_to_beat_another():
     errors = np.random.default_rng(0).binomial(500, 0.2, (400, 31)) / 500
 
     def is_claimed(baseline, others, picked_from):
-        first, second = (Noise(noise.sampling_error("val_error", x, 500, "class")) for x in (baseline, min(others)))
+        first, second = (Noise(noise.sampling_error("val_error", x, 500, CLASSES)) for x in (baseline, min(others)))
         return Gap(baseline - min(others), first + second, picked_from).outcome == "better"
 
     assert np.mean([is_claimed(row[0], row[1:], 30) for row in errors]) < 0.03

@@ -44,7 +44,10 @@ def centre(locator):
 
 def covered_front(output, objectives):
     """Each point of the front covers a beaten one, which came first."""
-    with nago.create_study(space=plane(), objectives=objectives, method="random", budgets=[1], output=output) as study:
+    directions = ["minimize"] * len(objectives)
+    with nago.create_study(
+        space=plane(), objectives=objectives, directions=directions, method="random", budgets=[1], output=output
+    ) as study:
         for step in range(4):
             for worse in 1e-4, 0:
                 metrics = {"error": 1 / (1 + step) + worse, "size": step + worse, "delay": step**2 + worse}

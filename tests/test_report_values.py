@@ -31,7 +31,14 @@ def searched(output, signs):
         error = config["x"] + np.random.default_rng(seed).normal(0, 0.02) + 50 * (config["x"] > 0.9)
         return {"a": signs[0] * error, "b": signs[1] * (config["y"] - config["x"])}
 
-    settings = {"method": "random", "budgets": [1], "repeats": 2, "trials": 60, "objectives": ["a", "b"]}
+    settings = {
+        "method": "random",
+        "budgets": [1],
+        "repeats": 2,
+        "trials": 60,
+        "objectives": ["a", "b"],
+        "directions": "min,min",
+    }
     nago.search(space=plane(), task=task, output=output, **settings)
     path = Path(output, "study.json")
     record = json.loads(path.read_text())
@@ -71,7 +78,9 @@ def test_a_maximised_objective_gives_the_mirror_image(signs):
 
 
 def test_undecodable_bytes_and_escapes_are_shown_as_text():
-    with nago.create_study(space=plane(), objectives=[ODD], method="random", trials=3, output=ODD) as study:
+    with nago.create_study(
+        space=plane(), objectives=[ODD], directions="min", method="random", trials=3, output=ODD
+    ) as study:
         study.tell(study.ask(), {ODD: 1, "note": ODD})
         study.tell(study.ask(), error=ODD)
     report = nago.report(ODD, formats="csv,pdf,png,hpbandster")

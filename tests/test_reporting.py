@@ -97,7 +97,7 @@ def test_the_share_between_configs_follows_from_the_f_statistic(groups):
 
 
 def test_figures_and_tables_keep_text_as_text(cli):
-    study = searched("=s", method="random", objectives=["error", "size"], trials=24)
+    study = searched("=s", method="random", objectives=["error", "size"], directions="min,min", trials=24)
     listed = json.loads(cli("report", "=s", "--format", "csv,PDF", "--format", "png", "--json").stdout)["files"]
     assert sorted(map(Path, listed)) == sorted([*Path("=s").glob("report.html"), *Path("=s/report").iterdir()])
     assert Path("=s/report/front-1.pdf").read_bytes().startswith(b"%PDF")

@@ -13,7 +13,8 @@ import ConfigSpace as CS
 import numpy as np
 import pytest
 import torch
-from helpers import NAGO, SMALL_FLAGS, SMALL_SEARCH, bowl, image_folder, plane, wait_until
+from helpers import NAGO, SMALL_FLAGS, SMALL_SEARCH, bowl, plane, wait_until
+from probes import TINY_SPACE, folder_with_val, probe
 
 import nago
 from nago import State
@@ -210,12 +211,10 @@ def test_a_trial_out_of_memory_costs_only_itself_and_no_network_stays_alive(monk
     assert [model() for model in models] == [None] * 6
 
 
-def test_search_never_reads_the_test_split(tmp_path, monkeypatch):
-    image_folder(tmp_path / "images" / "train"), image_folder(tmp_path / "images" / "test")
-    read, open_file = set(), Path.open
-    monkeypatch.setattr(Path, "open", lambda path, *a, **k: read.add(path) or open_file(path, *a, **k))
-    nago.search("images", space="hnag-small", max_params=9000, budgets=[1], trials=1, compile=False)
-    assert {path.parts[-3] for path in read if path.suffix == ".png"} == {"train"}
+def test_no_network_of_a_search_is_given_a_test_image():
+    with probe() as seen:
+        nago.search(folder_with_val(), budgets=[1], trials=1, **TINY_SPACE)
+    assert max(seen.trained) < 100 <= min(seen.scored) <= max(seen.scored) < 200
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])

@@ -112,9 +112,9 @@ def test_the_balanced_objective_sees_through_a_network_that_names_the_commonest_
     ("searched", "given", "expected"),
     [
         ({}, {}, {"recipe": "fast"}),
-        ({}, {"learning_rate": 0.025}, {"recipe": "paper", "learning_rate": 0.025}),
-        ({"learning_rate": 0.01}, {}, {"recipe": "paper", "learning_rate": 0.01}),
-        ({"learning_rate": 0.01}, {"recipe": "fast"}, {"recipe": "fast"}),
+        ({}, {"learning_rate": 0.025}, {"recipe": "fast", "learning_rate": 0.025}),
+        ({"learning_rate": 0.01}, {}, {"recipe": "fast", "learning_rate": 0.01}),
+        ({"learning_rate": 0.01, "recipe": "paper"}, {"recipe": "fast"}, {"recipe": "fast"}),
         ({"recipe": "fast"}, {"learning_rate": 0.1}, {"recipe": "fast", "learning_rate": 0.1}),
         ({"optimizer": "muon", "momentum": 0.7}, {"optimizer": "sgd"}, {"recipe": "fast", "optimizer": "sgd"}),
         ({"ranges": {"momentum": "0.7..0.70001"}}, {"dataset": "digits"}, {"recipe": "fast", "momentum": 0.7}),

@@ -113,6 +113,22 @@ def test_a_trial_folder_from_a_search_on_other_images_is_not_trusted():
     assert results(nago.resume("study", trials=2)) == results(clean)
 
 
+def test_a_result_that_another_config_left_in_a_trials_folder_is_not_collected(monkeypatch):
+    """The driver dies before it clears its ticket. Its journal is lost, and the study begins anew with another seed."""
+
+    def die(*_):
+        raise KeyboardInterrupt
+
+    settings = {"space": plane(), "task": bowl, "method": "random", "trials": 1, "engine": "local", "output": "s"}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(nago.Study, "tell", die)
+        nago.search(**settings)
+    assert Ticket.of(Path("s/jobs"), 0).result()
+    Path("s/trials.jsonl").unlink()
+    [trial] = nago.search(seed=1, **settings).trials
+    assert trial.metrics["error"] == bowl(trial.config, 1, 0)["error"]
+
+
 def test_a_stale_ticket_gives_no_trial_its_result():
     nago.search(task=bowl, **OWN | {"trials": 1})
     for id, key in (1, "of another config"), (2, None):

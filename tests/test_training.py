@@ -111,7 +111,7 @@ def test_a_moved_run_gives_the_same_logits_in_a_new_process(tmp_path):
     logits, names, mean, score = json.loads(python(code))
     torch.testing.assert_close(torch.tensor(logits), result.model(torch.ones(1, 3, 12, 12)))
     assert names == ["blue", "red"]
-    assert mean == pytest.approx([0.496, 0.096, 0.496], abs=0.01)
+    assert mean == pytest.approx(nago.load_dataset("moved/images").train.images.mean((0, 1, 2)) / 255, abs=1e-4)
     assert score["test_loss"] == pytest.approx(result.metrics["test_loss"])
 
 
@@ -151,7 +151,7 @@ def test_a_batch_that_does_not_fit_is_split_and_that_is_recorded(monkeypatch, ca
 
 
 def test_a_batch_is_split_before_the_host_runs_out_of_memory(monkeypatch):
-    monkeypatch.setattr(loop, "free_host_memory", lambda: nago.count_costs(DIGITS_ARCH).memory * 2**20 * 50)
+    monkeypatch.setattr(loop.memory, "free_bytes", lambda: nago.count_costs(DIGITS_ARCH).memory * 2**20 * 50)
     assert nago.fit(DIGITS_ARCH, epochs=1, **QUICK).metrics["batch_splits"] == 2
 
 

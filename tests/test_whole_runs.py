@@ -113,12 +113,12 @@ def test_train_says_it_before_its_first_epoch_and_keeps_standard_output_for_the_
     ARCH.save("arch.json")
     result = cli("train", "arch.json", "--dataset", plain_folder(), *TRAIN, "--json")
     before = result.stderr.partition("Epoch 1")[0]
-    assert all(words in before for words in ("ant, bee", "Training: 32", "Test: 8", "Device: ", "Recipe"))
-    assert json.loads(result.stdout)["test_images"] == 8
+    assert all(words in before for words in ("ant, bee", "Training: 33", "Test: 7", "Device: ", "Recipe"))
+    assert json.loads(result.stdout)["test_images"] == 7
 
 
 def test_without_logging_it_goes_to_standard_error():
     ARCH.save("arch.json")
     shutil.move(plain_folder(), "data")
     code = "import nago, sys; sys.stderr = sys.stdout; nago.fit('arch.json', 'data', epochs=1, compile=False)"
-    assert "Training: 32 images" in python(code)
+    assert "Training: 33 images" in python(code)

@@ -43,6 +43,7 @@ _CLOSING_SECONDS = 2
 _SCORING_SHARE = 1 / 3
 """The time to score an image, over that to train on it."""
 _OVERRUN = 0.05
+_SECOND_TIMING_SHARE = 0.1
 log = logging.getLogger(__name__)
 
 
@@ -78,18 +79,23 @@ class Steps:
             given = stored_settings(given["output"], **changes, **code)  # As it began, also in an older release.
         return search(on_trial=on_trial, on_step=self.record.note_time, **given)
 
-    def time(self) -> list[Contender]:
+    def time(self, name: str = TIMING) -> list[Contender]:
         """Train the baseline and one sample within the limits for two short epochs, where the engine trains."""
         available, validating = search_sizes(self.info.train_images, None, None, self.info.val_images)
         counts = {"train_size": min(available, _TIMED_IMAGES), "val_size": min(validating, _TIMED_VALIDATION)}
         settings = {"space": "hnag-plus-small", "method": "random", "budgets": [2], "trials": 1}
-        return self._contenders(self._search(TIMING, lambda _: False, baselines=[SPEEDRUN], **settings, **counts))
+        return self._contenders(self._search(name, lambda _: False, baselines=[SPEEDRUN], **settings, **counts))
 
     def plan(self, timed: list[Contender]) -> dict[str, Any] | None:
         if not (baseline := next((one for one in timed if one["kind"] == BASELINE), None)):
             raise SearchError(f"The baseline could not be trained. nago status {self.folder / TIMING} says why.")
         limits = Results(self.folder / TIMING).manifest.limits
         found = sizing.plan(baseline, self.info, self._seconds_left, self.workers, limits, self.asked.epochs)
+        timing_seconds = sum(one["image_seconds"] * one["train_size"] * one["budget"] for one in timed)
+        if not found and timing_seconds < _SECOND_TIMING_SHARE * self._seconds_left:
+            # So short a timing may have met a busy moment, which must not cost the search.
+            again = min([baseline, *self.time(f"{TIMING}-again")[:1]], key=lambda one: one["image_seconds"])
+            found = sizing.plan(again, self.info, self._seconds_left, self.workers, limits, self.asked.epochs)
         return asdict(found) if found else None
 
     def _val_size(self, plan: sizing.Plan) -> int:

@@ -1,6 +1,5 @@
 """Tell the splits and the classes of a user's own folder from its names."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +15,6 @@ from nago.targets.names import match_classes
 
 _TRAIN = ROLES["train"]
 _TEST = ("test", "testing", "val", "valid", "validation")
-log = logging.getLogger(__name__)
 
 
 def class_folders(root: Path, reading: Reading) -> Catalog:
@@ -26,8 +24,6 @@ def class_folders(root: Path, reading: Reading) -> Catalog:
     catalog = _version_1(root, reading) if reading.version == 1 else _catalog(root, reading)
     if catalog.test is None:
         only_split(reading.split, HELD_OUT, root)
-    elif reading.split == HELD_OUT:
-        log.warning(printable(f"{root} is already split, so its {catalog.split} is used for testing."))
     return catalog
 
 
@@ -147,7 +143,7 @@ def _catalog(root: Path, reading: Reading) -> Catalog:
     reasons = dict.fromkeys(splits.get("test", []) + splits.get("val", []), " (it has no class folders)")
     reasons = {folder: reason for folder, reason in reasons.items() if len(subfolders(_inner(folder))) < 2}
     for folder, validation in found[1:]:
-        if strange := validation.classes_not_in(train):
+        if reading.rules.is_stored and (strange := validation.classes_not_in(train)):
             reasons[folder] = f" (the training images lack its classes {listed(strange)})"
         else:
             used.append(folder)

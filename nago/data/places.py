@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nago import caching, targets, values
 from nago.data import array_files, cifar, folders, mnist, published
+from nago.data.dataset import HELD_OUT
 from nago.data.images import SUFFIXES
 from nago.data.layouts import Catalog, Reading
 from nago.data.listing import holds_images, subfolders
@@ -154,6 +155,8 @@ class Place:
 
             return table_catalog(read_table(self.folder, self.settings), reading, self.settings)
         catalog = (PUBLISHED[self.kind].catalog if self.kind else folders.class_folders)(self.folder, reading)
+        if reading.split == HELD_OUT != catalog.split and not (self.is_named or reading.rules.is_stored):
+            raise ConfigError(printable(f"{self.folder} has a split of its own. Leave --split out."))
         if catalog.unused:
             instead = "" if catalog.test else " A fifth of the training images is held out for testing."
             log.warning(f"These folders in {printable(self.folder)} are unused: {listed(catalog.unused)}.{instead}")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import os
 import warnings
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from nago.train.weights import load_model
 OPSET = 17
 MAX_PARAMS = 500_000_000
 """An ONNX file holds at most 2 GiB."""
-log = logging.getLogger(__name__)
+_AGREEMENT = 1e-3
 
 
 def trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
@@ -50,16 +49,34 @@ def trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
             output_names=["logits"],
             dynamic_axes={"images": {0: "batch"}, "logits": {0: "batch"}},
         )
-    # The tracer warns where a size or a branch became a constant. Torch's own layers do so only to check their input.
-    fixed = [found for found in caught if issubclass(found.category, TracerWarning)]
-    if own := [found for found in fixed if not Path(found.filename).is_relative_to(Path(torch.__file__).parent)]:
-        log.warning(
-            "Line %d of %s reads a tensor as a Python value, which the ONNX file holds as a constant. "
-            "Check the file on other inputs and batch sizes.",
-            own[0].lineno,
-            own[0].filename,
-        )
+        # The tracer warns where a size or a branch became a constant. Torch's own layers only check their input so.
+        fixed = [found for found in caught if issubclass(found.category, TracerWarning)]
+        own = [found for found in fixed if not Path(found.filename).is_relative_to(Path(torch.__file__).parent)]
+        if own and not _agrees(content.getvalue(), copy, shape):
+            raise ConfigError(
+                f"Line {own[0].lineno} of {own[0].filename} reads a tensor as a Python value, which ONNX would hold as "
+                "a constant, so the file would give other results than the model. Use tensor operations there."
+            )
     return content.getvalue(), logits.shape[1:]
+
+
+def _agrees(content: bytes, model: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether the file gives the model's outputs on other batch sizes than it was traced on, and on other values."""
+    need("onnxruntime", "Checking an export", extra="onnx")
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    generator = torch.Generator().manual_seed(0)
+    for count, offset in (1, 1), (3, -1), (2, 0):
+        inputs = torch.randn(count, *shape, generator=generator) + offset
+        expected = model(inputs).numpy()
+        try:
+            [found] = session.run(None, {"images": inputs.numpy()})
+        except Exception:  # ONNX Runtime's errors share no base class.
+            return False
+        if found.shape != expected.shape or abs(found - expected).max() > _AGREEMENT * abs(expected).max():
+            return False
+    return True
 
 
 def export(

@@ -56,6 +56,7 @@ def describe_device(execution: Execution, engine: EngineSetup) -> str:
     """Where jobs will train. Raises ConfigError if that is a device which this machine should have, and lacks."""
     if engine.is_remote:
         return f"{execution.device}, on the workers of the {engine.name} engine"
-    from nago.train.device import describe
+    from nago.train.device import describe, for_training
 
+    for_training(execution.device)
     return f"{describe(execution)}; engine: {engine.name}"

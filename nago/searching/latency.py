@@ -1,11 +1,15 @@
 """Time a search's networks in the driver, one at a time and before they train."""
 
+import contextlib
 import functools
+import hashlib
+import json
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nago import values
+from nago import files, seeds, values
 from nago.architecture import Architecture
 from nago.errors import ConfigError, PluginError, message_of, need, show
 from nago.settings.search import RUNTIMES
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 
 LATENCY = "latency"
 OWN_FUNCTION = "your function"
+_SAMPLES, _DRAWS = "latencies.json", 20
 _REMEMBERED = 1_024
 _DESCRIPTIONS = {
     "cpu": "PyTorch on one thread of this machine",
@@ -66,3 +71,29 @@ class Timer:
             raise PluginError(
                 f"The latency function must return a model's milliseconds. {type(error).__name__}: {message_of(error)}"
             ) from error
+
+
+def sample_in_time(
+    draw: Callable[[int], Architecture], seed: int, limit: float, timer: Timer, study: Path
+) -> Architecture:
+    """The sample of `seed`, or the first of further ones that keeps the limit.
+
+    The study keeps their latencies, so that noise cannot change which network a seed gives.
+    """
+    path = study / _SAMPLES
+    known = files.unstamp(files.read_json(path), "latencies", 1, path) if path.exists() else {}
+    tried = []
+    for own in [seed, *(seeds.derive(seed, "in time", attempt) for attempt in range(_DRAWS - 1))]:
+        arch = draw(own)
+        key = hashlib.sha256(json.dumps(arch.to_dict()).encode()).hexdigest()[:16]
+        if key not in known:
+            known[key] = timer.of_architecture(arch)
+            with contextlib.suppress(OSError):  # A study may be read-only.
+                files.write_json(path, files.stamp("latencies", 1) | known)
+        if known[key] <= limit:
+            return arch
+        tried.append(known[key])
+    raise ConfigError(
+        f"{_DRAWS} samples in a row took at least {min(tried):.4g} ms, which is over the limit of {limit:.4g}. Choose "
+        f"another --trial or a smaller size, or give --limit {LATENCY}=none."
+    )

@@ -5,7 +5,7 @@ import copy
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Self
 
@@ -16,9 +16,8 @@ from nago.methods import checked_ask, find_method
 from nago.optimizers import Optimizer
 from nago.optimizers.cost_model import CostModel
 from nago.optimizers.problem import Problem
-from nago.search_spaces.base import breach
 from nago.searching.admission import Admission, Known
-from nago.searching.latency import LATENCY, OWN_FUNCTION, Timer
+from nago.searching.latency import LATENCY, OWN_FUNCTION, Timer, sample_in_time
 from nago.searching.pruning import Bars, Pruner
 from nago.study import journal
 from nago.study.manifest import Manifest
@@ -56,20 +55,19 @@ class Study(Results):
         self._timer = timer
         self._lock: contextlib.ExitStack | None = None
 
-    def check_samples(self, samples: Sequence[Architecture], limits: Mapping[str, float]) -> None:
-        """Samples of another size than the study's cannot be narrowed to keep a latency, so they are timed."""
-        if (limit := limits.get(LATENCY)) is None:
-            return
-        lift = f"Or lift that limit, with --limit {LATENCY}=none."
+    def _in_time(
+        self, draw: Callable[[int], Architecture], seed: int, limits: Mapping[str, float], is_resized: bool
+    ) -> Architecture:
+        if LATENCY not in limits or not self.space.has_settings:
+            return draw(seed)
         how = self.manifest.settings.get(LATENCY)
-        if not self._timer and how in (None, OWN_FUNCTION):
+        if self._timer or how not in (None, OWN_FUNCTION):
+            return sample_in_time(draw, seed, limits[LATENCY], self._timer or Timer(how), self.folder)
+        if is_resized:
             raise ConfigError(
-                f"Only a function of yours can tell the latency of other networks. Keep the study's. {lift}"
+                f"Only a function of yours can tell the latency at another size. Give --limit {LATENCY}=none."
             )
-        timer = self._timer or Timer(how)
-        for arch in samples:
-            if reason := breach({LATENCY: timer.of_architecture(arch)}, {LATENCY: limit}):
-                raise ConfigError(f"At this size, a sample's {reason}. Lower max_params. {lift}")
+        return draw(seed)
 
     def open(self, lock: contextlib.ExitStack | None = None) -> Self:
         """Become the writer, and tell the optimizer all stored events. `lock` hands over one that is already held."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from nago.errors import ConfigError
 from nago.settings import OwnCode, Recipe
 from nago.settings.recipe import NEW_WORK, OF_THE_OPTIMIZER, optimizer_of
 from nago.study.manifest import Manifest
@@ -18,6 +19,16 @@ def carried_choices(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, A
     return {key: value for key, value in chosen.items() if is_same or key not in OF_THE_OPTIMIZER}
 
 
+def refuse_without_code(manifest: Manifest, given: Mapping[str, Any]) -> None:
+    """A study cannot store the user's loss or transform, and a training without it would be another."""
+    for key in vars(OwnCode()):
+        if key in manifest.settings and key not in given:
+            raise ConfigError(
+                f"The study trained with a {key} of your own. Pass it as {key}= in Python. To train without it, train "
+                "the files of nago sample."
+            )
+
+
 def carried_recipe(manifest: Manifest, searched: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The recipe's name, and the settings that the user chose or the winner has `searched`.
 
@@ -30,7 +41,4 @@ def carried_recipe(manifest: Manifest, searched: Mapping[str, Any], given: Mappi
     if wanted != used and (dropped := [key for key in OF_THE_OPTIMIZER if key in carried]):
         log.warning("The study's %s was for %s, and does not carry over to %s.", " and ".join(dropped), used, wanted)
         carried = {key: value for key, value in carried.items() if key not in dropped}
-    for key in vars(OwnCode()):
-        if key in manifest.settings and key not in given:
-            log.warning("The study trained with a %s of your own. To use it again, pass it to nago.fit.", key)
     return carried

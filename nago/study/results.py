@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ from nago.settings import FileSettings, Recipe
 from nago.settings.recipe import default_epochs
 from nago.settings.search import merged_limits
 from nago.study import baselines, journal
-from nago.study.carrying import carried_recipe
+from nago.study.carrying import carried_recipe, refuse_without_code
 from nago.study.edges import edges
 from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest, load_plugins
@@ -328,6 +328,7 @@ class Results:
         the number of epochs, and the cutout with the images' size.
         """
         given = {key: value for key, value in given.items() if value is not None}
+        refuse_without_code(self.manifest, given)
         return self.with_recipe(trial, given | self.data_settings(**given))
 
     def with_recipe(self, trial: int | None, settings: dict[str, Any]) -> dict[str, Any]:
@@ -370,13 +371,18 @@ class Results:
         counted = {cost: limit for cost, limit in held.items() if cost in COSTS}
         stored = {cost: limit for cost, limit in self.manifest.limits.items() if cost in COSTS}
         wanted = Wanted(checked_shape(**self.space.shape | shape), max_params, None if counted == stored else counted)
-        samples = self.space.sample(config, seeds, wanted, stored)
-        if max_params is not None or wanted.shape != self.space.shape or held != self.manifest.limits:
-            self.check_samples(samples, held)
-        return samples
 
-    def check_samples(self, samples: Sequence[Architecture], limits: Mapping[str, float]) -> None:
-        """Raise ConfigError if samples unlike the study's own break one of the `limits` that cannot be counted."""
+        def draw(seed: int) -> Architecture:
+            return self.space.sample(config, [seed], wanted, stored)[0]
+
+        is_resized = max_params is not None or wanted.shape != self.space.shape
+        return [self._in_time(draw, seed, held, is_resized) for seed in seeds]
+
+    def _in_time(
+        self, draw: Callable[[int], Architecture], seed: int, limits: Mapping[str, float], is_resized: bool
+    ) -> Architecture:
+        """The sample of that seed. A study that can time networks draws again while it is over a limit on latency."""
+        return draw(seed)
 
     def limits_with(self, limits: LimitsLike) -> dict[str, float]:
         """The study's limits, with those of `sample` on top."""

@@ -95,7 +95,7 @@ def device_name(device: torch.device) -> str:
 
 
 def describe(execution: Execution) -> str:
-    device = for_training(execution.device)
+    device = pick_device(execution.device)
     return f"{device}, {device_name(device)}, in {str(pick_dtype(execution, device)).removeprefix('torch.')}"
 
 
