@@ -5,6 +5,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as vision
 
 from nago.data import Split, augment, trivial_augment
+from nago.data.augment import warp
 from nago.data.batches import Batches
 from nago.data.mixing import mixed
 
@@ -104,3 +105,8 @@ def test_light_gives_every_window_of_the_reflected_image_and_their_mirror_images
     expected = torch.stack([*windows, *(window.flip(1) for window in windows)])
     found = augment.shift_and_flip(image.expand(1000, -1, -1, -1), 2, torch.Generator().manual_seed(0), mode="reflect")
     assert found.unique(dim=0).equal(expected.unique(dim=0))
+
+
+def test_a_warp_never_reverses_time():
+    ramps = torch.arange(40.0).view(1, 1, 40, 1).repeat(50, 1, 1, 1)
+    assert (warp(ramps, torch.Generator().manual_seed(0)).diff(dim=2) >= -1e-4).all()

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import nago
 from nago.automatic import record, running, sizing
+from nago.automatic import steps as steps_module
 from nago.automatic.steps import Steps
 from nago.data import DataInfo
 from nago.reporting.contenders import verdict
@@ -237,6 +238,28 @@ def test_finalists_are_confirmed_on_other_rows_and_a_changed_test_split_is_score
     again = nago.auto("d", output="a", **settings)
     assert again.test_accuracy == pytest.approx(1 - first.test_accuracy)
     assert f"{again.test_accuracy:.2%} test accuracy" in Path("a/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("outcome", "shared", "augment"),
+    [("safe", {}, "light"), ("safe", {"augment": "none"}, "flip"), ("harmful", {}, None), ("unclear", {}, None)],
+)
+def test_the_final_training_mirrors_only_if_that_was_found_safe(outcome, shared, augment, monkeypatch):
+    monkeypatch.setattr(steps_module, "fit_many", lambda _, **settings: {"runs": [settings]})
+    info = DataInfo(32, 3, 10, 9600, "shift", is_known=False)
+    steps = Steps(Path(), AutoSettings(max_hours=1), shared, info, 0, 1, SimpleNamespace(note_time=None))
+    chosen = {"name": "speedrun", "kind": "baseline", "epochs": 12}
+    assert steps.train(chosen, {"outcome": outcome}).get("augment") == augment
+
+
+def test_a_leader_that_breaks_the_limits_is_not_chosen():
+    steps = Steps(
+        Path(), AutoSettings(max_hours=1), {}, DataInfo(32, 3, 10, 960, "crop"), 0, 1, SimpleNamespace(seconds=0)
+    )
+    within = {"name": "within", "val_error": 0.3, "val_loss": 1, "image_seconds": 0.01, "keeps_limits": True}
+    within |= {"budget": 2, "val_size": 1000}
+    over = within | {"name": "over", "val_error": 0.1, "keeps_limits": False}
+    assert steps.choose([over, within], has_searched=True)["name"] == "within"
 
 
 def test_the_verdict_allows_for_picking_the_best_as_a_report_does():

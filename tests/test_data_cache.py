@@ -97,3 +97,14 @@ def test_a_loaded_dataset_outlives_a_change_of_working_folder(limit, monkeypatch
     tree(Path("elsewhere/d"), dict(reversed(FOLDERS.items())))
     monkeypatch.chdir("elsewhere")
     assert (data.train.some_pixels().tobytes(), data.identity()) == before
+
+
+def test_a_replaced_file_is_noticed_among_very_many_streamed_ones(monkeypatch):
+    monkeypatch.setattr(image_files, "CACHED_PIXELS", 0)
+    monkeypatch.setattr(listing, "STAMPED_UP_TO", 1)
+    root = tree(Path("d"), FOLDERS)
+    os.utime(root / "train/a", (1, 1))
+    before = nago.load_dataset(root, image_size=72).train.keys
+    (root / "train/a/1.bmp").unlink()
+    noise(root / "train/a/1.bmp", 999)
+    assert (nago.load_dataset(root, image_size=72).train.keys != before).sum() == 1

@@ -273,6 +273,14 @@ def test_parquet_keeps_its_order_of_classes_and_leaves_an_unlabelled_test_split_
     assert "12 test rows" in caplog.text
 
 
+def test_shards_that_number_their_classes_differently_are_refused(rows):
+    rows = rows.drop(columns=["split", "group"])
+    write_parquet(rows[:60], "hub/train.parquet")
+    write_parquet(rows[60:], "hub/test.parquet", names=CLASSES[::-1])
+    with pytest.raises(nago.ConfigError, match="the same classes in all its files"):
+        nago.load_dataset("hub")
+
+
 def test_parquet_holds_lists_of_labels_and_streams_as_photographs(rows, monkeypatch):
     monkeypatch.setattr(nago.data.image_files, "CACHED_PIXELS", 0)
     write_parquet(rows.assign(label=[[], [2], [0, 2]] * 24), "all.parquet")

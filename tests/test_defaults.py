@@ -132,6 +132,41 @@ def test_flips_that_were_chosen_for_some_classes_do_not_reach_others():
     assert (stored("b")["settings"]["augment"], stored("b")["settings"]["mixup"]) == ("none", 0.2)
 
 
+def test_a_rate_carries_over_only_to_its_own_optimizer():
+    nago.fit(ARCH, plain_folder(), learning_rate=0.5, momentum=0.1, epochs=1, output="a", **QUICK)
+    nago.fit("a", optimizer="adamw", epochs=1, output="b", **QUICK)
+    assert stored("b")["settings"]["learning_rate"] < 0.01
+    assert stored("b")["settings"]["momentum"] == 0.9
+
+
+def test_a_study_is_not_trained_on_without_its_own_loss():
+    study = nago.search(plain_folder(), loss=(loss := nn.MultiMarginLoss()), **SEARCH)
+    with pytest.raises(nago.ConfigError, match="a loss of your own"):
+        study.training_settings()
+    assert study.training_settings(loss=loss)["loss"] is loss
+
+
+def test_a_refinement_on_other_data_keeps_the_studys_limits():
+    nago.search(plain_folder(), limits={"flops": 3e5}, output="s", **SEARCH)
+    other = image_folder(Path("other"), size=(8, 8))
+    refined = nago.refine("s", dataset=other, method="random", pool=2, trials=1, output="r", **QUICK)
+    assert refined.manifest.limits == {"flops": 3e5}
+
+
+def test_a_seed_gives_the_same_sample_however_its_latency_varies():
+    nago.search(plain_folder(), latency=lambda _: 1, limits={"latency": 5}, output="s", **SEARCH)
+    latencies = iter([9, 1, 1, 1])
+
+    def sample():
+        return nago.search("plain", latency=lambda _: next(latencies), limits="latency=5", output="s", **SEARCH).sample(
+            seed=7
+        )[0]
+
+    first = sample()
+    assert first.origin["seed"] != 7
+    assert sample() == first
+
+
 def test_a_run_that_names_no_data_asks_for_them():
     nago.fit(ARCH, nago.load_dataset(plain_folder()), epochs=1, output="a", **QUICK)
     with pytest.raises(nago.ConfigError, match="Give --dataset"):
@@ -174,6 +209,9 @@ def test_weights_take_the_scaling_of_their_inputs_and_numbers_with_them():
     assert [stored("b")[key] for key in ("mean", "std", "units")] == [
         stored("a")[key] for key in ("mean", "std", "units")
     ]
+
+    scored = nago.fit(copy.deepcopy(model), new, **still).metrics
+    assert scored["test_loss"] == pytest.approx((scored["test_rmse"] / new.train.labels[new.train.rows].std()) ** 2)
 
     other_units = nago.Dataset.from_arrays(x[is_new], 1000 * y[is_new], target="number")
     nago.fit(fresh, other_units, init_from="a", output="c", **still)

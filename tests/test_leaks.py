@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, TINY
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from probes import TINY_FLAGS, marked_image, numbers_of
@@ -81,7 +81,7 @@ def format(request, monkeypatch):
 EDITS = st.lists(st.lists(st.integers(0, 29), min_size=6, max_size=24, unique=True), min_size=2, max_size=3)
 
 
-@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=6, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(EDITS, st.booleans())
 def test_no_edit_of_the_data_puts_a_trained_input_into_a_score(format, edits, validates):
     """Each list is the data after adding, removing, renaming and reordering.
@@ -230,6 +230,42 @@ def test_a_module_remembers_until_its_weights_are_replaced():
     assert nago.fit(nn.Sequential(model), swapped, **FIT).test_images == 4
     model.head.reset_parameters()
     assert nago.fit(model, swapped, **FIT).test_images == 24
+
+
+@pytest.mark.slow
+def test_a_worker_leaves_out_what_the_ancestors_saw_and_keeps_their_scaling():
+    nago.fit(ARCH, write("folders", range(20), "a"), output="first", **FIT)
+    write("folders", range(40, 60), "b/train"), write("folders", range(24), "b/test")
+    summary = nago.fit_many([ARCH], "b", init_from="first", engine="local", output="second", **FIT)
+    assert summary["test_images"] == 4 + len(nago.load_dataset("a").test)
+    assert nago.load_model("second").mean == nago.load_model("first").mean
+
+
+def test_an_input_is_known_again_at_another_size_and_in_another_format():
+    nago.fit("speedrun", write("npz", range(40)), image_size=16, output="run", **FIT)
+    assert nago.evaluate("run", write("folders", range(40), "new"))["test_images"] == len(
+        nago.load_dataset("d.npz").test
+    )
+
+
+def test_groups_that_share_a_copy_lie_on_one_side():
+    x = np.random.default_rng(0).random((60, 8)).repeat(2, 0)
+    data = nago.Dataset.from_arrays(x, np.arange(120) // 2 % 2, groups=np.arange(120))
+    assert len(data.test) and not set(data.train.keys) & set(data.test.keys)
+
+
+def test_fine_tuning_validates_on_no_image_of_val_that_was_trained_on():
+    write("folders", range(20), "a/train"), write("folders", range(20, 24), "a/test")
+    (
+        write("folders", range(40, 60), "b/train"),
+        write("folders", range(14, 26), "b/val"),
+        write("folders", [70, 71], "b/test"),
+    )
+    Watcher.reset()
+    nago.fit(Watcher(), "a", output="first", **FIT)
+    Watcher.reset()
+    nago.fit(Watcher(), "b", init_from="first", val_size=12, **FIT)
+    assert Watcher.scored == {*range(20, 26), 70, 71}
 
 
 def test_a_million_inputs_take_eight_megabytes():

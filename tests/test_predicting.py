@@ -79,6 +79,26 @@ def test_standardised_signals_are_refused_and_each_unusual_training_row_is_not()
         nago.predict(run, (x - x.mean()) / x.std())
 
 
+def test_an_ensemble_holds_inputs_to_the_range_of_each_member():
+    shutil.move(trained(X + 0.25), "first")
+    trained((X + 0.25) / 256)
+    with pytest.raises(nago.ConfigError, match="trained on values"):
+        nago.predict(["first", "run"], X + 0.25)
+
+
+def test_deep_files_are_held_to_the_range_of_the_training_files():
+    for row, image in enumerate(X[..., 0].astype(np.uint16)):
+        Path(f"d/{Y[row]}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(16 * image).save(f"d/{Y[row]}/{row:02}.png")
+    nago.fit(TINY.sample(0, 8, 3, 2), "d", output="run", **QUICK)
+    Image.fromarray(256 * image).save("full.png")
+    Image.fromarray(X[0]).save("plain.png")
+    assert len(nago.predict("run", "d")) == 80
+    for name, cause in ("full.png", "trained on values"), ("plain.png", "no grey image of 16 bits"):
+        with pytest.raises(nago.ConfigError, match=cause):
+            nago.predict("run", name)
+
+
 def test_an_older_run_holds_inputs_to_its_mean_and_deviation():
     shutil.copytree(ROOT / "tests/fixtures/version-2/signals", "old")
     x = np.load("old/data.npz")["x_train"]

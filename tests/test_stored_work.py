@@ -116,7 +116,7 @@ def test_a_trial_folder_from_a_search_on_other_images_is_not_trusted():
 def test_a_result_that_another_config_left_in_a_trials_folder_is_not_collected(monkeypatch):
     """The driver dies before it clears its ticket. Its journal is lost, and the study begins anew with another seed."""
 
-    def die(*_):
+    def die(*_, **__):
         raise KeyboardInterrupt
 
     settings = {"space": plane(), "task": bowl, "method": "random", "trials": 1, "engine": "local", "output": "s"}

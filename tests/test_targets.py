@@ -14,6 +14,7 @@ from sklearn import metrics
 from torch import nn
 
 import nago
+from nago.targets import named
 from nago.targets.scores import LabelScores, NumberScores
 
 SMALL = ["--space=hnag-plus-small", "--max-params=12k", "--budgets=2", "--trials=2", "--no-compile"]
@@ -141,3 +142,34 @@ def test_several_runs_are_summed_up_and_averaged(target, cli):
 def test_a_setting_that_numbers_cannot_take_is_refused(settings, cause):
     with pytest.raises(nago.ConfigError, match=cause):
         nago.fit(ARCH, nago.Dataset.from_arrays(**arrays("number"), target="number"), **settings)
+
+
+def test_a_label_is_predicted_if_it_is_likelier_than_not():
+    [row] = named("labels").decoded(torch.tensor([[0.1, -0.1, 3]]), "abc", top=5)
+    assert row["labels"] == ["a", "c"]
+
+
+def test_smoothing_pulls_each_label_towards_a_half():
+    logits = torch.tensor([[2.0, -1.0]])
+    expected = nn.functional.binary_cross_entropy_with_logits(logits, torch.tensor([[0.9, 0.1]]), reduction="sum")
+    torch.testing.assert_close(named("labels").loss(0.2, None)(logits, torch.tensor([[1.0, 0.0]])), expected)
+
+
+def test_the_calibration_has_the_spread_of_the_predictions():
+    true = np.arange(200.0)[:, None]
+    [first, *_] = NumberScores(true, 3 * true, [1]).details(["y"])["calibration"]["y"]
+    assert first == pytest.approx({"true": 9.5, "predicted": 28.5, "low": 2.85, "high": 54.15})
+
+
+@pytest.mark.parametrize("target", ["number", "labels"])
+def test_the_outputs_of_other_data_are_matched_by_name(target):
+    given = arrays(target)
+    data = nago.Dataset.from_arrays(**given, target=target, class_names="abc")
+    result = nago.fit(ARCH, data, epochs=1, compile=False, precision="float32")
+    turned = {key: x[:, ::-1] if key[0] == "y" else x for key, x in given.items()}
+    found = nago.evaluate(
+        result.model, nago.Dataset.from_arrays(**turned, target=target, class_names="cba"), precision="float32"
+    )
+    key = f"test_per_{named(target).noun}"
+    assert found[key]["a"] == pytest.approx(result.metrics[key]["a"], rel=1e-4)
+    assert found["test_loss"] == pytest.approx(result.metrics["test_loss"], rel=1e-4)

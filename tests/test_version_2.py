@@ -1,11 +1,13 @@
 """Work that NAGO 0.3 stored for a user's own data. expected.json says how that release went on with it."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
 import onnx
 import pytest
+from PIL import Image
 from probes import OWN_DATA, folder_with_copies, own_data
 
 import nago
@@ -33,6 +35,15 @@ def test_a_run_resumes_and_scores_with_its_split_its_flips_and_its_crop(name):
         found.append(nago.evaluate(run, data if callable(source) else None, precision="float32"))
     assert [one["test_images"] for one in found] == [EXPECTED[name]["test_images"]] * 4
     assert [one["test_loss"] for one in found] == pytest.approx([EXPECTED[name]["test_loss"]] * 4, rel=1e-3)
+
+
+def test_a_run_that_cropped_is_scored_so_on_new_images():
+    Path("new/test/ant").mkdir(parents=True)
+    Image.open("oblong/ant/04.bmp").rotate(180).save("new/test/ant/a.png")
+    probability = nago.predict("oblong-run", "new/test/ant/a.png")[0]["top"]["ant"]
+    assert nago.evaluate("oblong-run", "new", precision="float32")["test_loss"] == pytest.approx(
+        -math.log(probability), 1e-5
+    )
 
 
 def test_a_run_that_cropped_predicts_and_exports_so():

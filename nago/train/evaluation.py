@@ -99,9 +99,15 @@ def evaluate(
         raise ConfigError(f"The network's target is {target}, but that of {data.name} is {data.target}.")
     known = noted(model, "class_names") or data.class_names
     places = data.kind.places(data.class_names, known, data.name)
-    test = replace(held_out(data), labels=data.kind.relabelled(held_out(data).labels, places, len(known)))
+
+    def relabelled(part: Split) -> Split:
+        return replace(part, labels=data.kind.relabelled(part.labels, places, len(known)))
+
+    test = relabelled(held_out(data))
     _check_outputs(model, data, len(known))
     mean, std = noted(model, "mean"), noted(model, "std")
+    train = test if data.train is data.test else relabelled(data.train)
+    data = replace(data, train=train, test=test, validation=None, class_names=known)
     with devices.prepared(where, tuned=True):
         found = score(model, data, test, (mean, std) if mean and std else data.normalisation, execution)
     return (
