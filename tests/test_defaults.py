@@ -154,13 +154,12 @@ def test_a_refinement_on_other_data_keeps_the_studys_limits():
 
 
 def test_a_seed_gives_the_same_sample_however_its_latency_varies():
-    nago.search(plain_folder(), latency=lambda _: 1, limits={"latency": 5}, output="s", **SEARCH)
+    settings = SEARCH | {"pins": {"top_n": 5, "mid_n": 1}, "max_params": 12_000, "limits": "latency=5", "output": "s"}
+    nago.search(plain_folder(), latency=lambda _: 1, **settings)
     latencies = iter([9, 1, 1, 1])
 
     def sample():
-        return nago.search("plain", latency=lambda _: next(latencies), limits="latency=5", output="s", **SEARCH).sample(
-            seed=7
-        )[0]
+        return nago.search("plain", latency=lambda _: next(latencies), **settings).sample(seed=7)[0]
 
     first = sample()
     assert first.origin["seed"] != 7
