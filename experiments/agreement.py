@@ -64,7 +64,7 @@ def accuracy(dataset: str) -> dict[str, Any]:
                 epochs=5,
                 recipe="paper",
                 seed=seed,
-                tuned=tuned,
+                backend="auto" if tuned else "plain",
             ).test_accuracy
             for seed in range(3)
         ]

@@ -65,7 +65,7 @@ def compare(dataset: str, output: Path) -> dict[str, Any]:
         while compute(random) < compute(morph):
             random = refine(output, "random", seed, trials=len(random.trials) + 1)
         for study in morph, random:
-            runs[study.manifest.settings["method"]].append(judged(study, dataset))
+            runs[study.manifest.settings.method].append(judged(study, dataset))
     result: dict[str, Any] = {
         method: {key: summarise([run[key] for run in found]) for key in found[0]} for method, found in runs.items()
     }

@@ -30,7 +30,7 @@ from common import published, record, spread, summarise
 from scipy import stats
 
 import nago
-from nago.baselines import create_baseline
+from nago.baselines import find_model
 
 SEEDS = range(3)
 SHORT, EPOCHS = 3, 12
@@ -50,7 +50,7 @@ def dataset(folder: Path) -> Any:
 def baseline_flops(data: Any) -> int:
     info = data.info if isinstance(data, nago.Dataset) else nago.describe_dataset(data)
     shape = info.channels, info.image_size, info.image_size
-    return nago.count_costs(create_baseline("speedrun", shape, info.classes)).flops
+    return nago.count_costs(find_model("speedrun").build(shape, info.classes)).flops
 
 
 def _search(args: argparse.Namespace, name: str, **settings: Any) -> Any:

@@ -1,10 +1,14 @@
 from .architecture import Architecture, Costs, Node, stage_costs
 from .architecture.drawing import draw
 from .automatic.running import AutoResult, auto
+from .baselines import register_model_source
 from .benchmark import bench
 from .benchmark.doctor import doctor
 from .data import Dataset, Split, check_dataset, describe_dataset, load_dataset
+from .data.array_format import ArrayFormat
 from .data.batches import Batches
+from .data.formats import Format
+from .data.sources import register_format
 from .engines import cancel
 from .errors import ConfigError, NagoError, PluginError, SearchError, TrainingError
 from .generators import (
@@ -31,7 +35,8 @@ from .inference.latency import measure_latency
 from .inference.prediction import predict
 from .jobs.fit_many import fit_many
 from .methods import register_method
-from .models import create_model
+from .models.network import create_model
+from .models.spec import ModelSpec
 from .operations import register_operation
 from .optimizers import Optimizer
 from .refinement.darts_network import DartsNetwork
@@ -46,13 +51,18 @@ from .reporting.hpbandster_logs import import_hpbandster
 from .reporting.writing import Report, report
 from .search_spaces.domain import SearchSpace
 from .search_spaces.generators import generator_costs
-from .searching.launch import create_study, resume, search
+from .searching.launch import create_study, search
 from .searching.planning import plan_search
 from .searching.refining import refine
+from .searching.resuming import resume
 from .searching.study import Study, load_study
 from .settings import Execution, Recipe
 from .tabular.nasbench import NasBench101, NasBench201, TransNasBench101
 from .tabular.table import Table
+from .targets import Target, register_target
+from .targets.classes import Classes
+from .targets.labels import Labels
+from .targets.numbers import Numbers
 from .train.evaluation import evaluate
 from .train.fitting import Result, fit
 from .train.weights import load_model
@@ -66,9 +76,11 @@ __all__ = [
     "PRESETS",
     "WS",
     "Architecture",
+    "ArrayFormat",
     "AutoResult",
     "Batches",
     "Chain",
+    "Classes",
     "Complete",
     "ConfigError",
     "ContextPredictor",
@@ -80,12 +92,16 @@ __all__ = [
     "Edit",
     "Encoder",
     "Execution",
+    "Format",
     "Generator",
     "GraphModel",
+    "Labels",
+    "ModelSpec",
     "NagoError",
     "NasBench101",
     "NasBench201",
     "Node",
+    "Numbers",
     "Optimizer",
     "PluggedGenerator",
     "PluginError",
@@ -101,6 +117,7 @@ __all__ = [
     "State",
     "Study",
     "Table",
+    "Target",
     "TrainingError",
     "TransNasBench101",
     "Trial",
@@ -134,10 +151,13 @@ __all__ = [
     "predict",
     "pretrain_encoder",
     "refine",
+    "register_format",
     "register_generator",
     "register_graph_model",
     "register_method",
+    "register_model_source",
     "register_operation",
+    "register_target",
     "report",
     "resume",
     "search",

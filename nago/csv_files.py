@@ -5,7 +5,6 @@ import io
 import itertools
 import lzma
 import re
-import tarfile
 import zipfile
 import zlib
 from collections import Counter
@@ -14,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import fsspec
 import numpy as np
 import pandas as pd
-from pandas.io.common import get_handle
 
 from nago import values
 from nago.errors import ConfigError, printable, show
@@ -28,7 +27,7 @@ MAX_BYTES = 2**30
 MAX_LINE = 2**20
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
-_BAD_ARCHIVE = (EOFError, ImportError, RuntimeError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+_BAD_ARCHIVE = (EOFError, ImportError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -111,8 +110,9 @@ def _parse(path: Path, wanted: Sequence[str]) -> tuple[_Header, np.ndarray]:
             size = sum(member.file_size for member in archive.infolist())
     if size > MAX_BYTES:
         raise ValueError(f"it holds more than {MAX_BYTES:,} bytes")
-    with get_handle(path, "r", encoding="utf-8-sig", compression="infer") as opened:
-        header = _scan(opened.handle, wanted)
+    compression = fsspec.utils.infer_compression(path.name)
+    with path.open("rb") as file, fsspec.compression.compr[compression](file, mode="r") as unpacked:
+        header = _scan(io.TextIOWrapper(unpacked, "utf-8-sig", newline=""), wanted)
     frame = pd.read_csv(
         path,
         sep=header.separator,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from nago.targets import TARGETS
+from nago import targets
 from nago.trial import Score, Trial
 
 MINIMIZE, MAXIMIZE = "minimize", "maximize"
@@ -16,7 +16,7 @@ _PLAIN_ERROR = re.compile(r"([a-z][a-z\d]*[_ /])*(error|err|loss|rmse|mae|mse)",
 
 def usual_direction(name: str) -> str | None:
     """That of one of NAGO's own metrics, or of a plain error or loss. No other can be told from its name."""
-    if any(name in target.maximized for target in TARGETS.values()):
+    if any(name in target.maximized for target in targets.loaded()):
         return MAXIMIZE
     is_negated = re.search(r"(^|[_ /])(neg|negative|minus|inv|inverse)[_ /]", name.lower())
     return MINIMIZE if name in _COSTS or (_PLAIN_ERROR.fullmatch(name) and not is_negated) else None

@@ -1,4 +1,4 @@
-"""A table of built-in and plugged-in things by name. Graph models, operations, generators and methods each have one."""
+"""A table of built-in and plugged-in things by name. Each kind of plug-in has one."""
 
 import functools
 import importlib.metadata
@@ -18,6 +18,14 @@ REGISTRIES: list["Registry[Any]"] = []
 @functools.cache
 def _entry_points(group: str) -> dict[str, importlib.metadata.EntryPoint]:
     return {entry.name: entry for entry in importlib.metadata.entry_points(group=group)}
+
+
+def subclass_fault(new: type, base: type) -> str | None:
+    """The check of a registry whose classes implement the abstract class `base`."""
+    if not issubclass(new, base):
+        return f"must subclass nago.{base.__name__}."
+    lacking = sorted(getattr(new, "__abstractmethods__", ()))
+    return f"must define {', '.join(lacking)}." if lacking else None
 
 
 def is_built_in(entry: object) -> bool:
@@ -76,7 +84,11 @@ class Registry(Generic[_Entry]):
 
     def plugged_in(self) -> list[str]:
         """The names of the users' own classes that have been loaded."""
-        return [name for name, entry in self.entries.items() if not is_built_in(entry)]
+        return list(self.custom())
+
+    def custom(self) -> dict[str, Any]:
+        """Those classes by name. Cloudpickle can take them to a worker, which adds them to its own `entries`."""
+        return {name: entry for name, entry in self.entries.items() if not is_built_in(entry)}
 
     def resolve(self, name: object, kind: str | None = None) -> str:
         """The registered spelling of `name`. An installed plug-in is imported only when it is asked for."""

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import nago
+from nago.baselines import find_model
 from nago.methods import KEYS, METHODS
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +37,9 @@ SMALL_FLAGS = [
     *("--val-size", "50", "--batch-size", "50", "--device", "cpu"),
 ]
 OF_GENERATORS = [name for name, method in METHODS.items() if KEYS in method.searches]
+FIXTURES = ROOT / "tests" / "fixtures"
+VERSION_1, VERSION_2 = (FIXTURES / name / "run" for name in ("version-1", "version-2"))
+"""Runs of the two earlier releases, for `splits_of`."""
 NAGO = [sys.executable, "-m", "nago"]
 
 
@@ -73,3 +77,7 @@ def image_folder(root, classes=("blue", "red"), count=10, size=(12, 12)):
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def create_baseline(name, *arguments, **options):
+    return find_model(name).build(*arguments, **options)

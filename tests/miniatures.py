@@ -112,7 +112,7 @@ LAYOUTS = {  # The data set, how to make it, the split to ask for, and its train
     "mit67": ("mit67", lambda root: mit67(root, "Images"), "official", 9, 3),
     "mit67 80/20": ("mit67", lambda root: mit67(root, "indoorCVPR_09/Images"), "80/20", 12, 3),
     "flowers102": ("flowers102", flowers102, None, 6, 9),
-    "flowers102 80/20": ("flowers102", flowers102, "nas", 12, 3),
+    "flowers102 80/20": ("flowers102", flowers102, "80/20", 12, 3),
     "sport8": ("sport8", lambda root: classes(root / "event_img", ["RockClimbing", "bocce", "polo"], 6), None, 12, 6),
     "sport8 sorted": ("sport8", sorted_copy, None, 12, 3),
 }

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,11 +20,24 @@ from nago.automatic.steps import Steps
 from nago.data import DataInfo
 from nago.reporting.contenders import verdict
 from nago.settings import AutoSettings
+from nago.study.contenders import Contender
 from nago.train import loop, step
 from nago.train.run import Run
 from nago.train.spec import DataSpec
 
 IMAGE_SECONDS = 0.02
+ORDINARY = Contender(
+    **{
+        "name": "ours",
+        "kind": "search",
+        "run": "",
+        "budget": 2,
+        "train_size": 1000,
+        "val_size": 1000,
+        "val_error": 0.1,
+    },
+    **{"val_loss": 1, "params": 200_000, "flops": 4e7, "latency": 1, "image_seconds": 0.01, "keeps_limits": True},
+)
 
 
 @pytest.fixture
@@ -151,7 +165,7 @@ def test_bad_input_is_refused_before_anything_is_written(settings, cause):
 
 @given(st.floats(1, 1e6), st.floats(1e-6, 0.1), st.integers(100, 10**6), st.integers(1, 64), st.none() | st.just(9))
 def test_a_plan_fits_its_time_and_its_data(seconds, image_seconds, images, workers, epochs):
-    baseline = {"flops": 4e7, "params": 2e5, "image_seconds": image_seconds}
+    baseline = replace(ORDINARY, image_seconds=image_seconds)
     plan = sizing.plan(baseline, DataInfo(32, 3, 10, images, "crop"), seconds, workers, {"flops": 1e9}, epochs)
     if plan:
         trial = plan.budgets[-1] * plan.train_size * image_seconds * plan.limits["flops"] / 4e7
@@ -168,17 +182,16 @@ def test_a_plan_fits_its_time_and_its_data(seconds, image_seconds, images, worke
 def test_a_near_tie_goes_to_the_network_that_can_train_long_enough(error, slowdown, chosen):
     info = DataInfo(32, 3, 10, 9600, "crop")
     steps = Steps(Path(), AutoSettings(max_hours=1), {}, info, 0, 1, SimpleNamespace(seconds=0))
-    quick = {"name": "quick", "val_error": 0.25, "val_loss": 1, "image_seconds": 0.01, "keeps_limits": True}
-    quick |= {"budget": 2, "val_size": 1000}
-    slow = quick | {"name": "slow", "val_error": error, "image_seconds": 0.01 * slowdown}
-    assert steps.choose([slow, quick], has_searched=True)["name"] == chosen
+    quick = replace(ORDINARY, name="quick", val_error=0.25)
+    slow = replace(ORDINARY, name="slow", val_error=error, image_seconds=0.01 * slowdown)
+    assert steps.choose([slow, quick], has_searched=True).name == chosen
 
 
 @pytest.mark.parametrize(("error", "said"), [(0.2, "gained 10.00"), (0.11, "no gain is shown"), (0.02, "lost 8.00")])
 def test_the_verdict_claims_only_a_gain_beyond_the_noise(error, said):
-    found = {"name": "ours", "kind": "search", "val_error": 0.1, "keeps_limits": True}
-    baseline = found | {"name": "speedrun", "kind": "baseline", "val_error": error}
-    assert said in verdict([found, baseline], found, 1000)[1]
+    found = ORDINARY
+    baseline = replace(found, name="speedrun", kind="baseline", val_error=error)
+    assert said in verdict([found, baseline], found)[1]
 
 
 @pytest.mark.slow
@@ -204,9 +217,9 @@ def test_on_unknown_arrays_it_tries_flips_and_leaves_them_out_where_they_harm(cl
 def validated_on(study):
     """The images that the trials of a study in `auto` validated on."""
     settings = nago.load_study(study).manifest.settings
-    given = {key: settings.get(key) for key in ("train_size", "val_size", "avoid_seed")} | {"dataset": "d"}
-    split = DataSpec.of(given, settings["seed"], for_search=True).chosen.validation
-    assert Run(Path(study, "trials/0000")).metrics()["scored_on"] == split.fingerprint()
+    given = {key: getattr(settings, key) for key in ("train_size", "val_size", "avoid_seed")} | {"dataset": "d"}
+    split = DataSpec.of(given, settings.seed, for_search=True).chosen.validation
+    assert Run(Path(study, "trials/0000")).metrics().scored_on == split.fingerprint()
     return set(split.keys.tolist())
 
 
@@ -225,10 +238,7 @@ def test_finalists_are_confirmed_on_other_rows_and_a_changed_test_split_is_score
     searched, confirmed = validated_on("a/search"), validated_on("a/confirming")
     assert len(searched) == len(confirmed) >= 20
     assert not searched & confirmed
-    assert (
-        nago.load_study("a/search").manifest.settings["seed"]
-        != nago.load_study("a/confirming").manifest.settings["seed"]
-    )
+    assert nago.load_study("a/search").manifest.settings.seed != nago.load_study("a/confirming").manifest.settings.seed
     assert (first.metrics["augment"], first.metrics["mirror_test"]) == ("none", None)
 
     opening = nago.report("a/confirming").tables["answer"].answer.str.cat()
@@ -248,7 +258,7 @@ def test_the_final_training_mirrors_only_if_that_was_found_safe(outcome, shared,
     monkeypatch.setattr(steps_module, "fit_many", lambda _, **settings: {"runs": [settings]})
     info = DataInfo(32, 3, 10, 9600, "shift", is_known=False)
     steps = Steps(Path(), AutoSettings(max_hours=1), shared, info, 0, 1, SimpleNamespace(note_time=None))
-    chosen = {"name": "speedrun", "kind": "baseline", "epochs": 12}
+    chosen = replace(ORDINARY, name="speedrun", kind="baseline", epochs=12)
     assert steps.train(chosen, {"outcome": outcome}).get("augment") == augment
 
 
@@ -256,15 +266,14 @@ def test_a_leader_that_breaks_the_limits_is_not_chosen():
     steps = Steps(
         Path(), AutoSettings(max_hours=1), {}, DataInfo(32, 3, 10, 960, "crop"), 0, 1, SimpleNamespace(seconds=0)
     )
-    within = {"name": "within", "val_error": 0.3, "val_loss": 1, "image_seconds": 0.01, "keeps_limits": True}
-    within |= {"budget": 2, "val_size": 1000}
-    over = within | {"name": "over", "val_error": 0.1, "keeps_limits": False}
-    assert steps.choose([over, within], has_searched=True)["name"] == "within"
+    within = replace(ORDINARY, name="within", val_error=0.3)
+    over = replace(ORDINARY, name="over", keeps_limits=False)
+    assert steps.choose([over, within], has_searched=True).name == "within"
 
 
 def test_the_verdict_allows_for_picking_the_best_as_a_report_does():
     """4.5 points of 1,000 images are a gain for one network, and not for the best of twenty."""
-    found = {"name": "ours", "kind": "search", "val_error": 0.2, "keeps_limits": True}
-    baseline = found | {"name": "speedrun", "kind": "baseline", "val_error": 0.245}
-    assert "gained" in verdict([found, baseline], found, 1000)[1]
-    assert "no gain" in verdict([found, baseline, *[found | {"kind": "random"}] * 19], found, 1000)[1]
+    found = replace(ORDINARY, val_error=0.2)
+    baseline = replace(found, name="speedrun", kind="baseline", val_error=0.245)
+    assert "gained" in verdict([found, baseline], found)[1]
+    assert "no gain" in verdict([found, baseline, *[replace(found, kind="random")] * 19], found)[1]

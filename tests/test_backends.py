@@ -180,17 +180,13 @@ def test_a_trial_runs_outside_the_service_that_jobs_share(card, monkeypatch):
     assert verdicts.try_apart("eager", CPU, torch.float32)["reason"].endswith(": 5 None")
 
 
-def test_a_named_back_end_needs_no_trial_and_plain_is_no_tuned(card, cli):
+def test_a_named_back_end_needs_no_trial(card, cli):
     tried = card()
     DIGITS_ARCH.save("arch.json")
     flags = "train", "arch.json", "--epochs", 1, "--train-size", 64, "--no-compile", "--device", "cpu", "--json"
-    named = [["--backend", "graph"], ["--backend", "plain"], ["--no-tuned"]]
-    graph, plain, untuned = (json.loads(cli(*flags, *more, "--output", f"r{i}").stdout) for i, more in enumerate(named))
-    assert [run["backend"] for run in (graph, plain, untuned)] == ["graph", "plain", "plain"]
-    assert plain["train_loss"] == untuned["train_loss"]
+    for name in "graph", "plain":
+        assert json.loads(cli(*flags, "--backend", name, "--output", name).stdout)["backend"] == name
     assert tried() == []
-    with pytest.raises(nago.ConfigError, match="tuned is off"):
-        nago.fit(DIGITS_ARCH, backend="triton", tuned=False)
 
 
 def test_a_study_resumes_on_another_back_end():

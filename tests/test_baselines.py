@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import create_baseline
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import nago
-from nago.baselines import create_baseline, find_baseline, list_baselines
+from nago.baselines import find_model, list_baselines
 from nago.errors import ConfigError
 from nago.models.fused import Fused
 
@@ -29,7 +30,7 @@ def parameters(model):
 
 
 def test_our_names_are_found_without_torch():
-    code = "import sys, nago.baselines as b; print(b.find_baseline('ResNet-20'), 'torch' in sys.modules)"
+    code = "import sys, nago.baselines as b; print(b.find_model('ResNet-20'), 'torch' in sys.modules)"
     root = Path(nago.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split() == ["resnet20", "False"]
 
@@ -38,7 +39,7 @@ def test_names_are_listed_and_wrong_ones_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     *names, timm = [row["name"] for row in list_baselines()]
     assert {"speedrun", "resnet110", "resnet18"} <= set(names) and timm == "timm/NAME"
-    assert [find_baseline(name) for name in names] == names
+    assert [find_model(name).name for name in names] == names
     for name, message in [
         ("speedrnu", "Did you mean 'speedrun'"),
         ("timm/resnet18", "timm is not installed"),
@@ -47,7 +48,7 @@ def test_names_are_listed_and_wrong_ones_explained(monkeypatch):
         (None, "Unknown baseline"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            find_baseline(name)
+            find_model(name)
 
 
 @pytest.mark.parametrize(("depth", "millions"), [(20, 0.27), (32, 0.46), (44, 0.66), (56, 0.85), (110, 1.73)])
@@ -150,4 +151,4 @@ def test_a_size_that_a_model_cannot_take_is_named():
 
 def test_a_bare_name_is_timms_only_if_no_other_has_it():
     pytest.importorskip("timm")
-    assert [find_baseline(name) for name in ("resnet10t", "resnet18")] == ["timm/resnet10t", "resnet18"]
+    assert [find_model(name).name for name in ("resnet10t", "resnet18")] == ["timm/resnet10t", "resnet18"]

@@ -111,12 +111,12 @@ def test_the_default_of_100_trials_gives_way_to_a_limit_of_the_users():
 
 def test_limits_and_execution_last_across_a_resume_and_the_output_names_the_end(cli):
     flags = ["--dataset", plain_folder(), "--method", "random", "--max-epochs", 1, "--output", "study", *TINY_FLAGS]
-    execution = ["--no-tuned", "--precision", "float32", "--keep-checkpoints"]
+    execution = ["--backend", "plain", "--precision", "float32", "--keep-checkpoints"]
     cli("search", *flags, *execution, "--limit", "flops=1e9", "--total-epochs", 2, "--trials", 1)
     assert "total_epochs=2" in cli("search", "study", "--trials", 30, "--limit", "params=1e6").stdout
     study = nago.load_study("study")
     assert study.summary()["limits"] == {"flops": 1e9, "params": 1e6}
-    assert study.manifest.execution.items() >= {"tuned": False, "precision": "float32", "compile": False}.items()
+    assert study.manifest.execution.items() >= {"backend": "plain", "precision": "float32", "compile": False}.items()
     assert (study.trial_folder(1) / "weights.safetensors").exists()
     summary = json.loads(cli("search", *flags, "--limit", "flops=none", "--json").stdout)
     assert (summary["limits"], summary["done"], summary["ended_by"]) == ({"params": 1e6}, 2, "total_epochs")

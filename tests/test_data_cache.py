@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
+from helpers import VERSION_2
 from miniatures import noise, tree
 
 import nago
@@ -27,7 +28,7 @@ def cache(tmp_path, monkeypatch):
 def loaded(root):
     small = nago.load_dataset(root)
     photos = nago.load_dataset(root, image_size=72)
-    nago.load_dataset(root, data_version=2)
+    nago.load_dataset(root, splits_of=VERSION_2)
     return small.image_size, small.identity(), small.train.images.tobytes(), photos.normalisation
 
 

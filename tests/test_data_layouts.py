@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from helpers import VERSION_2
 from miniatures import imagenet, mit67, noise, tree
 
 import nago
@@ -81,7 +82,7 @@ def test_classes_may_be_named_like_splits(names, caplog):
 def test_top_folders_that_are_not_the_classes_are_refused(folders, cause):
     with pytest.raises(nago.ConfigError, match=cause):
         nago.load_dataset(tree(Path("d"), folders))
-    assert nago.load_dataset("d", data_version=2).class_names == tuple(sorted(os.listdir("d")))
+    assert nago.load_dataset("d", splits_of=VERSION_2).class_names == tuple(sorted(os.listdir("d")))
 
 
 @pytest.mark.parametrize("home", ["", "train/"])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import VERSION_1, VERSION_2
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import noise, tree
@@ -70,7 +71,7 @@ def test_the_held_out_fifth_keeps_copies_together_in_any_format():
     assert not contents(search.train) & contents(search.test)
     found = nago.check_dataset(root)
     assert (found["copies"], found["copies_across_splits"]) == (20, 0)
-    assert nago.check_dataset(root, data_version=1)["copies_across_splits"] > 0
+    assert nago.check_dataset(root, splits_of=VERSION_1)["copies_across_splits"] > 0
 
 
 def test_a_class_of_nothing_but_large_groups_is_still_tested_on():
@@ -137,7 +138,7 @@ def test_a_file_that_decoding_would_lose_much_of_is_refused_by_name(loss, monkey
         with pytest.raises(nago.ConfigError, match=f"a/odd.png: it has {words}"):
             nago.load_dataset(root, image_size=size)
     assert list(nago.check_dataset(root)["refused"]) == ["d/train/a/odd.png"]
-    assert len(nago.load_dataset(root, image_size=size, data_version=2).train) == 5
+    assert len(nago.load_dataset(root, image_size=size, splits_of=VERSION_2).train) == 5
 
 
 def test_a_deep_file_that_fills_its_range_is_used():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import VERSION_1, VERSION_2
 from miniatures import noise, tree
 
 import nago
@@ -50,28 +51,32 @@ def figures(data):
 def test_version_1_gives_the_released_splits_pixels_and_fingerprint(layout):
     source = make(layout)
     nago.load_dataset(source)  # The newer version's cache must not be mistaken for it.
-    data = nago.load_dataset(source, data_version="1")
+    data = nago.load_dataset(source, splits_of=VERSION_1)
     assert figures(data) == RELEASED[layout]
     assert (data.version, data.validation, data.identity()) == (1, None, data.fingerprint)
-    assert nago.check_dataset(source, data_version=1)["images"] == {"train": len(data.train), "test": len(data.test)}
+    assert nago.check_dataset(source, splits_of=VERSION_1)["images"] == {
+        "train": len(data.train),
+        "test": len(data.test),
+    }
 
 
 def test_without_copies_and_rare_classes_versions_1_and_2_split_alike():
     assert figures(nago.load_dataset("digits")) == RELEASED["digits"]
     root = tree(Path("d"), {"a": 21, "b": 17})
-    assert figures(nago.load_dataset(root, data_version=2)) == figures(nago.load_dataset(root, data_version=1))
+    assert figures(nago.load_dataset(root, splits_of=VERSION_2)) == figures(
+        nago.load_dataset(root, splits_of=VERSION_1)
+    )
 
 
 def test_a_dataset_keeps_its_version_unless_another_is_asked_for():
-    old = nago.load_dataset(nago.load_dataset("digits"), data_version=1)
+    old = nago.load_dataset(nago.load_dataset("digits"), splits_of=VERSION_1)
     assert (old.version, nago.load_dataset(old).version) == (1, 1)
 
 
-@pytest.mark.parametrize("version", [0, 4, "new", 1.5, True])
 @pytest.mark.parametrize("function", [nago.load_dataset, nago.describe_dataset, nago.check_dataset])
-def test_an_unknown_version_is_refused(function, version):
-    with pytest.raises(nago.ConfigError, match="data_version"):
-        function("digits", data_version=version)
+def test_the_splits_of_what_is_no_stored_work_are_refused(function):
+    with pytest.raises(nago.ConfigError, match="no run and no study"):
+        function("digits", splits_of=".")
 
 
 BAD_EXIF = {
@@ -92,4 +97,4 @@ def test_a_jpeg_with_bad_exif_decodes_but_stays_left_out_in_version_1(fault, ima
     data = nago.load_dataset(root, image_size=image_size)
     assert np.bincount(data.train.labels).tolist() == [3, 2]
     assert not nago.check_dataset(root)["broken"]
-    assert len(nago.load_dataset(root, image_size=image_size, data_version=1).train) == 4
+    assert len(nago.load_dataset(root, image_size=image_size, splits_of=VERSION_1).train) == 4

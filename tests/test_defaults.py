@@ -177,7 +177,7 @@ def test_a_search_that_starts_from_a_study_has_its_data_and_choices_and_resumes_
     for trials in 1, 2:
         study = nago.search(start_from="a", output="b", **SEARCH | {"trials": trials})
         settings = study.manifest.settings
-        assert (study.manifest.dataset_name, settings["augment"], settings["shape"]["image_size"]) == (
+        assert (study.manifest.dataset_name, settings.recipe.augment, settings.shape["image_size"]) == (
             "plain",
             "shift",
             16,
@@ -189,7 +189,7 @@ def test_a_search_that_starts_from_a_study_has_its_data_and_choices_and_resumes_
 def test_refining_the_network_of_a_run_takes_its_data_and_choices():
     nago.fit(ARCH, plain_folder(), augment="shift", epochs=1, output="a", **QUICK)
     manifest = nago.refine("a", method="random", epochs=1, trials=1, pool=4, output="r", **QUICK).manifest
-    assert (manifest.dataset_name, manifest.settings["augment"]) == ("plain", "shift")
+    assert (manifest.dataset_name, manifest.settings.recipe.augment) == ("plain", "shift")
 
 
 def test_weights_take_the_scaling_of_their_inputs_and_numbers_with_them():

@@ -18,7 +18,7 @@ from helpers import DIGITS_ARCH, NAGO, SMALL_FLAGS, SMALL_SEARCH, assert_same_we
 import nago
 from nago import State
 from nago.engines import Dispatcher, Outcome
-from nago.searching.launch import stored_settings
+from nago.searching.resuming import stored_settings
 
 ENGINES = ["local", "dask", pytest.param("slurm", marks=pytest.mark.slurm)]
 SLEEPER = """

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import SMALL_SEARCH, TINY, VARIED, bowl, plane
+from helpers import SMALL_SEARCH, TINY, VARIED, bowl, create_baseline, plane
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nago
-from nago.baselines import create_baseline
 from nago.inference.latency import steady_latency
 
 PLUS = nago.PlusGenerator("ws:n=3,k=2,p=0.5", 3e6, residual=True)

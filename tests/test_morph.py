@@ -119,9 +119,9 @@ def test_children_start_from_the_weights_of_their_parent_also_after_the_study_ha
     study = nago.load_study("moved")
     assert [(trial.source, trial.state) for trial in study.trials[2:]] == [(source, "done") for source in ROUND]
     runs = [Run(study.trial_folder(id)) for id in range(12)]
-    first_losses = [run.metrics()["history"][0]["train_loss"] for run in runs]
+    first_losses = [run.metrics().history[0]["train_loss"] for run in runs]
     assert np.median(first_losses[2:11]) < min(first_losses[0], first_losses[1], first_losses[11]) - 0.3
-    assert len({run.manifest()["settings"]["seed"] for run in runs[2:11]}) == 1
+    assert len({run.manifest().settings.seed for run in runs[2:11]}) == 1
     assert [id for id, run in enumerate(runs) if (run.folder / WEIGHTS).exists()] == [0, 1, 11]
     assert status["best"]["budget"] == 4
     export_hpbandster(study, Path("logs"))

@@ -19,6 +19,7 @@ from torch import nn
 import nago
 from nago import operations
 from nago.generators.plugins import check_loaded
+from nago.models.spec import SampledModel
 from nago.refinement.own import OwnNetworks
 
 EXAMPLE = ROOT / "examples" / "squeeze.py"
@@ -199,11 +200,9 @@ def test_a_worker_without_the_file_builds_the_network(monkeypatch):
     nago.register_operation("cell")(notebook["Cell"])
     arch = sample("squeeze,cell,conv3x3")
     assert operations.plugged_in(arch).keys() == {"squeeze", "cell"}
-    Path("job").write_bytes(cloudpickle.dumps((arch, operations.plugged_in(arch))))
-    code = """import pickle, nago, nago.operations, torch
-arch, classes = pickle.load(open("job", "rb"))
-nago.operations.install(classes)
-print(*nago.create_model(arch)(torch.ones(2, 1, 8, 8)).shape)"""
+    Path("job").write_bytes(cloudpickle.dumps(SampledModel(arch)))
+    code = """import pickle, torch
+print(*pickle.load(open("job", "rb")).build((1, 8, 8), 10)(torch.ones(2, 1, 8, 8)).shape)"""
     assert python(code) == "2 10\n"
 
 

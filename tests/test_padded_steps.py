@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import VARIED
+from helpers import VARIED, create_baseline
 from stand_ins import PaddedInPytorch, Stream, Streams
 from torch import nn
 
 import nago
-from nago.baselines import create_baseline
 from nago.models.execution import executing
 from nago.models.padded import LANES, PaddedSteps
 from nago.models.streams import Lanes

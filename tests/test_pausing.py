@@ -53,7 +53,7 @@ def test_a_warning_stores_the_step_and_training_goes_on_also_with_photographs(wa
 
     with pytest.raises(KeyboardInterrupt):
         nago.fit(arch, "photos", output="cut", on_step=on_step, **settings)
-    assert Run(Path("cut")).metrics()["steps"] == 2
+    assert Run(Path("cut")).metrics().steps == 2
     assert signal.getsignal(warning) == signal.SIG_DFL
     resumed = nago.fit(arch, "photos", output="cut", **settings)
     assert_same_weights(resumed.model, nago.fit(arch, "photos", **settings).model)
@@ -78,10 +78,10 @@ def test_an_epoch_passes_through_slurm_jobs_that_are_warned_and_ended():
             wait_until(Path("stepped").exists)
             [job] = [path.stem for path in Path("run").rglob("*.node")]
             subprocess.run(["scancel", "--batch", "--signal=USR2", job], check=True)
-            wait_until(lambda: run.metrics()["steps"], 30)
-            warned_at = run.metrics()["steps"]
+            wait_until(lambda: run.metrics().steps, 30)
+            warned_at = run.metrics().steps
             subprocess.run(["scancel", job], check=True)
-            wait_until(lambda: run.metrics()["steps"] > warned_at, 30)
+            wait_until(lambda: run.metrics().steps > warned_at, 30)
             Path("slow").unlink()
             assert driver.wait(120) == 0
         finally:

@@ -9,7 +9,7 @@ import pytest
 import scipy.fft
 import torch
 from agreement import distances, step
-from helpers import ROOT, TINY
+from helpers import ROOT, TINY, create_baseline
 from properties import cost_errors, images_for
 from sklearn.datasets import load_sample_image
 from torch import nn
@@ -17,7 +17,6 @@ from torch.nn import functional as F
 from torchvision.ops import SqueezeExcitation
 
 import nago
-from nago.baselines import create_baseline
 from nago.models import fused
 from nago.operations.modules import CosineFilters, SqueezeExcite
 
@@ -191,10 +190,11 @@ def test_a_sample_is_exported_traced_drawn_and_edited(generator):
         assert nago.create_model(edited)(images).shape == (3, 10)
 
 
-def test_only_a_network_that_needs_version_2_is_written_as_that():
-    assert (TINY.sample().to_dict()["version"], RICH.sample().to_dict()["version"]) == (1, 2)
+def test_an_architecture_of_version_1_has_the_papers_frame():
     old = ROOT / "tests" / "fixtures" / "version-1" / "architecture.json"
-    assert nago.Architecture.load(old).to_dict() == json.loads(old.read_text())
+    arch = nago.Architecture.load(old)
+    assert (arch.stem, arch.head, arch.activation, arch.to_dict()["version"]) == ("paper", "wide", "relu", 2)
+    assert nago.Architecture.from_dict(arch.to_dict()) == arch
 
 
 def test_a_stored_run_of_version_2_gives_the_logits_that_it_gave():

@@ -100,7 +100,7 @@ def test_real_training_stops_a_network_that_does_not_learn_also_if_its_result_wa
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(launch, "_tell", lambda *_: 1 / 0)
         nago.resume("s", trials=4)
-    stored = Run(nago.load_study("s").trial_folder(3)).metrics()["history"]
+    stored = Run(nago.load_study("s").trial_folder(3)).metrics().history
     study = nago.resume("s")
     first, last = study.trials[0], study.trials[-1]
     assert first.curve[-1] == pytest.approx(first.metrics["val_loss"])

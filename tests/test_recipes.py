@@ -64,7 +64,7 @@ def test_a_range_to_search_keeps_the_fast_recipe():
 
 def test_work_of_version_1_keeps_the_papers_recipe(cli):
     shutil.copytree(ROOT / "tests" / "fixtures" / "version-1" / "study", "study")
-    assert nago.resume("study", trials=4, compile=False).manifest.settings["recipe"] == "paper"
+    assert nago.resume("study", trials=4, compile=False).manifest.settings.recipe.recipe == "paper"
     cli("train", "study", "--epochs", 1, "--train-size", 100, "--output", "run")
     assert stored("study/trials/0003")["optimizer"] == stored("run")["optimizer"] == "sgd"
 
@@ -99,7 +99,9 @@ def train_beside(name, fused, reference_step):
     """Three steps of our optimizer, and of `reference_step` on a copy of the network."""
     model = small_network().double().to(memory_format=torch.channels_last if fused else torch.contiguous_format)
     reference = small_network().double()
-    recipe = nago.Recipe.suited({"optimizer": name, "momentum": 0.6, "weight_decay": 0.1}, "none", 8, 100)
+    recipe = nago.Recipe.suited(
+        {"recipe": "paper", "optimizer": name, "momentum": 0.6, "weight_decay": 0.1}, "none", 8, 100
+    )
     optimizer = OPTIMIZERS[name](model, recipe, CPU, fused)
     optimizer.set_rate(0.01)
     step = reference_step(reference)
@@ -149,7 +151,7 @@ def test_batched_muon_equals_a_loop_over_the_matrices(fused):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_step_that_overflows_in_float16_changes_no_weight_and_no_momentum(optimizer):
-    recipe = nago.Recipe.suited({"optimizer": optimizer}, "none", 8, 100)
+    recipe = nago.Recipe.suited({"recipe": "paper", "optimizer": optimizer}, "none", 8, 100)
     step = Step(small_network(), recipe, CPU, torch.float16)
     step.set_rate(0.01)
     step._scaler._scale.fill_(1)

@@ -252,7 +252,7 @@ def test_a_study_is_refined_from_samples_of_its_winner_with_its_plug_in_data_and
     settings = SMALL_SEARCH | {"bottom": "fading", "plugins": ROOT / "examples/fading.py", "compile": False}
     source = nago.search(max_epochs=1, trials=2, output="source", limits={"flops": 1e6}, **settings)
     study = nago.refine("source", method="arch2vec-bo", pool=12, trials=6, output="refined", compile=False)
-    assert (study.budgets, study.manifest.settings["train_size"], study.manifest.limits) == ([1], 200, {"flops": 1e6})
+    assert (study.budgets, study.manifest.settings.train_size, study.manifest.limits) == ([1], 200, {"flops": 1e6})
     archs = [study.architecture(trial.id) for trial in study.trials]
     assert all(arch.origin["generator"] == source.best_generator().to_dict() for arch in archs)
     assert len({arch.origin["seed"] for arch in archs}) == 6

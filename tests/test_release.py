@@ -29,12 +29,19 @@ RELEASED = [
 ]
 
 
+def as_version_1(record):
+    """Less the keys that it lacked, which must have the values that it meant."""
+    assert [record.pop(key) for key in ("stem", "stem_halvings", "head", "activation")] == ["paper", 0, "wide", "relu"]
+    assert {node.pop("residual") for node in record["nodes"]} == {False}
+    return record | {"version": 1}
+
+
 def fingerprint(generator, seed, size):
     """A hash of the network and its costs, and a sum over its weights, whose last bits depend on the CPU."""
     arch = generator.sample(seed, size)
     torch.manual_seed(seed)
     state = nago.create_model(arch, aux=True).state_dict()
-    record = json.dumps([arch.to_dict(), vars(nago.count_costs(arch)), list(state)])
+    record = json.dumps([as_version_1(arch.to_dict()), vars(nago.count_costs(arch)), list(state)])
     weights = torch.cat([x.flatten().double() for x in state.values()])
     return hashlib.sha256(record.encode()).hexdigest()[:16], float(weights @ torch.arange(len(weights)).double().cos())
 

@@ -14,7 +14,7 @@ SMALL = VARIED.sample(image_size=8)
 
 def make_step(arch=SMALL, dtype=torch.float32, **settings):
     torch.manual_seed(0)
-    recipe = nago.Recipe.suited({"drop_path": 0.2} | settings, "crop", 8, 100)
+    recipe = nago.Recipe.suited({"recipe": "paper", "drop_path": 0.2} | settings, "crop", 8, 100)
     model = nago.create_model(arch, drop_path=recipe.drop_path)
     return Step(model, recipe, torch.device("cpu"), dtype)
 

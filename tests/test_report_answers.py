@@ -15,8 +15,9 @@ from scipy import stats
 from test_report_values import plots
 
 import nago
-from nago.reporting import noise, units
-from nago.reporting.noise import Gap, Noise
+from nago.reporting import units
+from nago.study import noise
+from nago.study.noise import Gap, Noise
 from nago.study.results import Results
 from nago.targets import CLASSES
 

@@ -15,8 +15,8 @@ from PIL import Image
 from scipy import stats
 
 import nago
-from nago.reporting import estimators
 from nago.reporting.parts import Plot, Series
+from nago.study import estimators
 
 MARKUP = '<img src=x onerror="window.hit=1"><b>$\\x$ &lt;'
 FORMULA = "=HYPERLINK(1)"

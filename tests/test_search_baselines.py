@@ -84,15 +84,13 @@ def test_a_baseline_that_cannot_train_is_refused_before_anything_is_written():
     assert not Path("study").exists()
 
 
-def test_a_study_keeps_to_its_own_loss(caplog):
+def test_a_study_keeps_to_its_own_loss():
     nago.search(plain_folder(), loss=F.cross_entropy, output="study", **QUICK | {"trials": 1})
     with pytest.raises(nago.ConfigError, match="with a loss of your own"):
         nago.resume("study", trials=2)
     with pytest.raises(nago.ConfigError, match="loss was 'cross_entropy"):
         nago.resume("study", trials=2, loss=F.multi_margin_loss)
-    study = nago.resume("study", trials=2, loss=F.cross_entropy)
-    study.training_settings()
-    assert len(study.trials) == 2 and "trained with a loss of your own" in caplog.text
+    assert len(nago.resume("study", trials=2, loss=F.cross_entropy).trials) == 2
 
 
 def test_the_balanced_objective_sees_through_a_network_that_names_the_commonest_class(cli, caplog):

@@ -9,6 +9,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from helpers import VERSION_1, create_baseline
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,7 +17,6 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import nago
-from nago.baselines import create_baseline
 from nago.data import augment
 from nago.operations import OPERATIONS
 
@@ -228,7 +228,7 @@ def test_a_long_or_deep_image_keeps_its_ends_and_its_levels(deep, caplog):
     assert nago.fit("speedrun", "images", epochs=8, batch_size=8, output="run").test_accuracy == 1
     assert {row["class"] for row in nago.predict("run", "images/left")} == {"left"}
     assert nago.predict("run", np.asarray(Image.open("images/none/0.png"))[None])[0]["class"] == "none"
-    assert nago.load_dataset("images", data_version=1).shape == (3, 16, 16)
+    assert nago.load_dataset("images", splits_of=VERSION_1).shape == (3, 16, 16)
 
 
 def test_a_given_size_shows_the_whole_image_and_a_large_one_keeps_its_proportions(cli):

@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nago
-from nago.models import Network
-from nago.train import loop, spec
+from nago.models import spec
+from nago.models.network import Network
+from nago.train import loop
 from nago.train.modules import memory_format
 from nago.train.step import Step
 
@@ -34,7 +35,7 @@ def stop_at(step):
 
 def make_step(tuned=True, dtype=torch.float32, **settings):
     torch.manual_seed(0)
-    recipe = nago.Recipe.suited({"drop_path": 0.2, "aux_weight": 0.4} | settings, "crop", 8, 100)
+    recipe = nago.Recipe.suited({"recipe": "paper", "drop_path": 0.2, "aux_weight": 0.4} | settings, "crop", 8, 100)
     model = nago.create_model(VARIED.sample(image_size=8), tuned, recipe.aux_weight > 0, recipe.drop_path)
     return Step(model, recipe, CPU, dtype, layout=memory_format(model, (3, 8, 8), tuned, CPU), fused=tuned)
 
@@ -43,7 +44,7 @@ def batch():
     return torch.randn(6, 3, 8, 8), torch.randint(10, (6,))
 
 
-@pytest.mark.parametrize("settings", [{}, {"tuned": False}, {"low_memory": True}, {"precision": "bfloat16"}])
+@pytest.mark.parametrize("settings", [{}, {"backend": "plain"}, {"low_memory": True}, {"precision": "bfloat16"}])
 def test_a_small_network_learns_the_digits(settings):
     epochs = []
     result = nago.fit(DIGITS_ARCH, epochs=10, on_epoch=epochs.append, **settings)
@@ -86,8 +87,11 @@ def test_a_resumed_run_ends_with_identical_weights(compile):
 def test_a_checkpoint_of_one_path_resumes_on_the_other(first):
     settings = QUICK | {"epochs": 2, "precision": "float32", "learning_rate": 0.01}
     with pytest.raises(Stop):
-        nago.fit(DIGITS_ARCH, output="run", tuned=first, on_step=stop_at(5), **settings)
-    mixed, whole = nago.fit(DIGITS_ARCH, output="run", tuned=not first, **settings), nago.fit(DIGITS_ARCH, **settings)
+        nago.fit(DIGITS_ARCH, output="run", backend="auto" if first else "plain", on_step=stop_at(5), **settings)
+    mixed, whole = (
+        nago.fit(DIGITS_ARCH, output="run", backend="plain" if first else "auto", **settings),
+        nago.fit(DIGITS_ARCH, **settings),
+    )
     torch.testing.assert_close(mixed.model.state_dict(), whole.model.state_dict(), atol=2e-3, rtol=1e-2)
 
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from helpers import ROOT
 from probes import folder_with_copies, folder_with_val, probe
 from typer.main import get_command
 
@@ -89,8 +90,10 @@ def test_a_study_of_a_table_keeps_reading_its_codes_as_numbers():
 
 
 @pytest.mark.parametrize(("name", "released"), json.loads((STORED / "flags.json").read_text()).items())
-def test_every_released_flag_is_still_there(name, released):
+def test_every_released_flag_is_still_there_or_has_its_upgrade_step(name, released):
     command = get_command(app)
     for word in name.split():
         command = command.commands[word]
-    assert set(released.split()) <= {flag for option in command.params for flag in option.opts + option.secondary_opts}
+    present = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+    upgrading = (ROOT / "docs" / "upgrading.md").read_text()
+    assert [flag for flag in released.split() if flag not in present and f"`{flag}`" not in upgrading] == []

@@ -194,7 +194,7 @@ def test_a_short_trial_warms_up_for_the_same_share_as_a_long_one(folder):
 
 def test_trials_warm_up_by_default(folder):
     study = nago.search(folder, method="random", max_epochs=2, trials=1, batch_size=4, learning_rate=0.1, **TINY_SPACE)
-    assert study.manifest.settings["warmup_epochs"] > 0
+    assert study.manifest.settings.recipe.warmup_epochs > 0
     assert '"learning_rate": 0.1,' not in (study.trial_folder(0) / "metrics.json").read_text()
 
 

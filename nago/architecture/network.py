@@ -21,8 +21,6 @@ from nago.sizes import Size
 
 VERSION = 2
 _OF_SIGNALS = ("kernel_size", "dilation")
-_SINCE_VERSION_2 = ("stem", "stem_halvings", "head", "activation")
-"""With a node's `residual`. A network that needs none of them is written as version 1, which every release reads."""
 
 
 def checked_shape(image_size: object, channels: object, classes: object) -> dict[str, Any]:
@@ -170,14 +168,7 @@ class Architecture:
         record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name not in left_out}
         nodes = [vars(node) | {"inputs": list(node.inputs)} for node in self.nodes]
         plain = {"widths": list(self.widths), "origin": dict(self.origin), "nodes": nodes}
-        is_papers = (self.stem, self.head, self.activation) == ("paper", "wide", "relu")
-        is_papers &= self.downsample in terms.PAPER_DOWNSAMPLES and isinstance(self.image_size, int)
-        if not is_papers or any(node.residual for node in self.nodes):
-            return files.stamp("architecture", VERSION) | record | plain
-        for node in nodes:
-            del node["residual"]
-        record = {key: value for key, value in record.items() if key not in _SINCE_VERSION_2}
-        return files.stamp("architecture", 1) | record | plain
+        return files.stamp("architecture", VERSION) | record | plain
 
     @classmethod
     def from_dict(cls, record: object, place: object = "The record") -> Self:

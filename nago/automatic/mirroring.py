@@ -78,7 +78,7 @@ def mirror_test(folder: Path, data: Dataset, most: int, execution: Execution) ->
     labels[split.rows] = labels[seeds.stream(0, "mirroring").permutation(split.rows)]
 
     def scored(inputs: Split) -> tuple[np.ndarray, float]:
-        with prepared(pick_device(execution.device), tuned=True):
+        with prepared(pick_device(execution.device), fused=True):
             scores = score(model, data, inputs, known.scaling.inputs, execution)
         return scores.losses, scores.validation()["error"]
 

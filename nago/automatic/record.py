@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nago import files
-from nago.reporting.auto_runs import RECORD, VERSION, read
+from nago.study.contenders import RECORD, Contender, StoredAuto
 
 _SAVE_SECONDS = 1
 
@@ -18,17 +18,15 @@ class Record:
     """
 
     def __init__(self, folder: Path, settings: Mapping[str, Any], started: float) -> None:
-        self._path = folder / RECORD
+        self._folder = folder
         self._settings = dict(settings)
         self._steps: dict[str, Any] = {}
         self._origin = started
-        if self._path.exists():
-            with files.intact(self._path):
-                stored = read(folder)
-                if stored["steps"]:
-                    files.refuse_changes(folder, stored["settings"], self._settings)
-                    self._steps = dict(stored["steps"])
-                    self._origin -= stored["seconds"]
+        if (folder / RECORD).exists() and (stored := StoredAuto.read(folder)).steps:
+            files.refuse_changes(folder, stored.settings, self._settings)
+            self._steps = dict(stored.steps)
+            with files.intact(folder / RECORD):
+                self._origin -= stored.seconds
         self._save()
 
     @property
@@ -36,8 +34,7 @@ class Record:
         return time.monotonic() - self._origin
 
     def _save(self) -> None:
-        record = {"settings": self._settings, "seconds": self.seconds, "steps": self._steps}
-        files.write_json(self._path, files.stamp("auto", VERSION) | record)
+        StoredAuto(self._settings, self.seconds, self._steps).write(self._folder)
         self._saved = time.monotonic()
 
     def note_time(self, *_: object) -> None:
@@ -48,6 +45,12 @@ class Record:
     def step(self, name: str, work: Callable[[], Any]) -> Any:
         """The JSON result of `work`, which is not called again once it has given one."""
         return self._steps[name] if name in self._steps else self.again(name, work)
+
+    def contenders(self, name: str, work: Callable[[], list[Contender]]) -> list[Contender]:
+        """`step`, for work that gives contenders."""
+        stored = self.step(name, lambda: [one.to_dict() for one in work()])
+        with files.intact(self._folder / RECORD):
+            return [Contender(**one) for one in stored]
 
     def again(self, name: str, work: Callable[[], Any]) -> Any:
         """Like `step`, for work that keeps its own result, and knows when that is out of date."""

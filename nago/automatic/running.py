@@ -13,12 +13,23 @@ from nago.automatic.sizing import Plan
 from nago.automatic.steps import Steps
 from nago.errors import ConfigError
 from nago.inference.export import export
-from nago.reporting.auto_runs import AUGMENTING, CONFIRMING, FINAL, MIRRORING, RECORD, SEARCH, TIMING
-from nago.reporting.contenders import BASELINE, augment_verdict, mirror_verdict, verdict, without_search
+from nago.reporting.contenders import augment_verdict, mirror_verdict, verdict, without_search
 from nago.reporting.writing import report
 from nago.searching.request import Request
 from nago.settings import AUTO, AutoSettings
-from nago.train.run import Run
+from nago.study.contenders import (
+    AUGMENTING,
+    BASELINE,
+    CHOICE,
+    CONFIRMING,
+    FINAL,
+    MIRRORING,
+    RECORD,
+    SEARCH,
+    TIMING,
+    Contender,
+)
+from nago.train.run import Run, older_splits
 from nago.train.scored_data import held_out
 from nago.train.weights import load_model
 
@@ -66,10 +77,10 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
     shared = {key: value for key, value in given.items() if key not in ("output", "max_hours", "epochs")}
     files.refuse_foreign(folder, RECORD)
     request = Request({**shared, "space": "hnag-plus-small", "output": folder / TIMING}, True, None, load=True)
-    frozen = {key: request.manifest.settings.get(key) for key in ("dataset", "split", "shape", "seed", "latency")}
+    frozen = {key: getattr(request.manifest.settings, key) for key in ("dataset", "split", "shape", "seed", "latency")}
     frozen |= {"max_hours": asked.max_hours, "epochs": asked.epochs, "limits": request.manifest.limits}
     frozen |= {"augment": asked.augment} if asked.augment else {}
-    shared["data_version"] = request.manifest.settings["data_version"]
+    shared |= older_splits(folder / TIMING, request.manifest.settings.data_version)
     data = replace(request.data, for_search=False).whole  # A fault in the test split must not wait for the end.
     held_out(data)
     can_export = importlib.util.find_spec("onnx") is not None
@@ -79,7 +90,7 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
     with files.writing_to(folder):
         record = Record(folder, frozen, started)
         steps = Steps(folder, asked, shared, data.info, len(data.test or ()), request.engine.parallel or 1, record)
-        contenders = record.step(TIMING, steps.time)
+        contenders = record.contenders(TIMING, steps.time)
         augments: dict[str, float] = {}
         mirror_test = None
         if planned := record.step("plan", lambda: steps.plan(contenders)):
@@ -87,24 +98,24 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
             if augments := record.step(AUGMENTING, lambda: steps.try_augments(plan)):
                 steps = replace(steps, shared={**shared, "augment": next(iter(augments))})
             configs = record.step(SEARCH, lambda: steps.search(plan))
-            contenders = record.step(CONFIRMING, lambda: steps.confirm(plan, configs))
+            contenders = record.contenders(CONFIRMING, lambda: steps.confirm(plan, configs))
             scoring = (
                 replace(request.execution, device="cpu", backend="auto")
                 if request.engine.is_remote
                 else request.execution
             )
             mirror_test = record.step(MIRRORING, lambda: steps.test_mirroring(contenders, request.data.whole, scoring))
-        chosen = record.step("choice", lambda: steps.choose(contenders, has_searched=bool(planned)))
+        chosen = Contender(**record.step(CHOICE, lambda: steps.choose(contenders, bool(planned)).to_dict()))
         if planned:
-            lines = augment_verdict(augments, data.kind) + verdict(contenders, chosen, chosen["val_size"], data.kind)
+            lines = augment_verdict(augments, data.kind) + verdict(contenders, chosen, data.kind)
         else:
             lines = [without_search(chosen, asked.max_hours)]
         log.info("%s", " ".join(lines))
         metrics = record.again(FINAL, lambda: steps.train(chosen, mirror_test))  # The test split may have changed.
-        augment = Run(folder / FINAL).manifest()["settings"]["augment"]
+        augment = Run(folder / FINAL).manifest().settings.recipe.augment
         lines += mirror_verdict(mirror_test, augment, data.image_size, data.kind)
         score = f"{data.kind.title} is {data.kind.text(metrics[data.kind.headline])}"
-        lines.append(f"After {chosen['epochs']} epochs on all training data, its test {score}.")
+        lines.append(f"After {chosen.epochs} epochs on all training data, its test {score}.")
         if can_export:
             export(folder / FINAL, folder / ONNX)
         report(folder, folder / REPORT)
@@ -112,11 +123,12 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
 
     typed = values.as_typed(folder, AUTO.named(settings).get("output", ""))
     shown = "name", "val_error", "params", "flops", "keeps_limits", "budget", "train_size", "val_rmse", "val_mean_ap"
+    baselines = [one.to_dict() for one in contenders if one.kind == BASELINE]
     metrics = metrics | {
         "output": str(typed / FINAL),
         "onnx": str(typed / ONNX) if can_export else None,
         "report": str(typed / REPORT),
-        "baselines": [{key: one[key] for key in shown if key in one} for one in contenders if one["kind"] == BASELINE],
+        "baselines": [{key: one[key] for key in shown if key in one} for one in baselines],
         "searched": bool(planned),
         "augment": augment,
         "mirror_test": mirror_test,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nago.architecture.nodes import MAX_PARAMS
 from nago.data import DataInfo
 from nago.data.dataset import search_sizes
+from nago.study.contenders import Contender
 
 FINAL_SHARE = 0.35
 """Of the time, unless the user gives the final training's length."""
@@ -36,26 +37,26 @@ class Plan:
 
 
 def plan(
-    baseline: Mapping[str, float],
+    baseline: Contender,
     info: DataInfo,
     seconds: float,
     workers: int,
     limits: Mapping[str, float],
     epochs: int | None,
 ) -> Plan | None:
-    """None if `seconds` are too few for a search. `baseline` has its `flops`, `params` and training `image_seconds`."""
-    epoch_seconds = info.train_images * baseline["image_seconds"]
+    """None if `seconds` are too few for a search."""
+    epoch_seconds = info.train_images * baseline.image_seconds
     wanted = max(epochs or 0, WANTED_EPOCHS, min(MOST_EPOCHS, _WANTED_IMAGES // info.train_images))
     growth = min(_MOST_GROWTH, max(1.0, FINAL_SHARE * seconds / (wanted * epoch_seconds)))
-    flops = min(growth * baseline["flops"], limits.get("flops", float("inf")))
-    slowdown = max(_SLOWEST_GAIN, flops / baseline["flops"])  # A narrow network is not as quick as its FLOPs suggest.
+    flops = min(growth * baseline.flops, limits.get("flops", float("inf")))
+    slowdown = max(_SLOWEST_GAIN, flops / baseline.flops)  # A narrow network is not as quick as its FLOPs suggest.
     final = (epochs or MOST_EPOCHS) * epoch_seconds * slowdown
     final = final if epochs else min(final, FINAL_SHARE * seconds)
 
     spare = seconds - final
     available, _ = search_sizes(info.train_images, None, None, info.val_images)
     fewest = min(available // 2, max(_FEWEST_IMAGES, _FEWEST_A_CLASS * info.classes))
-    spare_images = spare / (baseline["image_seconds"] * slowdown)
+    spare_images = spare / (baseline.image_seconds * slowdown)
     # Where time is short, there are fewer trials, and not trials too small to tell anything.
     in_turn = max(_FEWEST_IN_TURN, min(_FULL_TRIALS / workers, spare_images // (fewest * _FEWEST_TRIAL_EPOCHS)))
     trial_images = int(spare_images / in_turn)
@@ -67,7 +68,7 @@ def plan(
         return None
     return Plan(
         space="hnag-plus-small" if slowdown < _SMALL_GROWTH else "hnag-plus",
-        max_params=int(min(MAX_PARAMS, _PARAMS_ROOM * growth * baseline["params"])),
+        max_params=int(min(MAX_PARAMS, _PARAMS_ROOM * growth * baseline.params)),
         limits={**limits, "flops": flops},
         train_size=train_size,
         budgets=sorted({-(-budget // 3), budget}),

@@ -1,4 +1,4 @@
-"""The steps of `auto`. Each is an ordinary study or run in its folder, and returns JSON."""
+"""The steps of `auto`. Each is an ordinary study or run in its folder."""
 
 import logging
 import statistics
@@ -12,26 +12,26 @@ from nago.architecture import count_costs
 from nago.automatic import mirroring, sizing
 from nago.automatic.record import Record
 from nago.baselines.names import SPEEDRUN
-from nago.data import DATA_VERSION, DataInfo, Dataset
+from nago.data import DataInfo, Dataset
 from nago.data.dataset import search_sizes
 from nago.errors import SearchError
 from nago.jobs.fit_many import fit_many
-from nago.reporting.auto_runs import AUGMENTING, CONFIRMING, FINAL, SEARCH, TIMING
-from nago.reporting.contenders import BASELINE, FOUND, RANDOM, Contender, error_noise
 from nago.search_spaces import GeneratorSpace
 from nago.search_spaces.base import breach
-from nago.searching.launch import search, stored_settings
+from nago.searching.launch import search
+from nago.searching.resuming import stored_settings
 from nago.searching.study import Study
-from nago.settings import FIT_MANY, AutoSettings, CommonSettings, Execution, Recipe
+from nago.settings import FIT_MANY, AutoSettings, CommonSettings, Execution
 from nago.settings import SEARCH as OF_A_SEARCH
-from nago.settings.recipe import FAST, WITHOUT_REGULARIZERS
+from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.settings.search import MAX_TRIALS
 from nago.study import baselines
+from nago.study.contenders import AUGMENTING, BASELINE, CONFIRMING, FINAL, FOUND, RANDOM, SEARCH, TIMING, Contender
 from nago.study.journal import holds_work
 from nago.study.manifest import MANIFEST
 from nago.study.results import Results
 from nago.train.run import ARCHITECTURE, SEEN, Run
-from nago.train.suiting import augments_to_try
+from nago.train.suiting import RecipeChoices, augments_to_try, resolve_recipe
 from nago.trial import State, Trial, config_key
 
 CONFIRMED = 2
@@ -42,6 +42,7 @@ _CLOSING_SECONDS = 2
 """For the ONNX file and the report."""
 _SCORING_SHARE = 1 / 3
 """The time to score an image, over that to train on it."""
+_CONTENDERS_METRICS = ("val_error", "val_loss", "val_rmse", "val_mean_ap", "params", "flops", "latency")
 _OVERRUN = 0.05
 _SECOND_TIMING_SHARE = 0.1
 log = logging.getLogger(__name__)
@@ -87,14 +88,14 @@ class Steps:
         return self._contenders(self._search(name, lambda _: False, baselines=[SPEEDRUN], **settings, **counts))
 
     def plan(self, timed: list[Contender]) -> dict[str, Any] | None:
-        if not (baseline := next((one for one in timed if one["kind"] == BASELINE), None)):
+        if not (baseline := next((one for one in timed if one.kind == BASELINE), None)):
             raise SearchError(f"The baseline could not be trained. nago status {self.folder / TIMING} says why.")
         limits = Results(self.folder / TIMING).manifest.limits
         found = sizing.plan(baseline, self.info, self._seconds_left, self.workers, limits, self.asked.epochs)
-        timing_seconds = sum(one["image_seconds"] * one["train_size"] * one["budget"] for one in timed)
+        timing_seconds = sum(one.image_seconds * one.train_size * one.budget for one in timed)
         if not found and timing_seconds < _SECOND_TIMING_SHARE * self._seconds_left:
             # So short a timing may have met a busy moment, which must not cost the search.
-            again = min([baseline, *self.time(f"{TIMING}-again")[:1]], key=lambda one: one["image_seconds"])
+            again = min([baseline, *self.time(f"{TIMING}-again")[:1]], key=lambda one: one.image_seconds)
             found = sizing.plan(again, self.info, self._seconds_left, self.workers, limits, self.asked.epochs)
         return asdict(found) if found else None
 
@@ -145,9 +146,9 @@ class Steps:
 
         settings = {"limits": plan.limits, "train_size": plan.train_size, "budgets": plan.budgets[-1:], "seed": seed}
         settings |= {"space": space, "method": "random", "start_from": configs, "baselines": [SPEEDRUN]}
-        settings |= {"val_size": found.manifest.settings["val_size"], "keep_checkpoints": self._may_mirror}
-        if self.info.val_images != 1 and self.shared["data_version"] == DATA_VERSION:
-            settings["avoid_seed"] = found.manifest.settings["seed"]
+        settings |= {"val_size": found.manifest.settings.val_size, "keep_checkpoints": self._may_mirror}
+        if self.info.val_images != 1 and "splits_of" not in self.shared:
+            settings["avoid_seed"] = found.manifest.settings.seed
         return self._contenders(self._search(CONFIRMING, is_late, trials=MAX_TRIALS, **settings))
 
     @property
@@ -156,10 +157,10 @@ class Steps:
 
     def test_mirroring(self, contenders: list[Contender], data: Dataset, execution: Execution) -> dict[str, Any] | None:
         """With the contender that validated best."""
-        runs = [Run(self.folder / one["run"]) for one in sorted(contenders, key=lambda one: one["val_error"])]
+        runs = [Run(self.folder / one.run) for one in sorted(contenders, key=lambda one: one.val_error)]
         if not self._may_mirror or not (runs[0].folder / SEEN).is_file():
             return None
-        most = min(_MIRRORED_IMAGES, max(contenders[0]["train_size"], contenders[0]["val_size"]))
+        most = min(_MIRRORED_IMAGES, max(contenders[0].train_size, contenders[0].val_size))
         return asdict(mirroring.mirror_test(runs[0].folder, data, most, execution))
 
     def _reserve(self, plan: sizing.Plan, study: Study) -> float:
@@ -170,18 +171,17 @@ class Steps:
 
     def _final_seconds(self, image_seconds: float, epochs: int) -> float:
         info = self.info
-        recipe = Recipe.suited({"recipe": FAST, "epochs": epochs}, info.augment, info.image_size, info.train_images)
+        recipe = resolve_recipe(RecipeChoices({"epochs": epochs}), info)
         images = (
             epochs * (info.train_images - info.train_images % recipe.batch_size) + _SCORING_SHARE * self.test_images
         )
         return images * image_seconds + _CLOSING_SECONDS
 
     def _contenders(self, study: Study) -> list[Contender]:
-        counts = {key: study.manifest.settings[key] for key in ("train_size", "val_size")}
         found = [
-            (one["name"], BASELINE, one, baselines.run_folder(study.folder, one["name"]))
-            for one in study.baselines()
-            if one["state"] == State.DONE
+            (row["name"], BASELINE, row, baselines.run_folder(study.folder, row["name"]))
+            for row in study.baselines()
+            if row["state"] == State.DONE
         ]
         for trial in filter(study.counts, study.trials):
             kind = FOUND if trial.source == "given" else RANDOM
@@ -189,33 +189,40 @@ class Steps:
             costs = asdict(count_costs(study.architecture(trial.id)))
             found.append((name, kind, trial.metrics | costs, study.trial_folder(trial.id)))
         limits = Results(self.folder / TIMING).manifest.limits
+        settings = study.manifest.settings
         return [
-            {"name": name, "kind": kind, "run": run.relative_to(self.folder).as_posix(), "budget": study.budgets[-1]}
-            | {key: metrics[key] for key in ("val_error", "val_loss", "params", "flops", "latency")}
-            | {key: metrics[key] for key in ("val_rmse", "val_mean_ap") if key in metrics}
-            | {"image_seconds": _image_seconds(run), "keeps_limits": not breach(metrics, limits)}
-            | counts
+            Contender(
+                name=name,
+                kind=kind,
+                run=run.relative_to(self.folder).as_posix(),
+                budget=study.budgets[-1],
+                train_size=settings.train_size or 0,
+                val_size=settings.val_size or 0,
+                image_seconds=_image_seconds(run),
+                keeps_limits=not breach(metrics, limits),
+                **{key: metrics[key] for key in _CONTENDERS_METRICS if key in metrics},
+            )
             for name, kind, metrics, run in found
         ]
 
-    def choose(self, contenders: list[Contender], has_searched: bool) -> dict[str, Any]:
+    def choose(self, contenders: list[Contender], has_searched: bool) -> Contender:
         """The contender to train, with its `epochs`. Without a search, it is the baseline if that keeps the limits."""
-        fit = [one for one in contenders if one["keeps_limits"]]
+        fit = [one for one in contenders if one.keeps_limits]
         if has_searched:
             allowed = self._seconds_left + _OVERRUN * 3600 * self.asked.max_hours
-            epochs = self.asked.epochs or fit[0]["budget"]
-            in_time = [one for one in fit if self._final_seconds(one["image_seconds"], epochs) <= allowed]
-            fit = sorted(in_time, key=lambda one: (one["val_error"], one["val_loss"])) or [
-                min(fit, key=lambda one: one["image_seconds"])
+            epochs = self.asked.epochs or fit[0].budget
+            in_time = [one for one in fit if self._final_seconds(one.image_seconds, epochs) <= allowed]
+            fit = sorted(in_time, key=lambda one: (one.val_error, one.val_loss)) or [
+                min(fit, key=lambda one: one.image_seconds)
             ]
             fit = [self._longest_trained(fit)]
-        return {**fit[0], "epochs": self._epochs(fit[0])}
+        return replace(fit[0], epochs=self._epochs(fit[0]))
 
     def _longest_trained(self, ranked: list[Contender]) -> Contender:
         """A lead of under one standard error does not make up for a short final training of half the length."""
         best = ranked[0]
-        margin = 2**0.5 * error_noise(best["val_error"], best["val_size"], self.info.kind).known
-        near = [one for one in ranked if one["val_error"] <= best["val_error"] + margin]
+        margin = 2**0.5 * best.figure(self.info.kind).noise.known
+        near = [one for one in ranked if one.val_error <= best.val_error + margin]
         enough = min(sizing.WANTED_EPOCHS, max(map(self._epochs, near))) / 2
         return next(one for one in near if self._epochs(one) >= enough)
 
@@ -223,19 +230,19 @@ class Steps:
         """Those of its final training."""
         lengths = [self.asked.epochs] if self.asked.epochs else range(1, sizing.MOST_EPOCHS + 1)
         left = self._seconds_left
-        return min(lengths, key=lambda epochs: abs(self._final_seconds(contender["image_seconds"], epochs) - left))
+        return min(lengths, key=lambda epochs: abs(self._final_seconds(contender.image_seconds, epochs) - left))
 
     def train(self, chosen: Contender, mirror_test: Mapping[str, Any] | None) -> dict[str, Any]:
-        model = chosen["name"] if chosen["kind"] == BASELINE else self.folder / chosen["run"] / ARCHITECTURE
+        model = chosen.name if chosen.kind == BASELINE else self.folder / chosen.run / ARCHITECTURE
         settings: dict[str, Any] = {key: value for key, value in self.shared.items() if key in FIT_MANY.settings}
-        settings |= WITHOUT_REGULARIZERS | {"epochs": chosen["epochs"], "output": self.folder / FINAL}
+        settings |= WITHOUT_REGULARIZERS | {"epochs": chosen.epochs, "output": self.folder / FINAL}
         if mirror_test and mirror_test["outcome"] == mirroring.SAFE:
-            given = {"recipe": FAST, "epochs": chosen["epochs"]}
-            shifted = Recipe.suited(given, "crop", self.info.image_size, self.info.train_images).augment
+            choices = RecipeChoices({"epochs": chosen.epochs})
+            shifted = resolve_recipe(choices, replace(self.info, augment="crop")).augment
             settings["augment"] = "flip" if settings.get("augment", self.info.augment) == "none" else shifted
 
         def on_epoch(metrics: dict[str, Any]) -> None:
-            log.info("%s, epoch %d of %d: loss %.3f.", FINAL, metrics["epoch"], chosen["epochs"], metrics["train_loss"])
+            log.info("%s, epoch %d of %d: loss %.3f.", FINAL, metrics["epoch"], chosen.epochs, metrics["train_loss"])
 
         summary = fit_many([model], on_epoch=on_epoch, on_step=self.record.note_time, **settings)
         return dict(summary["runs"][0])
@@ -243,5 +250,5 @@ class Steps:
 
 def _image_seconds(run: Path) -> float:
     """The seconds to train on one image, in the median epoch but the first, which warms up."""
-    speeds = [epoch["images_per_second"] for epoch in Run(run).metrics()["history"]]
+    speeds = [epoch["images_per_second"] for epoch in Run(run).metrics().history]
     return 1 / float(statistics.median(speeds[1:] or speeds))

@@ -9,7 +9,6 @@ from torch import nn
 
 from nago import sizes
 from nago.baselines.fusable import Shape
-from nago.baselines.names import TIMM
 from nago.baselines.stems import first_convolution, refine_stem, resize_filters
 from nago.data.dataset import SMALL_IMAGE
 from nago.errors import ConfigError, message_of
@@ -18,12 +17,16 @@ _PATCHES_ACROSS = 8
 _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 
 
-def library_model(name: str, shape: Shape, classes: int) -> nn.Module:
-    """The model of a canonical name, built in the first way that runs in training on images of `shape`."""
-    if name.startswith(TIMM):
-        builders = _timm_builders(name.removeprefix(TIMM), shape, classes)
-    else:
-        builders = [partial(_torchvision_model, name, shape, classes)]
+def torchvision_model(name: str, shape: Shape, classes: int) -> nn.Module:
+    return _first_that_runs(name, [partial(_torchvision_model, name, shape, classes)], shape)
+
+
+def timm_model(name: str, shape: Shape, classes: int) -> nn.Module:
+    return _first_that_runs(f"timm/{name}", _timm_builders(name, shape, classes), shape)
+
+
+def _first_that_runs(name: str, builders: list[Callable[[], nn.Module]], shape: Shape) -> nn.Module:
+    """The model, built in the first way that runs in training on images of `shape`."""
     for build in builders:
         try:
             model = build()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nago.architecture import Architecture
 from nago.data import Dataset, Split
-from nago.models import create_model
+from nago.models.network import create_model
 from nago.settings import Execution
 from nago.train import device as devices
 from nago.train.fitting import fit
@@ -73,7 +73,7 @@ def _training(arch: Architecture, batch_size: int, steps: int, settings: dict[st
 
 
 def _convolutions(arch: Architecture, batch_size: int, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
-    """Every convolution's forward and backward pass, as the tuned path runs them, and nothing else."""
+    """Every convolution's forward and backward pass, as the fused path runs them, and nothing else."""
     execution = Execution.among(settings)
     device = devices.pick_device(execution.device)
     dtype, model = devices.pick_dtype(execution, device), create_model(arch, compile=bool(execution.compile))
@@ -98,7 +98,7 @@ def _convolutions(arch: Architecture, batch_size: int, steps: int, settings: dic
                 y = run.unwrap(run.layers(layers, run.wrap(x)))
             torch.autograd.grad(y, [x, *layers.parameters()], y.detach())
 
-    with devices.prepared(device, tuned=True):
+    with devices.prepared(device, fused=True):
         meter = _Meter(device)
         timed: Callable[[], None] = capture_cuda(step) if device.type == "cuda" else step
         for _ in range(WARM_UP + steps):

@@ -9,7 +9,6 @@ from rich.console import RenderableType
 
 import nago
 from nago import values
-from nago.baselines import list_baselines
 from nago.cli import console
 from nago.cli.command import Report, load_plugins
 from nago.errors import PluginError
@@ -62,6 +61,12 @@ def _datasets() -> Rows:
     return [{"name": name} | {key: getattr(info, key) for key in keys} for name, info in BUILT_IN.items()]
 
 
+def _baselines() -> Rows:
+    from nago.baselines import list_baselines
+
+    return list(list_baselines())
+
+
 def _presets() -> Rows:
     levels = {name: generator.to_dict() for name, generator in nago.PRESETS.items()}
     return [{"name": name} | {key: found[key] for key in ("top", "mid", "bottom")} for name, found in levels.items()]
@@ -92,7 +97,7 @@ _LISTS = {
     "datasets": _datasets,
     "presets": _presets,
     "recipes": _recipes,
-    "baselines": list_baselines,
+    "baselines": _baselines,
 }
 
 
@@ -113,20 +118,28 @@ def listing(what: Annotated[str, typer.Argument(help=f"One of: {', '.join(_LISTS
 
 
 def check_plugin(plugin: Annotated[str, typer.Argument(help="A Python file or module.")]) -> Report:
-    """Try a plug-in's graph models, operations, generators and methods, as a search would."""
+    """List what a plug-in registers, and try its graph models, operations, generators and methods."""
+    from nago.baselines import MODEL_SOURCES
+    from nago.data.sources import FORMATS
     from nago.generators.plugins import check_loaded
     from nago.methods import REGISTRY, check_method, find_method
+    from nago.targets import TARGETS
 
     nago.load_plugin(plugin)
     rows = check_loaded()
     for name in REGISTRY.plugged_in():
         check_method(name)
         rows.append({"kind": REGISTRY.kind, "name": name, "ranges": {}, "summary": find_method(name).summary})
+    for registry in FORMATS, MODEL_SOURCES, TARGETS:
+        for name, kind in registry.custom().items():
+            summary = inspect.cleandoc(kind.__doc__ or "").partition("\n")[0]
+            rows.append({"kind": registry.kind, "name": name, "ranges": {}, "summary": summary})
     if not rows:
         raise PluginError(
-            f"{plugin} registers no graph model, operation, generator or method. Put a decorator such as "
-            '@nago.register_graph_model("name") above the class.'
+            f"{plugin} registers no graph model, operation, generator, method, format, model or target. Put a "
+            'decorator such as @nago.register_graph_model("name") above the class.'
         )
-    flag = {"graph model": "bottom", "operation": "ops", "generator": "space", "method": "method"}[rows[0]["kind"]]
-    options = {"plugin": plugin, "space": "hnag-small", flag: rows[0]["name"], "max_epochs": 4, "trials": 12}
+    flags = {"graph model": "bottom", "operation": "ops", "generator": "space", "method": "method"}
+    chosen = {flags[rows[0]["kind"]]: rows[0]["name"]} if rows[0]["kind"] in flags else {}
+    options = {"plugin": plugin, "space": "hnag-small", **chosen, "max_epochs": 4, "trials": 12}
     return Report(rows, [console.table(rows), "All of these are fit for a search."], console.call("search", **options))

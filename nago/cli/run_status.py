@@ -18,15 +18,15 @@ _CURVES = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "val_mean
 
 def _seconds_left(trained: Trained) -> float | None:
     done = len(trained.history)
-    return (trained.settings["epochs"] - done) * trained.seconds / done if done else None
+    return (trained.settings.recipe.epochs - done) * trained.seconds / done if done else None
 
 
 def _summary(trained: Trained, path: Path) -> dict[str, Any]:
     return {
         "output": str(path),
         "state": trained.state,
-        "dataset": trained.manifest["dataset_name"],
-        "epochs": trained.settings["epochs"],
+        "dataset": trained.manifest.dataset_name,
+        "epochs": trained.settings.recipe.epochs,
         "epochs_done": len(trained.history),
         "seconds": trained.seconds,
         "seconds_left": _seconds_left(trained),
@@ -48,10 +48,10 @@ def _curves(trained: Trained, every: bool) -> list[RenderableType]:
 
 
 def _one(trained: Trained, path: Path, every: bool) -> list[RenderableType]:
-    done = f"{len(trained.history):,} of {counted(trained.settings['epochs'], 'epoch')}"
+    done = f"{len(trained.history):,} of {counted(trained.settings.recipe.epochs, 'epoch')}"
     left = "" if trained.result else f"; time left {console.duration(_seconds_left(trained))}"
     shown: list[RenderableType] = [
-        f"{path}: {trained.network.removesuffix(',')} on {trained.manifest['dataset_name']}, {trained.state}.",
+        f"{path}: {trained.network.removesuffix(',')} on {trained.manifest.dataset_name}, {trained.state}.",
         f"{done} took {console.duration(trained.seconds)}{left}.{f' It has {trained.size}.' if trained.costs else ''}",
         *_curves(trained, every),
     ]
@@ -65,7 +65,7 @@ def _one(trained: Trained, path: Path, every: bool) -> list[RenderableType]:
 def _row(trained: Trained, path: Path) -> dict[str, Any]:
     unit = trained.unit(trained.headline)
     result = f"{unit.name} {unit.text(trained.result[trained.headline])}" if trained.result else None
-    epochs = f"{len(trained.history):,} of {trained.settings['epochs']:,}"
+    epochs = f"{len(trained.history):,} of {trained.settings.recipe.epochs:,}"
     return {"run": str(path), "state": trained.state, "epochs": epochs, "result": result}
 
 

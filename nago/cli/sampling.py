@@ -64,8 +64,6 @@ def sample(
     **settings: Any,
 ) -> Report:
     """Draw networks from a study or from a generator, for its data set or else for CIFAR-10, and save them as JSON."""
-    from nago.data import DATA_VERSION
-
     plugins = load_plugins(settings)
     if trained and (not study or settings.keys() - {"trial"}):
         raise ConfigError("--trained takes one network of a study as it is. Give a study, and at most --trial.")
@@ -77,6 +75,7 @@ def sample(
     limits = given.get("limits")
     source: dict[str, Any] = {key: settings.get(key) for key in ("dataset", "data_dir", "split")}
     if found := nago.load_study(study) if study else None:
+        found.load_plugins()
         source = found.data_source(**source)
     source |= FileSettings.checked(source | settings)
     if "dataset" in settings:
@@ -86,7 +85,6 @@ def sample(
         if decided := (generator.keys() | settings.keys() & {"preset"}) - {"max_params"}:
             raise ConfigError(f"The study decides {min(decided)}. Leave that flag out, or leave out the study.")
         if trained:
-            found.load_plugins()
             archs = [found.architecture(choice.trial)]
         else:
             archs = found.sample(choice.n, seed=seed, trial=choice.trial, limits=limits, **generator, **shape)
@@ -95,7 +93,6 @@ def sample(
             source = found.with_recipe(
                 choice.trial, found.data_settings(False, **source, image_size=archs[0].image_size)
             )
-            source = {key: value for key, value in source.items() if (key, value) != ("data_version", DATA_VERSION)}
             del source["image_size"]
     elif not {"top", "preset"} & settings.keys() or choice.trial is not None:
         raise ConfigError(

@@ -38,7 +38,7 @@ def search(
     **flags: Any,
 ) -> Report:
     """Search for a good generator, by default into runs/search. The same command again resumes."""
-    from nago.reporting.checks import random_settings
+    from nago.searching.resuming import random_settings
 
     if random_samples is not None:
         if config is None:
@@ -76,7 +76,7 @@ def run_search(settings: dict[str, Any], dry_run: bool, estimate: bool) -> Repor
 
 
 def _settings(config: str | None, flags: dict[str, Any]) -> dict[str, Any]:
-    from nago.searching.launch import stored_settings
+    from nago.searching.resuming import stored_settings
 
     if config is None:
         return flags

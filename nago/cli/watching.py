@@ -12,7 +12,7 @@ from rich.console import RenderableType
 import nago
 from nago import values
 from nago.cli import console
-from nago.cli.command import Report
+from nago.cli.command import Report, load_plugins
 from nago.errors import printable
 from nago.objectives import MAXIMIZE
 from nago.reporting.units import COSTS, counted
@@ -29,11 +29,13 @@ def status(
     study: Annotated[str, typer.Argument(help="The --output of nago search, train or auto.")],
     every: Annotated[bool, typer.Option("--all", help="List every trial or epoch, and not only a few.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the work stops.")] = False,
+    **settings: Any,
 ) -> Report:
     """Show how far a search or a training has come, and its results. It only reads, so the work may be running."""
     from nago.engines.detached import is_detached, was_killed
     from nago.engines.liveness import is_in_use
 
+    load_plugins(settings)
     folder = values.path("study", study)
     seen = None
     is_killed = False
@@ -66,8 +68,8 @@ def _status(folder: Path, typed: str, every: bool, is_killed: bool) -> _Status:
     """Of a folder of `auto`, that of its latest step."""
     from nago.cli import run_status
     from nago.engines import board
-    from nago.reporting.auto_runs import latest_step
     from nago.reporting.runs import Trained, check_folder, runs_in
+    from nago.study.contenders import latest_step
     from nago.study.journal import without_collecting
 
     step = latest_step(folder)

@@ -1,11 +1,9 @@
 """Data sets, their splits and the cache of decoded images. Only `batches` and `augment` need torch."""
 
-from nago.data.check import check_dataset
 from nago.data.dataset import DataInfo, Dataset
 from nago.data.listing import DATA_VERSION
-from nago.data.places import locate
 from nago.data.published import BUILT_IN
-from nago.data.sources import describe_dataset, load_dataset
+from nago.data.sources import check_dataset, describe_dataset, load_dataset, locate
 from nago.data.split import Split
 
 __all__ = [

@@ -1,33 +1,29 @@
 """Read NumPy's files. Large arrays are mapped, and nothing is unpickled."""
 
 import contextlib
-import logging
 import math
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from nago import memory, values
-from nago.data import groups
-from nago.data.arrays import PARTS, Arrays
-from nago.data.names import listed
+from nago import memory
+from nago.data.array_format import NamedArrays, StoredArrays, roles_of
+from nago.data.listing import holds_images
 from nago.errors import ConfigError, printable
 from nago.settings import FileSettings
-from nago.targets.base import TRAIN, Rules
 
-SUFFIXES = (".npz", ".npy")
 MAPPED_FROM = 2**26
 """Smaller arrays in an .npz are read, which checks them against the archive's checksums."""
 MAX_UNPACKED = 2**35
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a member of a zip file: it ends with the lengths of the name and the extra field that follow."""
-log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -83,58 +79,36 @@ def read_npz(path: Path, keys: list[str]) -> list[np.ndarray]:
         return [_member(archive, member, path) for member in members]
 
 
-def _roles(keys: list[str], group_column: str | None = None) -> dict[str, str]:
-    """What each array is, as one of `arrays.NAMES`. One without a split in its name is of the training split."""
-    kinds = {"x": "x", "y": "y"}
-    if group_column is None:
-        kinds |= {"group": "groups", "groups": "groups"}
-    elif not groups.is_none(group_column):
-        kinds[group_column] = "groups"
-    names = {name: f"{kind}_{TRAIN}" for name, kind in kinds.items()}
-    names |= {f"{name}_{part}": f"{kind}_{part}" for name, kind in kinds.items() for part in PARTS}
-    names |= {f"{part}_{name}": f"{kind}_{part}" for name, kind in kinds.items() for part in PARTS}
-    return {key: names[name] for key in keys if (name := values.find(key, names))}
+class NumpyFiles(NamedArrays):
+    """An .npz, a folder of .npy files, or one of those for its folder."""
 
+    suffixes = (".npz", ".npy")
 
-def holds_arrays(folder: Path) -> bool:
-    return any(role.startswith("x_") for role in _roles([path.stem for path in folder.glob("*.npy")]).values())
+    def holds(self, path: Path) -> bool:
+        """Class folders come first, whatever files lie beside them."""
+        names = [file.stem for file in path.glob("*.npy")] if path.is_dir() else []
+        has_inputs = any(role.startswith("x_") for role in roles_of(names).values())
+        return super().holds(path) or (has_inputs and not holds_images(path))
 
-
-def read(path: Path, settings: FileSettings, rules: Rules) -> Arrays:
-    """The arrays in an .npz, in a folder of .npy files, or in the folder of one of those."""
-    is_npz = path.suffix.lower() == ".npz" and path.is_file()
-    if path.is_file() and not is_npz:
-        if not _roles([path.stem]):
+    def open(self, path: Path) -> StoredArrays:
+        if path.is_file() and path.suffix.lower() == ".npz":
+            return StoredArrays(path, npz_names(path), partial(read_npz, path), partial(_shape, path))
+        if path.is_file() and not roles_of([path.stem]):
             raise ConfigError(f"{printable(path)} is one array. Name it x_train.npy, with y_train.npy beside it.")
-        path = path.parent
+        folder = path.parent if path.is_file() else path
 
-    def load(names: list[str]) -> list[np.ndarray]:
-        return read_npz(path, names) if is_npz else [read_npy(path / f"{name}.npy") for name in names]
+        def load(names: list[str]) -> list[np.ndarray]:
+            return [read_npy(folder / f"{name}.npy") for name in names]
 
-    keys = npz_names(path) if is_npz else sorted(file.stem for file in path.glob("[!.]*.npy"))
-    roles = _roles(keys, settings.group_column)
-    if not any(role.startswith("x_") for role in roles.values()) or len(set(roles.values())) < len(roles):
-        raise ConfigError(f"{printable(path)} holds {listed(keys)}. It needs one each of x_train and y_train.")
-    has_groups = f"groups_{TRAIN}" in roles.values()
-    if settings.group_column and not groups.is_none(settings.group_column) and not has_groups and not rules.for_scoring:
-        raise ConfigError(printable(f"{path} holds {listed(keys)}, and no groups called {settings.group_column}."))
-    given = dict(zip(roles.values(), load(list(roles)), strict=True))
-    try:
-        found = Arrays.read(given, path.name, settings.layout, settings.target, rules=rules)
-    except ConfigError as error:
-        raise ConfigError(f"{printable(path)}: {error}") from error
-    if unused := [key for key in keys if key not in roles]:
-        if not (has_groups or settings.group_column or rules.is_stored or rules.for_scoring):
-            labels = found.splits[TRAIN].labels
-            shapes = {key: _shape(path, key, is_npz) for key in unused}
-            columns = [key for key, shape in shapes.items() if shape in ((len(labels),), (len(labels), 1))]
-            groups.refuse_unnamed(str(path), dict(zip(columns, map(np.ravel, load(columns)), strict=True)), labels)
-        log.warning(f"These arrays in {printable(path)} are unused: {listed(unused)}.")
-    return found
+        keys = sorted(file.stem for file in folder.glob("[!.]*.npy"))
+        return StoredArrays(folder, keys, load, partial(_shape, folder))
+
+    def inputs(self, path: Path, typed: Path, settings: FileSettings) -> np.ndarray:
+        return read_npy(path) if path.suffix.lower() == ".npy" else super().inputs(path, typed, settings)
 
 
-def _shape(path: Path, key: str, is_npz: bool) -> tuple[int, ...]:
-    """That of an array of the data set at `path`, from its header."""
+def _shape(path: Path, key: str) -> tuple[int, ...]:
+    """That of an array in an .npz or a folder, from its header."""
     with _reading(path), contextlib.ExitStack() as stack:
-        source = zipfile.Path(stack.enter_context(zipfile.ZipFile(path))) if is_npz else path
+        source = path if path.is_dir() else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))
         return _header(stack.enter_context((source / f"{key}.npy").open("rb")))[0]

@@ -87,7 +87,9 @@ class Arrays:
         roles = dict(zip(inputs, [TRAIN, *list(inputs)[1:]], strict=True))
         named = cells("y", distinct(() if class_names is None else class_names))
         labels, names = kind.read({roles[part]: found for part, found in named.items()}, rules)
-        splits = {part: Split(x, labels[roles[part]], origin=f"x_{part}") for part, x in inputs.items()}
+        splits = {
+            part: Split(x, labels[roles[part]], origin=f"x_{part}", target=kind.name) for part, x in inputs.items()
+        }
         if TRAIN in (grouped := cells("groups")):
             groups = read_groups(grouped, rules.is_stored)
             splits[TRAIN] = replace(splits[TRAIN], groups=groups.indices[TRAIN], group_names=groups.names)

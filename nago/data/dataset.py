@@ -123,7 +123,7 @@ class Dataset:
     def __post_init__(self) -> None:
         image_size = sizes.checked("image_size", self.image_size or self.train.array.shape[1:3])
         for part in filter(None, (self.train, self.validation, self.test)):
-            self._check_labels(part.labels)
+            self._check_labels(part)
             if part.is_photos:
                 continue
             shape = part.array.shape[1:]
@@ -142,12 +142,12 @@ class Dataset:
             is_known=self.is_known and bool(self.augment),
         )
 
-    def _check_labels(self, labels: np.ndarray) -> None:
-        if targets.of_labels(labels) is not self.kind:
+    def _check_labels(self, part: Split) -> None:
+        if part.kind is not self.kind:
             raise ConfigError(
                 f"The labels of all splits must be of one kind, and the training split has {self.target}."
             )
-        self.kind.check(labels, len(self.class_names))
+        self.kind.check(part.labels, len(self.class_names))
 
     @property
     def kind(self) -> Target:
@@ -155,7 +155,7 @@ class Dataset:
 
     @property
     def target(self) -> str:
-        """What is predicted: "class", "labels" or "number"."""
+        """What is predicted: "class", "labels", "number", or a plug-in's target."""
         return self.kind.name
 
     def made_by(self, maker: "Maker") -> Self:

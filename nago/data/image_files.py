@@ -1,6 +1,7 @@
 """From a catalog of image files to a data set: choose the size, divide the files, and decode or stream them."""
 
 import hashlib
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,16 +11,17 @@ import numpy as np
 from nago import sizes, targets
 from nago.data import cache, holdout, image_sizes
 from nago.data.dataset import HELD_OUT, OFFICIAL, DataInfo, Dataset, is_photo_size, stored_size, usual_augment
+from nago.data.formats import Place
 from nago.data.layouts import Catalog, Reading
 from nago.data.listing import BY_CONTENT, Listing, skipped_kinds
 from nago.data.names import listed
-from nago.data.places import Place
 from nago.data.published import BUILT_IN
 from nago.data.split import Split
 from nago.data.splitting import four_fifths
 from nago.data.survey import losses, survey
 from nago.errors import ConfigError, printable
 from nago.sizes import Size
+from nago.targets import Target
 
 CACHED_PIXELS = 2**31
 """Photographs are cached if their number times the square of their stored side is at most this."""
@@ -32,21 +34,26 @@ _NAMED = 5
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """The files at `place`. `asked_size` and `asked_crop` overrule what would suit them."""
+    """The files at `place`, whose `catalog` has nothing held out.
+
+    `asked_size` and `asked_crop` overrule what would suit them.
+    """
 
     place: Place
     reading: Reading
+    catalog: Catalog
     asked_size: Size | None = None
     asked_crop: bool | None = None
 
     @cached_property
-    def catalog(self) -> Catalog:
-        """As the files lie, with nothing held out."""
-        return self.place.catalog(self.reading)
-
-    @cached_property
     def is_published(self) -> bool:
-        return self.place.is_published(self.catalog)
+        """With class folders in val/, ImageNet and its subsets lie as any folder does, and only their classes tell."""
+        are_wnids = all(re.fullmatch(r"n\d{8}", name) for name in self.catalog.train.class_names)
+        return self.place.is_named or (are_wnids and self.catalog.test is not None)
+
+    @property
+    def target(self) -> Target:
+        return targets.named(self.place.settings.target)
 
     @property
     def is_by_content(self) -> bool:
@@ -127,7 +134,7 @@ class ImageFiles:
             held = holdout.held_out_side(files.labels, files.copies, files.group_keys)
         else:
             copies = None if files.version == 1 or files.facts is None else files.copies
-            held = ~four_fifths(targets.of_labels(files.labels).strata(files.labels), copies, files.groups)
+            held = ~four_fifths(self.target.strata(files.labels), copies, files.groups)
         test = files.take(np.flatnonzero(held), f"{HELD_OUT} test")
         return replace(catalog, train=files.take(np.flatnonzero(~held), f"{HELD_OUT} train"), test=lambda: test)
 
@@ -136,7 +143,7 @@ class ImageFiles:
         """Only a published set is known to bear flips and other colours."""
         if self.is_published:
             return "crop" if self.is_deep else usual_augment(self.size)
-        return targets.of_labels(self.catalog.train.labels).safe_augment
+        return self.target.safe_augment
 
     def describe(self) -> DataInfo:
         parts = self.divided.parts(with_test=False)
@@ -152,7 +159,7 @@ class ImageFiles:
             train_images,
             self._augment,
             val_images,
-            targets.of_labels(train.labels).name,
+            self.target.name,
             is_eight_bit=not self.is_deep,
             is_known=self.is_published,
             is_files=True,
@@ -163,7 +170,7 @@ class ImageFiles:
             part = cache.surveyed(replace(part, is_streamed=self._is_streamed), write=True)
         split = cache.streamed(part, self.is_cropped) if self._is_streamed else cache.decoded(part, self._form)
         how = f"the {self.catalog.split} split of " if self.catalog.split in (OFFICIAL, HELD_OUT) else ""
-        return replace(split, origin=how + self.place.shown(part.folder / part.source))
+        return replace(split, origin=how + self.place.shown(part.folder / part.source), target=self.target.name)
 
     def load(self, with_test: bool) -> Dataset:
         catalog = self.divided

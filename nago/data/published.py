@@ -1,14 +1,18 @@
 """The data sets that are known by name, and how to find them on a disk."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+
 from nago import values
 from nago.data import cifar, folders, layouts, mnist
-from nago.data.dataset import DataInfo
+from nago.data.dataset import HELD_OUT, OFFICIAL, DataInfo, Dataset
+from nago.data.formats import Contents, Format, Loader, OnImage, Place
 from nago.data.listing import holds_images, subfolders
+from nago.data.split import Split
 from nago.errors import ConfigError
 
 
@@ -125,3 +129,63 @@ def _is_distinct(name: str, folder: Path, place: Path) -> bool:
             or "indoorCVPR_09" in place.resolve().parts
         )
     return True
+
+
+def missing(place: Place, detail: str = "") -> ConfigError:
+    looked = ", ".join(str(values.as_typed(path, ".")) for path in places(place.name, place.root))
+    return ConfigError(
+        f"{place.name} was not found{detail}. It was looked for in {looked}. Get it from "
+        f"{PUBLISHED[place.name].source}, unpack it, and give that folder as --data-dir."
+    )
+
+
+class SmallSets(Format):
+    """The published sets that are read into memory: the digits, and the CIFARs and MNISTs, which are downloaded."""
+
+    def load(self, loader: Loader, version: int, for_scoring: bool) -> Dataset:
+        place = loader.place
+        _check_split(loader)
+        if place.name in DOWNLOADED:
+            folder = place.folder or _downloaded(place)
+            if version > 1:
+                DOWNLOADED[place.name].check_test_file(folder, place.name)
+            data: Dataset = DOWNLOADED[place.name].read(folder, place.name, loader.with_test)
+        else:
+            data = _load_digits(loader.with_test)
+        return loader.resized(replace(data, version=version, is_published=True, cropped=True))
+
+    def describe(self, loader: Loader, version: int) -> DataInfo:
+        _check_split(loader)
+        name = loader.place.name
+        folder = loader.place.folder
+        info = DOWNLOADED[name].read(folder, name, False).info if folder else BUILT_IN[name]
+        return replace(info, image_size=loader.size or info.image_size)
+
+    def contents(self, loader: Loader, version: int, on_image: OnImage | None) -> Contents:
+        if loader.place.name in DOWNLOADED and not loader.place.folder:
+            raise missing(loader.place)
+        return super().contents(loader, version, on_image)
+
+
+def _check_split(loader: Loader) -> None:
+    name = loader.place.name
+    layouts.only_split(loader.split, OFFICIAL if name in DOWNLOADED else HELD_OUT, name)
+
+
+def _load_digits(with_test: bool) -> Dataset:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
+    train, test = Split(images, digits.target, origin=f"the {HELD_OUT} split of scikit-learn's digits").hold_out()
+    return Dataset(train, test if with_test else None, digits.target_names, "digits", HELD_OUT, augment="none")
+
+
+def _downloaded(place: Place) -> Path:
+    try:
+        DOWNLOADED[place.name].download(place.name, place.root)
+    except (OSError, RuntimeError) as error:
+        raise missing(place, f", and downloading it failed ({error})") from error
+    if not (folder := find(place.name, place.root)):
+        raise missing(place)
+    return folder

@@ -1,40 +1,144 @@
-"""Load a data set by its name, its folder or its file."""
+"""Find a data set by its name, its folder or its file, and have its format load, describe or check it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from nago import memory, sizes, values
-from nago.data import array_files, published
+from nago import caching, migrations, sizes, targets, values
+from nago.data import cifar, mnist, published
+from nago.data.array_files import NumpyFiles
 from nago.data.dataset import HELD_OUT, OFFICIAL, DataInfo, Dataset
-from nago.data.image_files import ImageFiles
-from nago.data.images import resampled, window_for
-from nago.data.keys import Keys
-from nago.data.layouts import Reading, only_split
-from nago.data.listing import BY_CONTENT, DATA_VERSION
-from nago.data.places import Place, Source, file_settings
-from nago.data.published import BUILT_IN, DOWNLOADED
-from nago.data.split import Split
-from nago.errors import ConfigError
+from nago.data.formats import Format, Loader, OnImage, Place, Source
+from nago.data.image_formats import CsvTables, ImageFolders, ParquetTables
+from nago.data.images import SUFFIXES
+from nago.data.listing import DATA_VERSION, holds_images, subfolders
+from nago.data.published import BUILT_IN, DOWNLOADED, PUBLISHED, SmallSets
+from nago.errors import ConfigError, unknown
+from nago.registry import Registry, is_built_in, subclass_fault
+from nago.settings import FileSettings
 from nago.sizes import Size
 
-_SPLITS = {OFFICIAL: OFFICIAL, HELD_OUT: HELD_OUT, "80-20": HELD_OUT, "nas": HELD_OUT}
+_Class = TypeVar("_Class", bound=type)
+FORMATS: Registry[type] = Registry(
+    "format",
+    "nago.formats",
+    lambda new, name: subclass_fault(new, Format),
+    {"numpy": NumpyFiles, "csv": CsvTables, "parquet": ParquetTables},
+)
+
+
+def register_format(name: str) -> Callable[[_Class], _Class]:
+    """Make a subclass of `ArrayFormat` known, so that `--dataset` and `predict` take its files."""
+    return FORMATS.register(name)
+
+
+def _formats() -> list[Format]:
+    """Those of plug-ins come first."""
+    return [kind() for kind in sorted(map(FORMATS.get, FORMATS.names()), key=is_built_in)]
+
+
+def format_of(path: Path) -> Format:
+    """What no other format holds is taken for images."""
+    return next((one for one in _formats() if one.holds(path)), ImageFolders())
+
+
+def locate(dataset: object) -> str | Path:
+    """A built-in name, or an existing folder or file. Text that could be either is refused."""
+    path, name = values.path("dataset", dataset), values.find(dataset, BUILT_IN)
+    if name in PUBLISHED and path.is_dir() and (published.recognise(path) or [None])[0] == name:
+        return path
+    if name in mnist.CLASSES and path.is_dir() and holds_images(path):
+        return path
+    if name and path.is_dir() and any(file.suffix.lower() in SUFFIXES for file in _samples(path)):
+        if name in PUBLISHED and name not in cifar.FILES:  # The folder is meant.
+            return path
+        raise ConfigError(
+            f"{dataset} is both a built-in data set and a folder of images here. Write ./{dataset} for the folder, "
+            "or run from another folder for the built-in one."
+        )
+    if name or path.is_dir():
+        return name or path
+    if format_of(path).holds(path):
+        return path
+    if path.exists():
+        suffixes = ", ".join(suffix for one in _formats() for suffix in one.suffixes)
+        raise ConfigError(
+            f"The data set {values.as_typed(path, str(dataset))} is a file, but none of {suffixes}. Convert it to one, "
+            "unpack it and give the folder, or load its format by --plugin."
+        )
+    raise unknown("data set", str(dataset), BUILT_IN, f"There is no folder or file {path.absolute()} either.")
+
+
+def _samples(path: Path) -> list[Path]:
+    return [file for pattern in ("*/*", "*/*/*") for file, _ in zip(path.glob(pattern), range(100), strict=False)]
+
+
+def file_settings(reading: Mapping[str, Any]) -> FileSettings:
+    return FileSettings.among(values.keywords("data setting", reading, vars(FileSettings())))
+
+
+def find_place(dataset: Source, data_dir: Source | None, **reading: Any) -> Place:
+    """Refuses those of the FileSettings in `reading` that its format would ignore."""
+    settings = file_settings(reading)
+    place = replace(_found(dataset, data_dir), settings=settings)
+    for key in settings.given().keys() - {"target", *place.format.settings}:
+        users = [name for name, kind in FORMATS.entries.items() if key in kind().settings]
+        raise ConfigError(f"{key} has no effect on {place.name}. It is for {' and '.join(users)} files. Leave it out.")
+    if targets.named(settings.target).stored_name and "target" not in place.format.settings:
+        raise ConfigError(f"{place.name} has classes. For the target {settings.target}, give a table or arrays.")
+    return place
+
+
+def _found(dataset: Source, data_dir: Source | None) -> Place:
+    if isinstance(source := locate(dataset), Path):
+        if source.is_dir() and (known := published.recognise(source)):
+            kind, folder = known
+            return Place(kind, _published_format(kind), kind, folder, source, dataset)
+        name = source.name if source.is_file() else source.resolve().name
+        return Place(name, format_of(source), None, source, source, dataset)
+    root = caching.folder() / "downloads" if data_dir is None else values.path("data_dir", data_dir)
+    typed = data_dir or root
+    found = None if source == "digits" else published.find(source, root)
+    if found or source == "digits":
+        return Place(source, _published_format(source), source, found, root, typed)
+    # A copy that was sorted into train/<class>/ and test/<class>/, or into class folders alone.
+    homes = [home for home in published.places(source, root) if data_dir and home.is_dir()]
+    copy = next(filter(_has_class_folders, homes), None)
+    layout = format_of(copy) if copy else _published_format(source)
+    return Place(source, layout, None, copy, root, typed, is_sorted_copy=True)
+
+
+def _published_format(name: str) -> Format:
+    return SmallSets() if name in ("digits", *DOWNLOADED) else ImageFolders()
+
+
+def _has_class_folders(home: Path) -> bool:
+    """Only a split shows that a data directory holds this one set. A folder named for the set needs none."""
+    named = values.find(home.resolve().name, BUILT_IN) and any(f.suffix.lower() in SUFFIXES for f in _samples(home))
+    return bool(named or ((home / "train").is_dir() and subfolders(home / "train")))
 
 
 def split_name(split: object) -> str | None:
-    return None if split is None else _SPLITS[values.choice("split", split, _SPLITS)]
+    return None if split is None else values.choice("split", split, (OFFICIAL, HELD_OUT))
 
 
-def checked_version(data_version: object) -> int:
-    return DATA_VERSION if data_version is None else values.integer("data_version", data_version, 1, DATA_VERSION)
+def version_of(splits_of: Source | None) -> int | None:
+    """The data version of the run or study that the setting `splits_of` names."""
+    if splits_of is None:
+        return None
+    version = migrations.data_version(values.path("splits_of", splits_of))
+    return values.integer(f"The data_version of {splits_of}", version, 1, DATA_VERSION)
 
 
 def same_split(dataset: Source | Dataset, data_dir: Source | None, name: str | None, split: str | None) -> str | None:
     """The `split` that earlier work used, if it was on this data set. Another one would test on its training images."""
     again = (
-        split in (OFFICIAL, HELD_OUT) and not isinstance(dataset, Dataset) and Place.of(dataset, data_dir).kind == name
+        split in (OFFICIAL, HELD_OUT)
+        and not isinstance(dataset, Dataset)
+        and find_place(dataset, data_dir).kind == name
     )
     return split if again else None
 
@@ -49,35 +153,29 @@ def describe_dataset(
     *,
     data_dir: Source | None = None,
     split: str | None = None,
-    data_version: int | str | None = None,
+    splits_of: Source | None = None,
     **reading: Any,
 ) -> DataInfo:
     """The shape of a data set, or the published one if it is not on the disk. Nothing is written or downloaded.
 
     For a large folder that has never been loaded, the number of training images is an estimate.
     """
+    return describe_as(version_of(splits_of), dataset, data_dir, image_size, split, **reading)
+
+
+def describe_as(
+    version: int | None,
+    dataset: Source | Dataset,
+    data_dir: Source | None = None,
+    image_size: Size | str | None = None,
+    split: str | None = None,
+    **reading: Any,
+) -> DataInfo:
+    """`describe_dataset` under a data version."""
     if isinstance(dataset, Dataset):
-        return load_dataset(dataset, image_size=image_size, split=split, data_version=data_version, **reading).info
-    version = checked_version(data_version)
-    place = Place.of(dataset, data_dir, **reading)
-    size = _size(image_size)
-    split = split_name(split)
-    if place.is_arrays:
-        return Loader(place, split, size)(version).info
-    if place.folder is None or place.kind in DOWNLOADED:
-        _check_split(place.name, split)
-        info = (
-            DOWNLOADED[place.name].read(place.folder, place.name, False).info if place.folder else BUILT_IN[place.name]
-        )
-        return replace(info, image_size=size or info.image_size)
-    return ImageFiles(place, Reading(split, False, version), size).describe()
-
-
-def _check_split(name: str, split: str | None) -> None:
-    if name == "digits":
-        only_split(split, HELD_OUT, name)
-    elif name in DOWNLOADED:
-        only_split(split, OFFICIAL, name)
+        return load_as(version, dataset, image_size=image_size, split=split, **reading).info
+    place = find_place(dataset, data_dir, **reading)
+    return place.format.describe(Loader(place, split_name(split), _size(image_size)), version or DATA_VERSION)
 
 
 def load_dataset(
@@ -87,22 +185,34 @@ def load_dataset(
     image_size: Size | str | None = None,
     test: bool = True,
     split: str | None = None,
-    data_version: int | str | None = None,
+    splits_of: Source | None = None,
     **reading: Any,
 ) -> Dataset:
     """Load a data set by its name, its folder or its file. Without `test`, the test split is left out.
 
     A named set is looked for in `data_dir`, by default in the cache, where the CIFARs and MNISTs are downloaded.
     `split` is "official" or "80/20", by default the official one where there is one.
-    `data_version` 1 or 2 reads and splits as older studies and runs did. The default is the newest, or a Dataset's own.
+    `splits_of` names a run or a study of an earlier release, to read and split the data as that did.
     `reading` is `layout`, `target`, `path_column`, `label_column`, `split_column` and `group_column`, as in `fit`.
     """
+    return load_as(version_of(splits_of), dataset, data_dir, image_size, split, test, **reading)
+
+
+def load_as(
+    version: int | None,
+    dataset: Source | Dataset,
+    data_dir: Source | None = None,
+    image_size: Size | str | None = None,
+    split: str | None = None,
+    test: bool = True,
+    **reading: Any,
+) -> Dataset:
+    """`load_dataset` under a data version: by default the newest, or a Dataset's own."""
     size = _size(image_size)
     split = split_name(split)
-    version = checked_version(data_version)
     if not isinstance(dataset, Dataset):
-        return Loader(Place.of(dataset, data_dir, **reading), split, size, test)(version)
-    dataset = dataset.remade(dataset.version if data_version is None else version)
+        return Loader(find_place(dataset, data_dir, **reading), split, size, test)(version or DATA_VERSION)
+    dataset = dataset.remade(version or dataset.version)
     if size and size != dataset.image_size:
         own, needed = map(sizes.text, (dataset.image_size, size))
         raise ConfigError(f"The Dataset's images have {own}, but {needed} are needed.")
@@ -113,88 +223,43 @@ def load_dataset(
     return dataset if test else replace(dataset, test=None)
 
 
-@dataclass(frozen=True)
-class Loader:
-    """A call loads the data at `place`, as `Dataset.remade` describes. `cropped` overrules what suits the data."""
+def check_dataset(
+    dataset: Source,
+    *,
+    data_dir: Source | None = None,
+    split: str | None = None,
+    on_image: OnImage | None = None,
+    splits_of: Source | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """The classes, the usable images of each split and class, the copies, and what is skipped, broken or unused.
 
-    place: Place
-    split: str | None = None
-    size: Size | None = None
-    with_test: bool = True
-    cropped: bool | None = None
-
-    def __call__(self, version: int, for_scoring: bool = False) -> Dataset:
-        return self._loaded(version, for_scoring).made_by(self)
-
-    def _loaded(self, version: int, for_scoring: bool) -> Dataset:
-        place = self.place
-        reading = Reading(self.split, True, version, for_scoring and not place.is_named)
-        if place.is_arrays:
-            data = array_files.read(place.root, place.settings, reading.rules)(version, for_scoring)
-            only_split(self.split, data.split, place.root)
-            data = replace(data, test=data.test if self.with_test else None, cropped=version < BY_CONTENT)
-        elif place.kind in ("digits", *DOWNLOADED) or (place.name in DOWNLOADED and place.folder is None):
-            _check_split(place.name, self.split)
-            data = replace(self._in_memory(version), version=version, is_published=True, cropped=True)
-        else:
-            return ImageFiles(place, reading, self.size, self.cropped).load(self.with_test)
-        return _resized(data if self.cropped is None else replace(data, cropped=self.cropped), self.size)
-
-    def _in_memory(self, version: int) -> Dataset:
-        place = self.place
-        if place.kind == "digits":
-            return _load_digits(self.with_test)
-        folder = place.folder or _downloaded(place)
-        if version > 1:
-            DOWNLOADED[place.name].check_test_file(folder, place.name)
-        data: Dataset = DOWNLOADED[place.name].read(folder, place.name, self.with_test)
-        return data
-
-
-def _load_digits(with_test: bool) -> Dataset:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
-    train, test = Split(images, digits.target, origin=f"the {HELD_OUT} split of scikit-learn's digits").hold_out()
-    return Dataset(train, test if with_test else None, digits.target_names, "digits", HELD_OUT, augment="none")
-
-
-def _downloaded(place: Place) -> Path:
-    try:
-        DOWNLOADED[place.name].download(place.name, place.root)
-    except (OSError, RuntimeError) as error:
-        raise place.missing(f", and downloading it failed ({error})") from error
-    if not (folder := published.find(place.name, place.root)):
-        raise place.missing()
-    return folder
-
-
-def _resized(dataset: Dataset, size: Size | None) -> Dataset:
-    if size is None or size == dataset.image_size:
-        return dataset
-    own = sizes.text(dataset.image_size)
-    if sizes.is_signal(dataset.image_size) or sizes.is_signal(size):
-        raise ConfigError(f"{dataset.name} has {own}, but {sizes.text(size)} is needed, and signals are not resized.")
-    parts = dict.fromkeys(filter(None, (dataset.train, dataset.validation, dataset.test)))
-    shape = *sizes.sides(size), dataset.train.channels
-    kind = np.dtype(np.uint8 if dataset.train.is_eight_bit else np.float32)
-    memory.refuse_beyond(
-        sum(map(len, parts)) * int(np.prod(shape)) * kind.itemsize,
-        f"At {sizes.text(size)}, {dataset.name}",
-        "Lower --image-size, or save the arrays at that size as .npy files, which are mapped.",
-    )
-    window = window_for(size, 1.0 if dataset.cropped else None)
-
-    def resize(part: Split) -> Split:
-        images = np.empty((len(part), *shape), kind)
-        for index, row in enumerate(part.rows):
-            images[index] = resampled(part.array[row], size, window)
-        groups = None if part.groups is None else part.groups[part.rows]
-        labels = part.labels[part.rows]
-        content = Keys(images, part.keys)
-        return Split(images, labels, origin=part.origin, groups=groups, group_names=part.group_names, content=content)
-
-    resized = {part: resize(part) for part in parts}
-    test, validation = (resized[part] if part else None for part in (dataset.test, dataset.validation))
-    return replace(dataset, train=resized[dataset.train], test=test, validation=validation, image_size=size)
+    `copies` counts the images that repeat another, and `copies_across_splits` the validation and test images that an
+    earlier split was given too. `images` is without the `copies_left_out` for that. Training would refuse the files in
+    `refused`. `on_image` gets the files read so far and the files in all. Nothing is written.
+    `reading` is as in `load_dataset`. For numbers, `counts` is empty, and `numbers` has their range in training.
+    """
+    place = find_place(dataset, data_dir, **reading)
+    found = place.format.contents(Loader(place, split_name(split)), version_of(splits_of) or DATA_VERSION, on_image)
+    target = targets.named(place.settings.target)
+    known = [keys[keys != 0] for keys in found.keys]
+    across = [np.isin(known[index], np.concatenate(known[:index])).sum() for index in range(1, len(known))]
+    return {
+        "dataset": place.name,
+        "split": found.split,
+        "image_size": found.image_size,
+        "channels": found.channels,
+        "classes": list(found.class_names),
+        "images": {key: len(labels) for key, labels in found.labels.items()},
+        "target": target.name,
+        **target.census(found.labels, found.class_names),
+        "copies": sum(map(len, known)) - len(np.unique(np.concatenate(known))),
+        "copies_across_splits": int(sum(across)),
+        "copies_left_out": found.copies_left_out,
+        "skipped": {},
+        "other_images": [],
+        "broken": {},
+        "refused": {},
+        "unused": [],
+        "copy_groups": [],
+    } | found.files

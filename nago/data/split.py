@@ -29,7 +29,7 @@ class Split:
     they stay on the disk until a batch needs them. `origin` says where the images came from. `facts` has the checksums
     of the files that `facts_of` was decoded from, and `names` their paths. Both are dropped if other `images` take its
     place. Images with one number in `groups`, such as a patient's, stay on one side when some are held out. Those
-    numbers index `group_names`, if there are any.
+    numbers index `group_names`, if there are any. `target` names a plug-in's, which the labels alone do not tell.
     """
 
     images: np.ndarray | Photos
@@ -42,6 +42,7 @@ class Split:
     group_names: Sequence[str] = field(default=(), repr=False)
     names: Sequence[str] = field(default=(), repr=False)
     content: Keys = field(default=None, repr=False)  # type: ignore[assignment]
+    target: str | None = None
 
     def __post_init__(self) -> None:
         labels = np.asarray(self.labels)
@@ -59,7 +60,9 @@ class Split:
                 raise ConfigError(f"groups must be {len(labels)} whole numbers, not {groups.dtype} {groups.shape}.")
             values.settle(self, groups=groups.astype(np.int64, copy=False))
         rows = np.arange(len(labels)) if self.rows is None else self.rows
-        values.settle(self, labels=labels.astype(targets.of_labels(labels).stored_as, copy=False), rows=rows)
+        values.settle(
+            self, labels=labels.astype(targets.of_labels(labels, self.target).stored_as, copy=False), rows=rows
+        )
         if self.facts_of is not self.images:
             values.settle(self, facts=None, facts_of=None, names=())
         if self.content is None or self.content.inputs is not self.images:
@@ -88,7 +91,7 @@ class Split:
 
     @property
     def kind(self) -> Target:
-        return targets.of_labels(self.labels)
+        return targets.of_labels(self.labels, self.target)
 
     @property
     def keys(self) -> np.ndarray:

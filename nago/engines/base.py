@@ -4,7 +4,7 @@ import errno
 import signal
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -34,7 +34,8 @@ class Outcome:
 
     An `error` without a `fault` is the job's own, and a result. The other faults say nothing about the job: it was
     "lost" with its worker, it "hung", or it met something "fatal" that no retry mends. `place` is the node, GPU or
-    worker that it ran on. Only a simulated job has `finished`, since machines' clocks differ.
+    worker that it ran on. Only a simulated job has `finished`, since machines' clocks differ. A trial that may be
+    `pruned` has its learning `curve`.
     """
 
     value: object = None
@@ -43,6 +44,8 @@ class Outcome:
     finished: float | None = None
     fault: Literal["lost", "hung", "fatal"] | None = None
     place: str | None = None
+    curve: Sequence[float | None] = ()
+    pruned: bool = False
 
 
 class Backoff:

@@ -14,11 +14,11 @@ from pathlib import Path
 import cloudpickle
 import filelock
 
-from nago import files
+from nago import files, migrations
 from nago.engines.base import Job, Outcome, mishap
 from nago.errors import ConfigError
 
-VERSION = 1
+VERSION = 2
 LOG = "log.txt"
 _JOB = "job.pickle"
 _KEY = "key"
@@ -87,7 +87,8 @@ class Ticket:
         except (FileNotFoundError, ValueError):  # Not there yet, or half written.
             return None
         with files.intact(self.folder / _OUTCOME):
-            return Outcome(**files.unstamp(record, "outcome", VERSION, self.folder / _OUTCOME) | {"finished": None})
+            stored = migrations.outcome(files.unstamp(record, "outcome", VERSION, self.folder / _OUTCOME))
+            return replace(Outcome(**stored), finished=None)
 
     def result(self) -> Outcome | None:
         """The outcome, if it is one that no retry will replace."""

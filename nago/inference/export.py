@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.jit._trace import TracerWarning
 
 from nago import files, targets, values
 from nago.errors import ConfigError, need
@@ -50,7 +49,7 @@ def trace(model: nn.Module, shape: Sequence[int]) -> tuple[bytes, torch.Size]:
             dynamic_axes={"images": {0: "batch"}, "logits": {0: "batch"}},
         )
         # The tracer warns where a size or a branch became a constant. Torch's own layers only check their input so.
-        fixed = [found for found in caught if issubclass(found.category, TracerWarning)]
+        fixed = [found for found in caught if issubclass(found.category, torch.jit.TracerWarning)]  # type: ignore[attr-defined]
         own = [found for found in fixed if not Path(found.filename).is_relative_to(Path(torch.__file__).parent)]
         if own and not _agrees(content.getvalue(), copy, shape):
             raise ConfigError(
@@ -110,9 +109,9 @@ def export(
     notes: dict[str, Any] = {key: value if isinstance(value, tuple | list) else () for key, value in found.items()}
     if logits_shape[:1] != (len(notes["class_names"]),):
         notes["class_names"] = ()
-    if targets.named(target_of(model)) is not targets.CLASSES:
-        notes["target"] = target_of(model)
-    if not isinstance(run, nn.Module) and (share := Run.all_in(run)[0].manifest()["centre_crop"]):
+    if target := targets.named(target_of(model)).stored_name:
+        notes["target"] = target
+    if not isinstance(run, nn.Module) and (share := Run.all_in(run)[0].manifest().centre_crop):
         notes["centre_crop"] = share
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in notes.items()})
     files.write_bytes(path, proto.SerializeToString())

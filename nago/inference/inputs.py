@@ -3,23 +3,21 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from nago import sizes, values
-from nago.data import array_files, array_inputs, images
-from nago.data.listing import list_images
-from nago.data.names import listed
-from nago.data.places import TABLES, read_table
+from nago.data import array_inputs, images
+from nago.data.sources import format_of
 from nago.errors import ConfigError, printable
 from nago.inference.array_rows import Rows
 from nago.settings import FileSettings
 from nago.train.provenance import Provenance
+from nago.train.run import RunManifest
 
 _CHECKED_AT_ONCE = 2**20
 log = logging.getLogger(__name__)
@@ -40,7 +38,7 @@ class Reader:
     They must lie in the range of the inputs that each of the networks, by its `provenances`, trained on.
     """
 
-    manifest: Mapping[str, Any]
+    manifest: RunManifest
     shape: tuple[int, ...]
     settings: FileSettings
     provenances: Sequence[Provenance]
@@ -55,7 +53,7 @@ class Reader:
 
     @property
     def _window(self) -> images.Window:
-        return images.window_for(self._size, self.manifest["centre_crop"])
+        return images.window_for(self._size, self.manifest.centre_crop)
 
     def _check_range(self, name: str, count: int, read: Callable[[slice], np.ndarray]) -> None:
         step = max(1, _CHECKED_AT_ONCE // math.prod(self.shape))
@@ -76,30 +74,21 @@ class Reader:
         for entry in entries:
             path = values.path("image", entry)
             typed = values.as_typed(path, entry)
-            if path.is_dir():
-                found += [(str(typed / name), path / name) for name in list_images(path, write=False, flat=True).names]
-            elif not path.exists():
+            if not path.exists():
                 raise ConfigError(f"There is no image {path}. Check the path.")
-            elif path.name.lower().endswith(TABLES):
-                found += self._listed_in(path)
-            elif path.suffix.lower() in array_files.SUFFIXES:
+            inputs = format_of(path).inputs(path, typed, self.settings)
+            if isinstance(inputs, np.ndarray):
                 yield from self._files(found)
                 found = []
-                yield self._array(printable(typed), _stored_array(path), {"file": str(typed)} if entries[1:] else {})
+                yield self._array(printable(typed), inputs, {"file": str(typed)} if entries[1:] else {})
             else:
-                found.append((str(typed), path))
+                found += inputs
         yield from self._files(found)
-
-    def _listed_in(self, path: Path) -> list[tuple[str, images.File]]:
-        from nago.data.label_files import image_paths
-
-        table = read_table(path, self.settings, has_targets=False)
-        return [(name, table.packed.get(name, path.parent / name)) for name in image_paths(table, path.parent)]
 
     def _files(self, found: Sequence[tuple[str, images.File]]) -> Iterator[Inputs]:
         if not found:
             return
-        is_signal = len(self.shape) == 2 and self.manifest["is_files"] is False
+        is_signal = len(self.shape) == 2 and self.manifest.is_files is False
         if is_signal or self.shape[0] not in (1, 3):
             raise ConfigError(f"The network trained on arrays of {self.shape}, which no image file holds. Give arrays.")
 
@@ -116,7 +105,7 @@ class Reader:
                 is_deep = images.is_deep_grey(image)
             if is_deep and not self._is_eight_bit:
                 return images.decode_deep(file, self._size, self._window).repeat(self.shape[0], 2)
-            if self.manifest["is_files"] and not self._is_eight_bit:
+            if self.manifest.is_files and not self._is_eight_bit:
                 raise ValueError("it is no grey image of 16 bits or more, as the training images are")
             pixels = images.decode(file, self._size, self._window)
         except Exception as error:  # Pillow's decoders raise many kinds.
@@ -126,7 +115,7 @@ class Reader:
         return pixels / 255 if self._is_eight_bit else pixels
 
     def _array(self, name: str, array: np.ndarray, source: dict[str, Any]) -> Inputs:
-        trained_as = self.manifest["layout"] or self.manifest["reading"].get("layout")
+        trained_as = self.manifest.layout or self.manifest.reading.get("layout")
         view = Rows(self.shape, trained_as).of(name, array, self.settings.layout)
         array_inputs.check_finite(name, view)
         is_pixels = self._is_eight_bit and self._holds_levels(view)
@@ -154,20 +143,7 @@ class Reader:
 
 
 def reader_for(
-    manifest: Mapping[str, Any], shape: tuple[int, ...], settings: FileSettings, provenances: Sequence[Provenance]
+    manifest: RunManifest, shape: tuple[int, ...], settings: FileSettings, provenances: Sequence[Provenance]
 ) -> Reader:
-    column = settings.path_column or manifest["reading"].get("path_column")
+    column = settings.path_column or manifest.reading.get("path_column")
     return Reader(manifest, shape, replace(settings, path_column=column), provenances)
-
-
-def _stored_array(path: Path) -> np.ndarray:
-    """That of an .npy. Of an .npz, x_test, or else its only array, or its only one of inputs."""
-    if path.suffix.lower() == ".npy":
-        return array_files.read_npy(path)
-    keys = array_files.npz_names(path)
-    tests = [key for key in keys if values.find(key, ["x_test"])]
-    found = tests or [key for key in keys if key.lower().startswith("x")] or keys
-    if len(found) != 1:
-        raise ConfigError(f"{printable(path)} holds {listed(keys)}. Name the array to predict for x_test.")
-    log.info(printable(f"Predicting for {found[0]} of {path.name}."))
-    return array_files.read_npz(path, found)[0]

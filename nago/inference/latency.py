@@ -10,8 +10,8 @@ from torch import nn
 from nago import values
 from nago.architecture import Architecture
 from nago.inference.export import trace
-from nago.models import create_model
 from nago.models.copies import input_shape, working_copy
+from nago.models.network import create_model
 from nago.settings import Execution
 from nago.train.device import pick_device
 

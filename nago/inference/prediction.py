@@ -12,12 +12,13 @@ from torch import Tensor
 from nago import files, targets, values
 from nago.errors import ConfigError
 from nago.inference.inputs import Inputs, reader_for
+from nago.models.custom import outputs_of
 from nago.settings import Execution, FileSettings
 from nago.train.device import pick_device
 from nago.train.evaluation import inference_batch
-from nago.train.modules import outputs_of, target_of
+from nago.train.modules import target_of
 from nago.train.provenance import Provenance
-from nago.train.run import MANIFEST, Run
+from nago.train.run import Run
 from nago.train.weights import Runs, load_model
 
 Row = dict[str, Any]
@@ -77,10 +78,7 @@ def predict(
     top = values.integer("top", top, 1)
     table = None if output is None else _checked_output(output, paths)
     model = load_model(run).to(where)
-    stored = Run.all_in(run)[0]
-    manifest = stored.manifest()
-    with files.intact(stored.folder / MANIFEST):
-        values.positive("centre_crop", 1 if manifest["centre_crop"] is None else manifest["centre_crop"])
+    manifest = Run.all_in(run)[0].manifest()
     settings = FileSettings(layout, path_column=path_column)
     reader = reader_for(manifest, model.input_shape, settings, Provenance.all_in(model))
     target = targets.named(target_of(model))

@@ -13,10 +13,11 @@ from nago.engines import Dispatcher, EngineSetup, Outcome
 from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
 from nago.jobs.training import TrainingJob, describe_device
+from nago.models.spec import ModelSpec
 from nago.settings import FIT_MANY, CommonSettings, EngineSettings, Execution
 from nago.train.inheritance import parent_run
 from nago.train.run import MANIFEST, SUMMARY, Run
-from nago.train.spec import ModelSpec, TrainingSpec, model_spec
+from nago.train.spec import TrainingSpec, model_spec
 
 if TYPE_CHECKING:
     from nago.settings.keywords import FitManyKeywords
@@ -88,15 +89,14 @@ def fit_many(
 def _plan(
     models: Mapping[Path, ModelSpec], folder: Path, given: dict[str, Any], parent: Run | None, execution: Execution
 ) -> list[TrainingSpec]:
-    """A checked spec for each run. A further run in a folder keeps the lasting settings of those that are there."""
+    """A checked spec for each run."""
     from nago.train.fitting import plan_training
 
-    for sibling in sorted(folder.glob(f"*/{MANIFEST}"))[:1]:
-        given = Run(sibling.parent).lasting_settings() | given
+    sibling = next((Run(path.parent) for path in sorted(folder.glob(f"*/{MANIFEST}"))), None)
     specs: list[TrainingSpec] = []
     for seed, (place, model) in enumerate(models.items(), given.get("seed", 0)):
         own = given | {"seed": seed, "output": place, "device": "cpu"}  # The device may be another machine's.
-        spec = plan_training(model, own, parent, loaded=specs[-1].data if specs else None)
+        spec = plan_training(model, own, parent, sibling, loaded=specs[-1].data if specs else None)
         specs.append(replace(spec, execution=execution))
     return specs
 

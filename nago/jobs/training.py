@@ -31,7 +31,7 @@ class TrainingJob:
 
     def progress(self) -> int:
         stored = self.run.metrics()
-        return len(stored["history"]) * _MOST_STEPS + int(stored["steps"])
+        return len(stored.history) * _MOST_STEPS + stored.steps
 
     def __call__(self) -> Outcome:
         try:  # A full disk or a damaged file is no fault of the network, so that passes.

@@ -1,5 +1,1 @@
-"""An Architecture becomes an nn.Module."""
-
-from nago.models.network import Network, create_model
-
-__all__ = ["Network", "create_model"]
+"""What is trained, and the modules that it is built of. Only `spec` loads without PyTorch."""

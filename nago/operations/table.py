@@ -1,6 +1,6 @@
 """The registry of operations. A new built-in one is a line in `_BUILT_IN`, and perhaps a class in layers.py."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -161,11 +161,6 @@ def in_fixed_order(names: Iterable[str]) -> list[str]:
 
 
 def plugged_in(arch: "Architecture") -> dict[str, type]:
-    """The users' classes that `arch` needs. Cloudpickle can take them to another process, for `install`."""
+    """The users' classes that `arch` needs. Cloudpickle can take them to another process."""
     entries = {node.op: OPERATIONS.get(node.op) for node in arch.operations}
     return {name: entry for name, entry in entries.items() if isinstance(entry, type)}
-
-
-def install(classes: Mapping[str, type]) -> None:
-    """Register what `plugged_in` gave in another process. It replaces what an earlier job left under those names."""
-    OPERATIONS.entries.update(classes)

@@ -48,7 +48,9 @@ class CostModel:
         if not self._active or len(self._rows) < _FEWEST:
             return 0.0
         if self._weights is None:
+            from sklearn.linear_model import ridge_regression
+
             configs, shares = zip(*self._rows.values(), strict=True)
             x, y = np.array(list(map(self._features, configs))), np.log(np.maximum(shares, 1e-3))
-            self._weights = np.linalg.solve(x.T @ x + _RIDGE * np.eye(x.shape[1]), x.T @ y)
+            self._weights = ridge_regression(x, y, _RIDGE).T
         return float((self._features(config) @ self._weights).max())

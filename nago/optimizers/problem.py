@@ -40,7 +40,10 @@ class Problem:
     limits: Mapping[str, float]
     counting: Counting
     folder: Path
-    settings: Mapping[str, Any]
+    seed: int
+    options: Mapping[str, Any]
+    """The method's own settings."""
+    signals: str | None = None
     weighs_time: bool = False
 
     def losses(self, trial: Trial) -> list[float]:

@@ -16,8 +16,6 @@ from nago.trial import State, Trial, config_key
 
 HANDFUL = 5
 """The results that a Gaussian process starts from."""
-PROMOTES_LEADERS = "promotes_leaders"
-"""A stored setting. Studies of `mf-bo` from 0.1 lack it, and go on as they began."""
 _MOST_SHORT_TRIALS = 24
 
 
@@ -130,7 +128,7 @@ class Tapering:
         self._counts: Counter[int] = Counter()
         self._proposed: list[Trial] = []
         self._unbeaten: list[Trial] = []
-        promotes = PROMOTES_LEADERS in problem.settings and len(problem.objectives) == 1 and not problem.weighs_time
+        promotes = len(problem.objectives) == 1 and not problem.weighs_time
         self._leaders = _Leaders(problem) if promotes else None
 
     @staticmethod

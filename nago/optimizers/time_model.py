@@ -3,6 +3,7 @@
 from collections import deque
 
 import numpy as np
+from sklearn.linear_model import Ridge
 
 from nago.optimizers.problem import Problem
 from nago.trial import State, Trial
@@ -32,7 +33,5 @@ class TimeModel:
             return np.zeros(len(points))
         seen, budgets, seconds = map(np.array, zip(*self._rows, strict=True))
         x = np.column_stack([self._space.features(seen), budgets])  # A short trial's epochs carry more of its start.
-        centre = x.mean(0)
-        x -= centre
-        weights = np.linalg.solve(x.T @ x + _RIDGE * np.eye(x.shape[1]), x.T @ (seconds - seconds.mean()))
-        return np.asarray(-EXPONENT * (self._space.features(points) - centre[:-1]) @ weights[:-1])
+        weights = Ridge(_RIDGE).fit(x, seconds).coef_[:-1]
+        return np.asarray(-EXPONENT * (self._space.features(points) - x.mean(0)[:-1]) @ weights)

@@ -13,6 +13,7 @@ from nago import seeds
 from nago.optimizers.problem import ENCODER, Problem
 from nago.optimizers.schedules import HANDFUL
 from nago.refinement.encoder import Encoder
+from nago.refinement.evidence import fit_noise
 from nago.refinement.pretraining import pretrain_encoder, supervised_encoder
 from nago.refinement.refiner import Refiner
 from nago.trial import Config, Trial
@@ -36,7 +37,7 @@ class PoolSearch(Refiner):
     def _pretrained(self) -> np.ndarray:
         if not (path := self.problem.folder / ENCODER).exists():
             log.info("Pre-training an encoder on %s networks.", f"{self.space.size:,}")
-            pretrain_encoder(self.space, seed=self.problem.settings["seed"]).save(path)
+            pretrain_encoder(self.space, seed=self.problem.seed).save(path)
         encoder, known = Encoder.load(path), self.space.embeddings
         if (fingerprint := encoder.fingerprint) not in known:
             known[fingerprint] = whitened(encoder.embed(self.space.batches))
@@ -94,13 +95,11 @@ def bayesian_regression(features: np.ndarray, y: np.ndarray, new: np.ndarray) ->
     """The mean and deviation at the features `new`. The weights' and the noise's precisions maximise the evidence."""
     left, singular, axes = np.linalg.svd(features.astype(float), full_matrices=len(features) > HIDDEN)
     along, spectrum = left.T @ y, np.pad(singular**2, (0, len(y) - len(singular)))
-    ratios = np.geomspace(0.1, 1e3, 25)[:, None]  # The noise's variance over a weight's.
-    scales = (along**2 / (spectrum + ratios)).mean(1) + 1e-12
-    best = np.argmin(len(y) * np.log(scales) + np.log(spectrum + ratios).sum(1))
-    shrink, projected = singular / (singular**2 + ratios[best]), new @ np.float32(axes.T)
+    _, scale, noise = fit_noise(spectrum, along, np.geomspace(0.1, 1e3, 25), 1e-12)
+    shrink, projected = singular / (singular**2 + noise), new @ np.float32(axes.T)
     mean = projected @ np.float32(shrink * along[: len(singular)])
     variance = np.einsum("ij,ij->i", new, new) - np.square(projected, projected) @ np.float32(shrink * singular)
-    return mean, np.sqrt(scales[best] * variance.clip(1e-9))
+    return mean, np.sqrt(scale * variance.clip(1e-9))
 
 
 class Dngo(PoolSearch):
@@ -141,7 +140,7 @@ class Supervised(PoolSearch):
         if self._supervised[0] != count:
             trials, scores = self.scored(self.ended[:count])
             graphs = [self.space.graph(trial.config) for trial in trials]
-            encoder = supervised_encoder(self.space, graphs, scores, seeds.derive(self.problem.settings["seed"], count))
+            encoder = supervised_encoder(self.space, graphs, scores, seeds.derive(self.problem.seed, count))
             self._supervised = count, whitened(encoder.embed(self.space.batches))
         return self._supervised[1]
 

@@ -9,20 +9,20 @@ from typing import Any
 
 from nago import seeds, sizes, values
 from nago.data import Dataset
-from nago.data.places import Source
+from nago.data.formats import Source
 from nago.errors import ConfigError, announce
 from nago.models.costs import measure_costs
+from nago.models.custom import GivenModel
 from nago.refinement.darts import DartsCells, Genotype, genotype
 from nago.refinement.darts_network import CELLS, WIDTH, DartsNetwork, checked_size
 from nago.refinement.pretraining import seeded
 from nago.settings import SEARCHABLE, DataSettings, Execution, FileSettings, Recipe
-from nago.settings.recipe import NEW_WORK, WITHOUT_REGULARIZERS
+from nago.settings.recipe import FAST, WITHOUT_REGULARIZERS
 from nago.settings.schema import Schema
 from nago.train.fitting import run_training
-from nago.train.modules import GivenModel
 from nago.train.run import Run
 from nago.train.spec import DataSpec, TrainingSpec
-from nago.train.suiting import suited_recipe
+from nago.train.suiting import RecipeChoices, resolve_recipe
 from nago.trial import Config, config_key
 
 POOL = 600_000
@@ -65,7 +65,7 @@ class Darts:
         self._checkpoints = None if checkpoints is None else values.path("checkpoints", checkpoints)
         if self._checkpoints and self._checkpoints.is_file():
             raise ConfigError(f"checkpoints is the file {self._checkpoints}. Name a folder.")
-        self._given_recipe = WITHOUT_REGULARIZERS | NEW_WORK | Recipe.checked(given)
+        self._given_recipe = WITHOUT_REGULARIZERS | {"recipe": FAST} | Recipe.checked(given)
         self._execution = Execution.among(given)
         self._data = DataSpec.of(given, self._seed, for_search=True)
         self._info = self._data.chosen.info
@@ -113,9 +113,7 @@ class Darts:
         return asdict(measure_costs(self.model(config), self._info.input_shape))
 
     def _recipe(self, epochs: int) -> Recipe:
-        recipe = suited_recipe(self._given_recipe | {"epochs": epochs}, self._info)
-        recipe.check_loss(self._info.classes, is_own=False)
-        return recipe
+        return resolve_recipe(RecipeChoices(self._given_recipe | {"epochs": epochs}), self._info)
 
     def check(self, budgets: Sequence[int]) -> None:
         """Refuse, before a search starts, a recipe that does not suit the data or the budgets."""
@@ -135,6 +133,6 @@ class Darts:
         assert self._checkpoints
         key = config_key({"cell": config, "trial_seed": spec.seed} | self._about | asdict(spec.recipe))
         run = Run(self._checkpoints / hashlib.sha256(key.encode()).hexdigest()[:16])
-        result: dict[str, Any] = run.metrics()["result"] or run_training(replace(spec, folder=run.folder)).metrics
+        result: dict[str, Any] = run.metrics().result or run_training(replace(spec, folder=run.folder)).metrics
         run.drop_weights()
         return result

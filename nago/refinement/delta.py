@@ -44,10 +44,11 @@ class _Climbing(Refiner):
     @cached_property
     def pairs(self) -> list[Labelled]:
         """They are stored, so that a resumed study has the same labels on any machine."""
-        path, settings = self.problem.folder / PROXIES, self.problem.settings
+        path = self.problem.folder / PROXIES
+        options = self.problem.options
         if not path.exists():
-            log.info("Scoring %d pairs of networks by %s.", settings["pairs"], settings["proxy"])
-            pairs = label_pairs(self.space, settings["proxy"], settings["pairs"], settings["seed"])
+            log.info("Scoring %d pairs of networks by %s.", options["pairs"], options["proxy"])
+            pairs = label_pairs(self.space, options["proxy"], options["pairs"], self.problem.seed)
             files.write_json(path, files.stamp("proxies", VERSION) | {"pairs": pairs})
         with files.intact(path):
             stored = files.unstamp(files.read_json(path), "proxies", VERSION, path)["pairs"]

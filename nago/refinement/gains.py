@@ -13,6 +13,7 @@ from scipy import linalg
 from nago.architecture import Architecture
 from nago.architecture.nodes import JUNCTION, STEM
 from nago.refinement.edits import WIDTH_FACTOR, op_name
+from nago.refinement.evidence import fit_noise
 from nago.refinement.moves import NODES_PER_EDIT
 
 Traits = Mapping[Hashable, float]
@@ -63,12 +64,8 @@ class Regression:
         self._x = self._matrix(rows)
         spectrum, axes = linalg.eigh(self._x @ self._x.T, driver="evd")
         along = axes.T @ (np.asarray(scores, float) - self._expected(rows))
-        fits = []
-        for noise in NOISES:
-            total = spectrum.clip(0) + noise
-            scale = (along**2 / total).mean() + 1e-18
-            fits.append((len(rows) * np.log(scale) + np.log(total).sum(), scale, total))
-        _, self._scale, total = min(fits, key=lambda fit: fit[0])
+        _, self._scale, noise = fit_noise(spectrum, along, NOISES, 1e-18)
+        total = spectrum.clip(0) + noise
         self._whiten = axes / np.sqrt(total)
         self._along = along / np.sqrt(total)
 

@@ -181,7 +181,7 @@ class OwnNetworks(NetworkSpace):
         return found
 
     def model(self, config: Config) -> tuple["nn.Module", tuple[int, ...]]:
-        from nago.models import create_model
+        from nago.models.network import create_model
 
         arch = self.architecture(config)
         channels, *sides = arch.input_shape

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 from scipy import linalg, sparse
 
+from nago.refinement.evidence import fit_noise
 from nago.refinement.features import Features, products, squared_distances
 from nago.refinement.refiner import normal_scores
 from nago.refinement.space import NetworkSpace
@@ -63,13 +64,9 @@ class _Process:
         distances = self._distances(x)
         for length in LENGTHS:
             spectrum, axes = linalg.eigh(self._kernel(distances, extra, length), driver="evd")
-            along = axes.T @ y
-            for noise in NOISES:
-                total = spectrum.clip(0) + noise
-                scale = (along**2 / total).mean() + 1e-9
-                fits.append((len(y) * np.log(scale) + np.log(total).sum(), length, scale, axes, total))
-        _, self._length, self._scale, axes, total = min(fits, key=lambda fit: fit[0])
-        self._whiten = axes / np.sqrt(total)
+            fits.append((fit_noise(spectrum, axes.T @ y, NOISES, 1e-9), length, spectrum, axes))
+        (_, self._scale, noise), self._length, spectrum, axes = min(fits, key=lambda found: found[0].cost)
+        self._whiten = axes / np.sqrt(spectrum.clip(0) + noise)
         self._along = y @ self._whiten
 
     def _distances(self, x: list[sparse.csr_array]) -> list[np.ndarray]:

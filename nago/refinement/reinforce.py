@@ -37,7 +37,7 @@ class Reinforce(PoolSearch):
 
     def _restart(self, embeddings: np.ndarray) -> None:
         """A policy's points mean nothing among other embeddings, so a new one learns from all episodes again."""
-        with seeded(seeds.derive(self.problem.settings["seed"], "policy")):
+        with seeded(seeds.derive(self.problem.seed, "policy")):
             self._policy = _Policy()
         self._optimizer = torch.optim.Adam(self._policy.parameters(), RATE)
         self._learned = 0

@@ -12,6 +12,7 @@ from nago.reporting.parts import CERTAINTY, COST, FOUND, GREY, Answer, Finding, 
 from nago.reporting.rivals import Contest
 from nago.reporting.subjects import Subject, by_objective, differences
 from nago.reporting.units import counted
+from nago.study.checks import fresh_results, random_study
 from nago.study.estimates import is_finite_number
 from nago.train.run import Run
 from nago.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
@@ -37,7 +38,7 @@ def _found(contest: Contest) -> Finding:
     unit = subject.unit()
     data = ""
     if study.manifest.trains:
-        data = f" on {counted(subject.settings['train_size'], subject.inputs)} of {study.manifest.dataset_name}"
+        data = f" on {counted(subject.settings.train_size or 0, subject.inputs)} of {study.manifest.dataset_name}"
     lines = [
         f"The {subject.kind} of trial {winner.id} is the best of {max(1, len(contest.peers)):,} that had "
         f"{counted(winner.budget, 'epoch')}{data}."
@@ -59,7 +60,7 @@ def _found(contest: Contest) -> Finding:
 
 def _device(subject: Subject, trial: Trial) -> str:
     with contextlib.suppress(ConfigError, KeyError):
-        if result := Run(subject.study.trial_folder(trial.id)).metrics()["result"]:
+        if result := Run(subject.study.trial_folder(trial.id)).metrics().result:
             return f" The winner trained on {result['device']}."
     return ""
 
@@ -78,7 +79,7 @@ def _cost(subject: Subject) -> Finding:
     text += f". Of those, {' and '.join(spoilt)}." if spoilt else "."
     if seconds := sum(one.get("train_seconds", 0) for one in study.baselines()):
         text += f" Baselines trained for {units.duration(seconds)} more."
-    if random := checks.random_study(study):
+    if random := random_study(study):
         text += f" Further random samples took {units.duration(random.seconds)}."
     return Finding(COST, text + "".join(_device(subject, winner) for winner in subject.ranking[:1]))
 
@@ -93,7 +94,7 @@ def _fresh(contest: Contest) -> tuple[str, str | None]:
     """What fresh trainings of the winner scored, or the command that makes them."""
     subject = contest.subject
     what = "fresh samples" if subject.searches_generators else "new trainings"
-    results = checks.fresh_results(subject.study, contest.winner.id)
+    results = fresh_results(subject.study, contest.winner.id)
     if len(results) < 2:
         command = checks.fresh_command(subject.study, contest.winner.id) if contest.is_final else None
         remedy = f"This scores {checks.FRESH_SAMPLES} {what} on the test split, for the next report:"
@@ -120,7 +121,7 @@ def _certainty(contest: Contest) -> Finding:
         lines.append("The winner began with a parent's weights, and has yet to train from scratch.")
     trainings = counted(len(samples_of(contest.winner)), "training" if subject.study.manifest.trains else "trial")
     if ends := contest.interval(contest.value):
-        inputs = counted(subject.settings["val_size"], f"validation {subject.inputs}")
+        inputs = counted(subject.settings.val_size or 0, f"validation {subject.inputs}")
         low, high = map(unit.text, ends)
         lines.append(f"The figure rests on {trainings} and {inputs}.")
         lines.append(f"The number of {subject.inputs}s alone leaves a 95% interval of {low} to {high}.")
@@ -174,7 +175,7 @@ def _answer(subject: Subject) -> Answer:
         lines = ["Nothing yet.", *_unfinished(subject), *(["This goes on with it:"] if command else [])]
         findings = [Finding(FOUND, " ".join(lines), command), _cost(subject)]
         return Answer(subject.name, "No trial has a result within the limits.", findings=findings)
-    contest = Contest(subject, subject.ranking[0])
+    contest = Contest.of(subject)
     unit = subject.unit()
     so_far = "" if subject.state == "finished" else " so far"
     headline = f"The best {subject.kind}{so_far} reaches {unit.text(contest.value)} {unit.name}."
@@ -199,11 +200,10 @@ def _standings(subjects: Sequence[Subject]) -> list[str]:
     for (unit, _), group in by_objective(subjects).items():
         if len(group) > 1 and not differences(group) and len({one.ranking[0].budget for one in group}) == 1:
             first, second, *_ = sorted(group, key=lambda one: one.losses(one.ranking[:1]))
-            contest, other = (Contest(one, one.ranking[0]) for one in (first, second))
-            gap = contest.gap(other.value, other.noise_of(other.value, len(samples_of(other.winner))))
+            gap = Contest.of(first).lead_over(Contest.of(second))
             lines.append(
                 f"In {unit.name}, the winner of {first.name} leads. Against that of {second.name} it is "
-                f"{gap.words(unit)}. Each study is one search, so this says little about their methods."
+                f"{units.gap_words(gap, unit)}. Each study is one search, so this says little about their methods."
             )
     return lines
 

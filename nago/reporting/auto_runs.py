@@ -6,8 +6,6 @@ from typing import Any
 
 from nago import files, values
 from nago.reporting import contenders, run_answer, run_sections, units
-from nago.reporting.contenders import BASELINE, Contender
-from nago.reporting.noise import interval
 from nago.reporting.parts import (
     BASELINES,
     CERTAINTY,
@@ -25,85 +23,64 @@ from nago.reporting.parts import (
 )
 from nago.reporting.runs import Trained
 from nago.reporting.units import counted
+from nago.study import contenders as kinds
+from nago.study.contenders import AUGMENTING, BASELINE, FINAL, MIRRORING, RECORD, Contender, StoredAuto
+from nago.study.noise import interval
 from nago.train.run import Run
-
-VERSION = 1
-RECORD = "auto.json"
-TIMING, AUGMENTING, SEARCH, CONFIRMING, FINAL = "timing", "augmenting", "search", "confirming", "final"
-"""The steps that have a folder, in their order."""
-MIRRORING = "mirroring"
-
-
-def read(folder: Path) -> dict[str, Any]:
-    """Its `settings`, the `seconds` that it has taken, and the result of each of the `steps` that are done."""
-    path = folder / RECORD
-    with files.intact(path):
-        stored = files.unstamp(files.read_json(path), "auto", VERSION, path)
-        return {"settings": dict(stored["settings"]), "seconds": stored["seconds"], "steps": dict(stored["steps"])}
-
-
-def latest_step(folder: Path) -> Path:
-    """The study or run that a folder of `auto` has come to. Any other folder stands for itself."""
-    if not (folder / RECORD).is_file():
-        return folder
-    steps = (folder / name for name in (FINAL, CONFIRMING, SEARCH, AUGMENTING, TIMING))
-    return next((step for step in steps if any(step.glob("*.json"))), folder)
-
-
-def is_finished(folder: Path) -> bool:
-    return (folder / RECORD).is_file() and FINAL in read(folder)["steps"]
 
 
 def _plot(rivals: list[Contender], chosen: Contender, final: Trained) -> Plot:
     def marks(name: str, group: list[Contender], style: Any, colour: int) -> Series:
-        x, y = ([one[key] for one in group] for key in ("flops", "val_error"))
-        ends = (interval("val_error", one["val_error"], one["val_size"], final.target) for one in group)
-        return Series(name, x, y, style, colour, [one["name"] for one in group], list(filter(None, ends)))
+        x, y = ([getattr(one, key) for one in group] for key in ("flops", "val_error"))
+        ends = (interval(*one.figure(final.target)) for one in group)
+        return Series(name, x, y, style, colour, [one.name for one in group], list(filter(None, ends)))
 
     def of_kind(kind: str) -> list[Contender]:
-        return [one for one in rivals if one["kind"] == kind and one["name"] != chosen["name"]]
+        return [one for one in rivals if one.kind == kind and one.name != chosen.name]
 
     series = [
-        replace(marks("random", of_kind(contenders.RANDOM), "cloud", GREY), intervals=()),
-        marks("searched", of_kind(contenders.FOUND), "points", 0),
+        replace(marks("random", of_kind(kinds.RANDOM), "cloud", GREY), intervals=()),
+        marks("searched", of_kind(kinds.FOUND), "points", 0),
         marks("baseline", of_kind(BASELINE), "diamonds", 2),
         marks("chosen", [chosen], "star", 1),
     ]
-    title = f"The contenders after {counted(chosen['budget'], 'epoch')}, with 95% intervals"
+    title = f"The contenders after {counted(chosen.budget, 'epoch')}, with 95% intervals"
     return Plot(final.unit("flops"), final.unit("val_error"), [one for one in series if one.x], title)
 
 
-def _answer(name: str, record: dict[str, Any], final: Trained) -> Answer:
-    steps = record["steps"]
-    chosen = steps["choice"]
-    rivals = steps.get(CONFIRMING, [])
-    seconds = steps.get("seconds", record["seconds"])
-    hours = record["settings"]["max_hours"]
-    data = f"{counted(final.settings['train_size'], final.inputs)} of {final.manifest['dataset_name']}"
-    found = [f"It trained for {counted(chosen['epochs'], 'epoch')} on all {data}.", *run_answer.weaknesses(final)]
+def _answer(name: str, record: StoredAuto, final: Trained) -> Answer:
+    steps = record.steps
+    chosen = record.chosen
+    rivals = record.confirmed
+    seconds = steps.get("seconds", record.seconds)
+    hours = record.settings["max_hours"]
+    data = f"{counted(final.settings.train_size, final.inputs)} of {final.manifest.dataset_name}"
+    found = [f"It trained for {counted(chosen.epochs, 'epoch')} on all {data}.", *run_answer.weaknesses(final)]
     headline = f"The final network reaches {run_answer.score(final)}."
     certainty = run_answer.certainty(final)
     comparisons = []
     if rivals:
-        judged = contenders.Judged(rivals, chosen, chosen["val_size"], final.target)
+        judged = contenders.Judged(rivals, chosen, final.target)
         augments = contenders.augment_verdict(steps.get(AUGMENTING, {}), final.target)
         found = [*judged.choice(), *found, *augments]
         unknown = "Unknown. The time did not allow for one, or it failed."
         comparisons = [
             Finding(BASELINES, " ".join(judged.best() + (judged.against(BASELINE) or [unknown]))),
-            Finding(RANDOM, " ".join(judged.against(contenders.RANDOM)) or unknown),
+            Finding(RANDOM, " ".join(judged.against(kinds.RANDOM)) or unknown),
         ]
         headline += f" {judged.in_short()}"
         certainty += (
-            f" The comparisons rest on one training each, of {counted(chosen['budget'], 'epoch')} on "
-            f"{counted(chosen['train_size'], final.inputs)}, and on {chosen['val_size']:,} for validation."
+            f" The comparisons rest on one training each, of {counted(chosen.budget, 'epoch')} on "
+            f"{counted(chosen.train_size, final.inputs)}, and on {chosen.val_size:,} for validation."
         )
     else:
         headline += " There was no time for a search."
         found.insert(0, contenders.without_search(chosen, hours))
     cost = f"All of it took {units.duration(seconds)}, with max_hours={values.text(hours)}."
     cost += f" The final training took {units.duration(final.seconds)} on {final.result['device']}."
-    found += contenders.mirror_verdict(steps.get(MIRRORING), final.settings["augment"], final.image_size, final.target)
+    found += contenders.mirror_verdict(
+        steps.get(MIRRORING), final.settings.recipe.augment, final.image_size, final.target
+    )
     findings = [Finding(FOUND, " ".join(found)), *comparisons, Finding(COST, cost), Finding(CERTAINTY, certainty)]
     figures = run_answer.figures(final) | {"time in all": units.duration(seconds)}
     return Answer(name, headline, figures, findings, _plot(rivals, chosen, final) if rivals else None)
@@ -111,13 +88,14 @@ def _answer(name: str, record: dict[str, Any], final: Trained) -> Answer:
 
 def sections(folder: Path, name: str, with_inputs: bool) -> list[Section]:
     """Those of a finished folder, without the search's."""
-    record = read(folder)
+    record = StoredAuto.read(folder)
     final = Trained(Run(folder / FINAL), FINAL)
     about = "Each was trained afresh, on one split with one recipe. Only the final network saw the test split."
     table = Section("contenders", "The contenders", about)
     with files.intact(folder / RECORD):
         answer = _answer(name, record, final)
-        for one in sorted(record["steps"].get(CONFIRMING, []), key=lambda one: one["val_error"]):
-            cells = {key: Cell.of(one[key], final.unit(key)) for key in ("val_error", "params", "flops", "latency")}
-            table.rows.append({"name": one["name"], "budget": one["budget"]} | cells)
+        for one in sorted(record.confirmed, key=lambda one: one.val_error):
+            shown = "val_error", "params", "flops", "latency"
+            cells = {key: Cell.of(getattr(one, key), final.unit(key)) for key in shown}
+            table.rows.append({"name": one.name, "budget": one.budget} | cells)
     return [opening([answer], units.ABOUT_COSTS, "run"), table, *run_sections.sections([final], with_inputs)]

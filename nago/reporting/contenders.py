@@ -7,14 +7,11 @@ from typing import Any
 
 from nago import sizes, values
 from nago.errors import show
-from nago.reporting import noise, units
-from nago.reporting.noise import FEWEST_RANDOM, Gap, Noise
+from nago.reporting import units
 from nago.settings.recipe import MIRRORING
+from nago.study.contenders import BASELINE, FOUND, RANDOM, Contender, errors_of, lead_over, lead_over_random
+from nago.study.noise import FEWEST_RANDOM, Gap
 from nago.targets import CLASSES, Target
-
-FOUND, RANDOM, BASELINE = "search", "random", "baseline"
-"""Where a contender comes from."""
-Contender = Mapping[str, Any]
 
 
 def augment_verdict(errors: Mapping[str, float], target: Target) -> list[str]:
@@ -44,22 +41,16 @@ def mirror_verdict(test: Mapping[str, Any] | None, augment: str, size: sizes.Siz
 
 
 def without_search(chosen: Contender, max_hours: float) -> str:
-    network = f"the baseline {chosen['name']}" if chosen["kind"] == BASELINE else "a sample within your limits"
+    network = f"the baseline {chosen.name}" if chosen.kind == BASELINE else "a sample within your limits"
     return f"max_hours={values.text(max_hours)} is too little for a search, so this is {network}."
-
-
-def error_noise(error: float, images: int, target: Target) -> Noise:
-    """That of a validation error, from the images alone. It leaves out the noise of training."""
-    return Noise(noise.sampling_error("val_error", error, images, target) or 0)
 
 
 @dataclass(frozen=True)
 class Judged:
-    """Sentences on contenders that were each trained once, and validated on the same `val_size` images."""
+    """Sentences on contenders that were each trained once, and validated on the same images."""
 
     contenders: Sequence[Contender]
     chosen: Contender
-    val_size: int
     target: Target = CLASSES
 
     @property
@@ -67,29 +58,23 @@ class Judged:
         return units.of_training("val_error", self.target)
 
     def _errors(self, kind: str) -> list[float]:
-        return [one["val_error"] for one in self.contenders if one["kind"] == kind]
+        return errors_of(self.contenders, kind)
 
     def _gaps(self, kind: str) -> dict[str, tuple[float, Gap | None]]:
         """The error of each baseline, or the mean of the random samples, with the lead of the search's best over it."""
         if not self._errors(FOUND) or not (errors := self._errors(kind)):
             return {}
-        best = min(self._errors(FOUND))
-        picked_from = len(self._errors(FOUND) + self._errors(RANDOM))
-
-        def lead(error: float, other: Noise | None) -> tuple[float, Gap | None]:
-            own = error_noise(best, self.val_size, self.target)
-            return error, Gap(error - best, own + other, picked_from) if other else None
-
         if kind == RANDOM:
             name = f"The mean of {units.counted(len(errors), 'random sample')}"
-            return {name: lead(statistics.fmean(errors), noise.of_mean(errors))}
+            return {name: (statistics.fmean(errors), lead_over_random(self.contenders, self.target))}
         over = {True: "", False: ", which is over your limits"}
         return {
-            f"The baseline {one['name']}{over[one['keeps_limits']]}": lead(
-                one["val_error"], error_noise(one["val_error"], self.val_size, self.target)
+            f"The baseline {one.name}{over[one.keeps_limits]}": (
+                one.val_error,
+                lead_over(one, self.contenders, self.target),
             )
             for one in self.contenders
-            if one["kind"] == kind
+            if one.kind == kind
         }
 
     def best(self) -> list[str]:
@@ -120,12 +105,12 @@ class Judged:
         return f"The search {', and '.join(parts) or 'could not be compared with anything'}."
 
     def choice(self) -> list[str]:
-        lines = [f"The final network is {self.chosen['name']}."]
-        if any(one["val_error"] < self.chosen["val_error"] and one["keeps_limits"] for one in self.contenders):
+        lines = [f"The final network is {self.chosen.name}."]
+        if any(one.val_error < self.chosen.val_error and one.keeps_limits for one in self.contenders):
             lines.insert(0, "A network that validated better was too slow for its final training.")
         return lines
 
 
-def verdict(contenders: Sequence[Contender], chosen: Contender, val_size: int, target: Target = CLASSES) -> list[str]:
-    judged = Judged(contenders, chosen, val_size, target)
+def verdict(contenders: Sequence[Contender], chosen: Contender, target: Target = CLASSES) -> list[str]:
+    judged = Judged(contenders, chosen, target)
     return [*judged.best(), *judged.against(BASELINE), *judged.against(RANDOM), *judged.choice()]

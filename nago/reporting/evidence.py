@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from nago.reporting import estimators
 from nago.reporting.parts import Cell, Plot, Section, Series
 from nago.reporting.subjects import Subject, by_objective, label
 from nago.reporting.units import Unit, counted
+from nago.study import estimators
 from nago.study.estimates import is_finite_number
 from nago.trial import FROM_A_PARENT, State, config_key, samples_of
 

@@ -25,7 +25,7 @@ def _classes(subject: Subject) -> str | None:
     runs = (Run(subject.study.trial_folder(trial.id)) for trial in subject.study.trials)
     if not (run := next((run for run in runs if (run.folder / MANIFEST).exists()), None)):
         return None
-    return listed(run.manifest()["class_names"])
+    return listed(run.manifest().class_names)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -43,7 +43,7 @@ def overview(subjects: Sequence[Subject]) -> Section:
             {
                 "study": subject.name,
                 "state": subject.state,
-                "method": study.manifest.settings["method"],
+                "method": study.manifest.settings.method,
                 "objectives": values.text(study.objectives),
                 "directions": values.text(study.directions),
                 "budgets": values.text(study.budgets),
@@ -53,8 +53,8 @@ def overview(subjects: Sequence[Subject]) -> Section:
                 "epochs": study.epochs,
                 "time of all trials": Cell(clock, units.duration(study.seconds)),
                 "data set": study.manifest.dataset_name,
-                "training images": study.manifest.settings.get("train_size"),
-                "validation images": study.manifest.settings.get("val_size"),
+                "training images": study.manifest.settings.train_size,
+                "validation images": study.manifest.settings.val_size,
                 subject.target.plural: _classes(subject),
             }
         )
@@ -149,7 +149,7 @@ def curves(subjects: Sequence[Subject]) -> Section:
         running = [trial for trial in subject.study.trials if trial.state is State.RUNNING]
         series: list[Series] = []
         for trial in subject.ranking[:_CURVES] + running[:_CURVES]:
-            if history := Run(subject.study.trial_folder(trial.id)).metrics()["history"]:
+            if history := Run(subject.study.trial_folder(trial.id)).metrics().history:
                 x, y = ([epoch[key] for epoch in history] for key in ("epoch", "train_loss"))
                 name = f"trial {trial.id}{' (running)' * (trial in running)}"
                 series.append(Series(name, x, y, "line", len(series)))

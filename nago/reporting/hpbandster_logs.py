@@ -11,9 +11,10 @@ from typing import Any
 from nago import files, values
 from nago.data import BUILT_IN
 from nago.errors import ConfigError, printable, show
+from nago.objectives import MINIMIZE
 from nago.searching.study import Study
 from nago.study import journal
-from nago.study.manifest import MANIFEST, Manifest
+from nago.study.manifest import MANIFEST, OWN_TASK, Manifest, StudySettings
 from nago.study.metrics import UnusableResult, plain_metrics, require_finite
 from nago.study.results import Results
 from nago.trial import FROM_A_PARENT, Config, State, Trial
@@ -134,11 +135,20 @@ def import_hpbandster(
     if not trials:
         raise ConfigError(f"{source / RESULTS} holds no result. Give the folder of a search that has some.")
 
-    settings = {"method": IMPORTED, "objectives": ["loss"], "budgets": sorted(budgets), "seed": 0, "task": "your own"}
-    settings |= {"shape": BUILT_IN["cifar10"].shape, "repeats": 1, "start_from": []}
+    settings = StudySettings(
+        method=IMPORTED,
+        objectives=["loss"],
+        directions=[MINIMIZE],
+        budgets=sorted(budgets),
+        seed=0,
+        task=OWN_TASK,
+        shape=BUILT_IN["cifar10"].shape,
+        repeats=1,
+        start_from=[],
+    )
     files.refuse_foreign(folder, MANIFEST)
     with files.writing_to(folder):
-        if (folder / MANIFEST).exists() and Manifest.read(folder).settings["method"] != IMPORTED:
+        if (folder / MANIFEST).exists() and Manifest.read(folder).settings.method != IMPORTED:
             raise ConfigError(f"{folder} is a study already. Choose another --output.")
         if (earlier := journal.read(folder / journal.JOURNAL)) != trials[: len(earlier)]:
             raise ConfigError(f"{folder} holds other logs, or these with other settings. Choose another --output.")

@@ -1,12 +1,11 @@
-"""A section's rows as HTML. Long text has a line of its own within its row, and on a phone each row is a card."""
+"""Lay out a section's rows. Long text has a line of its own within its row, and on a phone each row is a card."""
 
-import html
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from nago import values
-from nago.errors import printable
-from nago.reporting.parts import Cell, Matrix, Section
+from nago.reporting.parts import Cell, Section
 
 MOST_ROWS = 200
 _CODE = ("generator", "config", "in common", "last message", "configs", "recipe")
@@ -17,12 +16,22 @@ _MOST_NARROW_COLUMNS = 5
 Row = Mapping[str, Any]
 
 
-def escape(text: str) -> str:
-    return html.escape(printable(text))
+class Column(NamedTuple):
+    heading: str
+    kind: str
 
 
-def command(text: str) -> str:
-    return f'<code class="command">{escape(text)}</code>'
+@dataclass(frozen=True)
+class Table:
+    """`rows` has the text of each cell, for some of `all_rows`. `shared` is what is said once, above them."""
+
+    columns: list[Column]
+    rows: list[list[str]]
+    anchors: list[str]
+    all_rows: int
+    shared: str
+    classes: list[str]
+    short_columns: int
 
 
 def _text(entry: object) -> str:
@@ -44,13 +53,7 @@ def _heading(column: str, rows: Sequence[Row]) -> str:
     return (found.pop() if len(found) == 1 else "") or column
 
 
-def _cell(entry: object, kind: str, heading: str) -> str:
-    text = _text(entry)
-    content = command(text) if kind == "long command" and text else escape(text)
-    return f'<td class="{kind}" data-label="{escape(heading)}">{content}</td>'
-
-
-def table(section: Section, names_its_subject: bool) -> str:
+def table_of(section: Section, names_its_subject: bool) -> Table:
     """Columns without a value are left out. Every row that a point links to is there, however many they are."""
     rows = section.rows if section.anchors else section.rows[:MOST_ROWS]
     filled = dict.fromkeys(name for row in rows for name, entry in row.items() if entry not in (None, ""))
@@ -62,40 +65,14 @@ def table(section: Section, names_its_subject: bool) -> str:
     short = [name for name in filled if name not in shared and not kinds[name].startswith("long")]
     long = [name for name in (*_CODE, *_COMMANDS) if kinds.get(name, "").startswith("long")]
     headings = {name: _heading(name, rows) for name in filled}
-
-    head = "".join(f'<th class="{kinds[name]}">{escape(headings[name])}</th>' for name in short + long)
-    body = []
-    for index, row in enumerate(rows):
-        anchor = f' id="{section.anchors[index]}"' if section.anchors else ""
-        cells = "".join(_cell(row.get(name), kinds[name], headings[name]) for name in short + long)
-        body.append(f"<tr{anchor}>{cells}</tr>\n")
     classes = ["lined"] * bool(long) + ["cards"] * (bool(long) or len(short) > _MOST_NARROW_COLUMNS)
     classes += ["facts"] * (len(rows) == 1 or section.key in ("studies", "runs"))
-    said_once = ", ".join(f"{headings[name]} {_text(rows[0][name])}" for name in shared)
-    parts = [f'<p class="aside">In every row: {escape(said_once)}.</p>'] if shared else []
-    parts.append(
-        f'<div class="table"><table class="{" ".join(classes)}" style="--columns: {len(short)}">'
-        f"<thead><tr>{head}</tr></thead><tbody>{''.join(body)}</tbody></table></div>"
-    )
-    if len(rows) < len(section.rows):
-        parts.append(f"<p>These are {len(rows)} of {len(section.rows):,} rows. --format csv writes all.</p>")
-    return "".join(parts)
-
-
-def matrix(found: Matrix) -> str:
-    """Each cell is shaded by its share of the true class: blue where that is right, and orange elsewhere."""
-    head = "".join(f'<th scope="col"><span>{escape(name)}</span></th>' for name in found.names)
-    body = []
-    for true, (name, counts, total) in enumerate(zip(found.names, found.counts, found.totals, strict=True)):
-        cells = []
-        for predicted, count in enumerate(counts):
-            colour = "0, 114, 178" if predicted == true else "213, 94, 0"
-            shade = 0.6 * (count / max(1, total)) ** 0.5
-            zero = "" if count else ' class="zero"'
-            cells.append(f'<td{zero} style="background: rgba({colour}, {shade:.3f})">{count:,}</td>')
-        body.append(f'<tr><th scope="row">{escape(name)}</th>{"".join(cells)}</tr>\n')
-    return (
-        f'<figure><figcaption>{escape(found.title)}</figcaption><div class="table"><table class="matrix">'
-        f'<thead><tr><td class="corner">predicted →<br>true ↓</td>{head}</tr></thead>'
-        f"<tbody>{''.join(body)}</tbody></table></div></figure>"
+    return Table(
+        [Column(headings[name], kinds[name]) for name in short + long],
+        [[_text(row.get(name)) for name in short + long] for row in rows],
+        section.anchors,
+        len(section.rows),
+        ", ".join(f"{headings[name]} {_text(rows[0][name])}" for name in shared),
+        classes,
+        len(short),
     )

@@ -1,120 +1,28 @@
-"""A study's winner beside its baselines and beside random samples."""
+"""Words for how a study's winner compares with its baselines and with random samples."""
 
-import math
 import statistics
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 from nago.baselines.names import SPEEDRUN
-from nago.reporting import checks, noise
-from nago.reporting.estimators import deviation
-from nago.reporting.noise import FEWEST_RANDOM, Gap, Noise
+from nago.reporting import checks
 from nago.reporting.parts import BASELINES, RANDOM, Finding
 from nago.reporting.subjects import Subject
-from nago.reporting.units import counted
-from nago.study.estimates import is_finite_number
-from nago.study.repeats import merged
-from nago.targets import Target
-from nago.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
+from nago.reporting.units import counted, gap_verdict, gap_words
+from nago.study.comparison import Comparison
+from nago.study.estimators import deviation
+from nago.study.noise import FEWEST_RANDOM
+from nago.trial import FROM_A_PARENT, State, config_identity
 
 
 @dataclass(frozen=True)
-class Contest:
-    """The `winner` of a study, and all that had its budget."""
+class Contest(Comparison):
+    """A comparison, with the `subject` that has the words and the units for it."""
 
     subject: Subject
-    winner: Trial
 
-    @property
-    def value(self) -> float:
-        return float(self.winner.metrics[self.subject.objective])
-
-    @property
-    def peers(self) -> list[Trial]:
-        """The configs with a result from scratch at the winner's budget."""
-        return self.subject.scores.get(self.winner.budget, [])
-
-    @property
-    def is_final(self) -> bool:
-        """Whether the winner trained as baselines do: from scratch, for the largest budget."""
-        return self.winner.source not in FROM_A_PARENT and self.winner.budget == self.subject.study.budgets[-1]
-
-    @cached_property
-    def repeats(self) -> Noise | None:
-        """The deviation of one training, pooled over the configs that have several."""
-        groups = [found for found in map(self.subject.samples, self.peers) if len(found) > 1]
-        return Noise(0, deviation(groups), sum(map(len, groups)) - len(groups)) if groups else None
-
-    def _scoring(self, value: float) -> tuple[str, float, int, Target] | None:
-        subject = self.subject
-        if not subject.study.manifest.trains or not subject.objective.startswith("val_"):
-            return None
-        return subject.objective, value, subject.settings["val_size"], subject.target
-
-    def interval(self, value: float) -> tuple[float, float] | None:
-        """From the choice of validation images alone."""
-        return noise.interval(*scoring) if (scoring := self._scoring(value)) else None
-
-    def noise_of(self, value: float, trainings: int = 1) -> Noise | None:
-        """That of the validation images and that of training, as far as the study knows them."""
-        if self.subject.objective in self.subject.study.space.costs:
-            return Noise()
-        of_images = noise.sampling_error(*scoring) if (scoring := self._scoring(value)) else None
-        if not self.repeats:
-            return None if of_images is None else Noise(of_images)
-        return Noise(of_images or 0, self.repeats.measured / math.sqrt(trainings), self.repeats.freedom)
-
-    def gap(self, value: float, other: Noise | None) -> Gap:
-        """The winner's lead over a figure with that noise."""
-        own = self.noise_of(self.value, len(samples_of(self.winner)))
-        size = self.subject.study.goal.sign(self.subject.objective) * (value - self.value)
-        return Gap(size, own + other if own and other else None, max(1, len(self.peers)))
-
-    @cached_property
-    def baselines(self) -> list[dict[str, Any]]:
-        """Those that the winner can be compared with."""
-        found = self.subject.study.baselines() if self.is_final else []
-        return [
-            one for one in found if one["state"] == State.DONE and is_finite_number(one.get(self.subject.objective))
-        ]
-
-    def baseline_gap(self, baseline: Mapping[str, Any]) -> Gap:
-        value = baseline[self.subject.objective]
-        return self.gap(value, self.noise_of(value))
-
-    @cached_property
-    def drawn(self) -> list[Trial]:
-        """How each config ended that was drawn at random for the winner's budget."""
-        study = self.subject.study
-        if self.winner.source in FROM_A_PARENT:
-            return []
-        groups: dict[Hashable, list[Trial]] = {}
-        for source in filter(None, (checks.random_study(study), study)):
-            own: dict[Hashable, list[Trial]] = defaultdict(list)
-            for trial in source.trials:
-                has_ended = study.counts(trial) or (trial.state in (State.FAILED, State.PRUNED) and not trial.lost)
-                if trial.source == "random" and trial.budget == self.winner.budget and has_ended:
-                    own[config_identity(trial.config)].append(trial)
-            groups |= own
-        return list(map(merged, groups.values()))
-
-    @cached_property
-    def random(self) -> list[Trial]:
-        """Those of `drawn` that have a result, the best first."""
-        return self.subject.best_first([trial for trial in self.drawn if trial.state is State.DONE])
-
-    @cached_property
-    def random_gap(self) -> Gap | None:
-        """The lead over their mean. None if they are too few."""
-        found = self.subject.values(self.random)
-        return self.gap(statistics.mean(found), spread) if (spread := noise.of_mean(found)) else None
-
-    @property
-    def is_random_search(self) -> bool:
-        return bool(self.subject.settings["method"] == "random") and self.winner.source == "random"
+    @classmethod
+    def of(cls, subject: Subject) -> "Contest":
+        return cls(subject.study, subject.ranking[0], subject)
 
 
 def _without_command(subject: Subject) -> str:
@@ -145,7 +53,7 @@ def against_baselines(contest: Contest) -> Finding:
         )
         over = ", which is over your limits" if one["over_limits"] else ""
         lines.append(f"{one['name']} reaches {unit.text(one[subject.objective])} with {costs}{over}.")
-        lines.append(f"The winner is {contest.baseline_gap(one).words(unit)}.")
+        lines.append(f"The winner is {gap_words(contest.baseline_gap(one), unit)}.")
     lacking = [one for one in study.baselines() if one["state"] != State.DONE]
     lines += [f"{one['name']} has {'failed' if one['error'] else 'not finished'}." for one in lacking]
     command = checks.resume_command(study) if lacking and subject.state != "running" else None
@@ -179,22 +87,22 @@ def against_random(contest: Contest) -> Finding:
     if config_identity(contest.winner.config) in {config_identity(trial.config) for trial in contest.random}:
         lines.append("The winner is one of them, so the search found nothing better than drawing at random did.")
     else:
-        best = contest.gap(found[0], contest.noise_of(found[0], len(samples_of(contest.random[0]))))
-        lines.append(f"The winner is {contest.random_gap.words(unit)}.")
-        lines.append(f"Against the best of them, at {unit.text(found[0])}, it is {best.words(unit)}.")
+        best = contest.gap_to(contest.random[0])
+        lines.append(f"The winner is {gap_words(contest.random_gap, unit)}.")
+        lines.append(f"Against the best of them, at {unit.text(found[0])}, it is {gap_words(best, unit)}.")
     return Finding(RANDOM, " ".join(lines))
 
 
 def verdicts(contest: Contest) -> str:
     """Both comparisons in a sentence or two."""
-    found = [contest.baseline_gap(one).verdict(f"the baseline {one['name']}") for one in contest.baselines]
+    found = [gap_verdict(contest.baseline_gap(one), f"the baseline {one['name']}") for one in contest.baselines]
     lacking = [] if found or not contest.subject.study.manifest.trains else ["a baseline"]
     if not contest.random_gap:
         lacking.append("random samples")
     elif contest.is_random_search:
         found.append(f"is one of {len(contest.random):,} random samples")
     else:
-        found.append(contest.random_gap.verdict(f"the mean of {len(contest.random):,} random samples"))
+        found.append(gap_verdict(contest.random_gap, f"the mean of {len(contest.random):,} random samples"))
     sentences = [f"It {', and '.join(found)}."] if found else []
     sentences += [f"It has not been compared with {' or with '.join(lacking)}."] if lacking else []
     return " ".join(sentences)

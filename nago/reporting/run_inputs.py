@@ -12,7 +12,7 @@ from PIL import Image
 
 from nago.data import Dataset
 from nago.data.images import whole
-from nago.data.places import Place
+from nago.data.sources import find_place
 from nago.errors import NagoError
 from nago.reporting.parts import Example
 from nago.reporting.runs import Trained
@@ -54,11 +54,11 @@ class Tested:
     @cached_property
     def _loaded(self) -> Dataset | str:
         trained = self.trained
-        if trained.manifest["dataset"] is None:
+        if trained.manifest.dataset is None:
             return "It trained on arrays from Python, which a run does not keep."
         try:
             source = trained.run.data_source()
-            place = Place.of(source["dataset"], source["data_dir"])
+            place = find_place(source["dataset"], source["data_dir"])
             if place.folder is None and place.kind != "digits":
                 return f"{place.name} is not on this machine."
             data, _ = data_to_score([Provenance.of_run(trained.run)], size=trained.image_size)

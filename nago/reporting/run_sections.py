@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from nago import sizes, values
@@ -13,7 +14,6 @@ from nago.reporting.parts import GREY, Cell, Drawing, Example, Matrix, Plot, Sec
 from nago.reporting.run_inputs import Tested
 from nago.reporting.runs import Trained
 from nago.reporting.units import Unit
-from nago.settings import Recipe
 from nago.study.estimates import is_finite_number
 
 MOST_IN_DETAIL = 4
@@ -91,7 +91,7 @@ def _outputs(tested: Sequence[Tested], named: bool) -> Section:
             counts = {f"{trained.inputs}s": found["images"]} if "images" in found else {}
             section.rows.append({"run": trained.name, kind: name} | counts | cells)
         if matrix := one.result.get("test_confusion_matrix"):
-            section.matrices.append(_matrix(f"{prefix}Confusion matrix", trained.manifest["class_names"], matrix))
+            section.matrices.append(_matrix(f"{prefix}Confusion matrix", trained.manifest.class_names, matrix))
         for name, groups in one.result.get("test_calibration", {}).items():
             section.plots.append(_calibration(f"{prefix}Predicted against true", name, groups))
         worst = {name: found[key] for name, found in ranked[:_MOST_CLASSES] if found[key] is not None}
@@ -141,10 +141,10 @@ def _overview(runs: Sequence[Trained]) -> Section:
         metrics = [trained.headline] if trained.result else []
         row |= {name: Cell.of(trained.result[name], trained.unit(name)) for name in metrics}
         row |= {name: Cell.of(cost, trained.unit(name)) for name, cost in trained.costs.items()}
-        row |= {"data set": trained.manifest["dataset_name"], "split": settings["split"], "seed": str(settings["seed"])}
+        row |= {"data set": trained.manifest.dataset_name, "split": settings.split, "seed": str(settings.seed)}
         row["size"] = trained.image_size and sizes.text(trained.image_size)
-        row[trained.target.plural] = listed(trained.manifest["class_names"])
-        row["recipe"] = values.text({one.name: settings[one.name] for one in Recipe.settings() if one.name in settings})
+        row[trained.target.plural] = listed(trained.manifest.class_names)
+        row["recipe"] = values.text(asdict(settings.recipe))
         section.rows.append(row)
     return section
 

@@ -6,14 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nago import files, sizes, targets
+from nago import sizes, targets
 from nago.architecture import Architecture, count_costs
 from nago.engines.liveness import is_in_use
 from nago.errors import ConfigError
+from nago.models.spec import BASELINE
 from nago.reporting import units
 from nago.reporting.units import Unit
 from nago.study.manifest import MANIFEST as STUDY
-from nago.train.run import ARCHITECTURE, BASELINE, MANIFEST, SUMMARY, Run
+from nago.train.run import ARCHITECTURE, MANIFEST, SUMMARY, FrozenSettings, Run, RunManifest, RunMetrics
 
 
 @dataclass(frozen=True)
@@ -25,27 +26,25 @@ class Trained:
     colour: int = 0
 
     @cached_property
-    def manifest(self) -> dict[str, Any]:
-        manifest = self.run.manifest()
-        with files.intact(self.run.folder / MANIFEST):
-            return manifest | {key: manifest[key] for key in ("dataset_name", "class_names", "dataset", "data_dir")}
+    def manifest(self) -> RunManifest:
+        return self.run.manifest()
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.manifest["settings"])
+    def settings(self) -> FrozenSettings:
+        return self.manifest.settings
 
     @cached_property
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> RunMetrics:
         return self.run.metrics()
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        return list(self.stored["history"])
+        return self.stored.history
 
     @property
     def result(self) -> dict[str, Any]:
         """Empty until it has finished."""
-        return self.stored["result"] or {}
+        return self.stored.result or {}
 
     @property
     def is_tested(self) -> bool:
@@ -54,7 +53,7 @@ class Trained:
 
     @property
     def test_split(self) -> str | None:
-        """A hash of the images that it was tested on. NAGO 0.1 stored none."""
+        """A hash of the images that it was tested on. A run of version 1 has none."""
         return self.run.tested_on()
 
     @property
@@ -65,7 +64,7 @@ class Trained:
 
     @property
     def target(self) -> targets.Target:
-        return targets.named(self.manifest["target"])
+        return targets.named(self.manifest.target)
 
     @cached_property
     def architecture(self) -> Architecture | None:
@@ -79,8 +78,8 @@ class Trained:
 
     @property
     def image_size(self) -> sizes.Size | None:
-        if shape := self.manifest.get("input_shape"):
-            return sizes.of_shape(tuple(shape))
+        if shape := self.manifest.input_shape:
+            return sizes.of_shape(shape)
         return self.architecture.image_size if self.architecture else None
 
     @property
@@ -90,12 +89,12 @@ class Trained:
 
     @property
     def is_baseline(self) -> bool:
-        return str(self.settings.get("model")).startswith(BASELINE)
+        return str(self.settings.model).startswith(BASELINE)
 
     @property
     def network(self) -> str:
         """Words for what was trained."""
-        if not (model := self.settings.get("model")):
+        if not (model := self.settings.model):
             return "a sampled network"
         return f"the {model}" if self.is_baseline else f"a module of your own, {model.split()[0]},"
 

@@ -14,9 +14,10 @@ from nago.engines.liveness import is_in_use
 from nago.errors import ConfigError, printable
 from nago.reporting import units
 from nago.reporting.commands import call
-from nago.reporting.estimators import deviation
 from nago.reporting.parts import Cell, Series
 from nago.reporting.units import Unit
+from nago.study.estimators import deviation
+from nago.study.manifest import StudySettings
 from nago.study.results import Results
 from nago.targets import Target, named
 from nago.trial import Trial, samples_of
@@ -42,12 +43,12 @@ class Subject:
         return self.study.goal.is_maximized(self.objective)
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> StudySettings:
         return self.study.manifest.settings
 
     @property
     def target(self) -> Target:
-        return named(self.settings.get("target"))
+        return named(self.settings.target)
 
     @property
     def inputs(self) -> str:
@@ -91,7 +92,7 @@ class Subject:
 
     def plain_unit(self, metric: str) -> Unit:
         """A metric of a user's own task has no unit that we know, whatever its name."""
-        is_timed = metric == "latency" and "latency" in self.settings
+        is_timed = metric == "latency" and self.settings.latency
         if self.study.manifest.trains or metric in self.study.space.costs or is_timed:
             return units.of_training(metric, self.target)
         return Unit(metric)
@@ -169,16 +170,16 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
     traits = {
         "data set": [one.study.manifest.dataset_name or "none" for one in subjects],
         "largest budget": [units.counted(one.study.budgets[-1], "epoch") for one in subjects],
-        "number of training images": [values.text(one.settings.get("train_size", "none")) for one in subjects],
-        "number of validation images": [values.text(one.settings.get("val_size", "none")) for one in subjects],
-        "recipe": [one.settings.get("recipe", "none") for one in subjects],
+        "number of training images": [values.text(one.settings.train_size or "none") for one in subjects],
+        "number of validation images": [values.text(one.settings.val_size or "none") for one in subjects],
+        "recipe": [one.settings.recipe.recipe if one.settings.recipe else "none" for one in subjects],
     }
     found = []
     for trait, shown in traits.items():
         if len(set(shown)) > 1:
             each = ", ".join(f"{one.name}: {text}" for one, text in zip(subjects, shown, strict=True))
             found.append(f"their {trait} ({each})")
-    contents = {str(one.settings.get("dataset")) for one in subjects if one.study.manifest.trains}
+    contents = {str(one.settings.dataset) for one in subjects if one.study.manifest.trains}
     if len(set(traits["data set"])) == 1 and len(contents) > 1:
         found.append(f"the content of their data set {traits['data set'][0]}")
     return found

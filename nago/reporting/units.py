@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nago import values
+from nago.study.noise import Gap
 from nago.targets import Target
 
 ABOUT_COSTS = (
@@ -100,3 +101,19 @@ def of_training(metric: str, target: Target) -> Unit:
     if unit and split in _SPLITS:
         return unit.named(f"{_SPLITS[split]} {unit.name}")
     return COSTS.get(metric, Unit(metric))
+
+
+def gap_words(gap: Gap, unit: Unit) -> str:
+    """What follows "The winner is"."""
+    if not gap.size:
+        return "no different"
+    size = f"{unit.gap(abs(gap.size))} {'better' if gap.size > 0 else 'worse'}"
+    if not gap.margin:
+        return size
+    return f"{size}, {'within' if gap.outcome == 'level' else 'beyond'} the noise of {unit.gap(gap.margin)}"
+
+
+def gap_verdict(gap: Gap, other: str) -> str:
+    """What follows "It"."""
+    verbs = {"better": "beats", "worse": "loses to", "level": "is not shown to differ from"}
+    return f"{verbs.get(gap.outcome, 'is ahead of' if gap.size > 0 else 'is behind')} {other}"

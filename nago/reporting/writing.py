@@ -21,6 +21,7 @@ from nago.reporting.page import page
 from nago.reporting.parts import Section, opening
 from nago.reporting.runs import Trained, check_folder, runs_in
 from nago.reporting.subjects import Subject, short_names
+from nago.study.contenders import SEARCH, is_finished, latest_step
 from nago.study.manifest import MANIFEST
 from nago.study.results import Results
 
@@ -68,16 +69,16 @@ class _Content:
 def _of_auto(folder: Path, with_inputs: bool) -> _Content:
     [name] = short_names([folder])
     sections = auto_runs.sections(folder, name, with_inputs)
-    if not (folder / auto_runs.SEARCH / MANIFEST).is_file():
+    if not (folder / SEARCH / MANIFEST).is_file():
         return _Content([name], [], sections)
-    search = Subject(Results(folder / auto_runs.SEARCH), auto_runs.SEARCH, 0)
+    search = Subject(Results(folder / SEARCH), SEARCH, 0)
     found = (section([search]) for section in SECTIONS if section is not answer)
     sections += [replace(one, title=f"Search: {one.title}") for one in found if one.rows or one.plots]
     return _Content([name], [search], sections)
 
 
 def _of_folders(given: Sequence[Path], with_inputs: bool) -> _Content:
-    steps = map(auto_runs.latest_step, given)
+    steps = map(latest_step, given)
     found = [one for step in steps for one in [run.folder for run in runs_in(step)] or [step]]
     folders = list({folder.resolve(): folder for folder in found}.values())
     if len(folders) > MAX_STUDIES:
@@ -133,7 +134,7 @@ def report(
         raise ConfigError(f"The output {path} must be a file that ends in .html. For figures, add --format pdf.")
 
     with_inputs = values.boolean("with_inputs", with_inputs)
-    is_auto = is_one and auto_runs.is_finished(home)
+    is_auto = is_one and is_finished(home)
     content = _of_auto(home, with_inputs) if is_auto else _of_folders(folders, with_inputs)
     subjects = content.studies
     if "hpbandster" in wanted and not subjects:

@@ -60,10 +60,10 @@ class Admission:
 
     def _scored(self, config: Config) -> dict[str, float | None]:
         """The zero-cost proxy that the study takes as a signal, of one sample. None stands for a score that failed."""
-        name = self._manifest.settings.get("signals")
+        name = self._manifest.settings.signals
         if name not in PROXIES:
             return {}
-        from nago.models import create_model
+        from nago.models.network import create_model
         from nago.refinement.proxies import score
 
         arch = self._manifest.search_space.candidate(config, seed=0).architecture

@@ -6,15 +6,16 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from nago import values
-from nago.baselines import create_baseline
+from nago.baselines import find_model
+from nago.data import Dataset
 from nago.engines import Dispatcher, Outcome
+from nago.models.spec import ModelSpec
 from nago.search_spaces.base import breach
 from nago.searching.latency import LATENCY, Timer
 from nago.searching.tasks import TrainingTask, TrialJob
 from nago.settings.search import MAX_TRIALS
 from nago.study import baselines
 from nago.train.run import Run
-from nago.train.spec import BaselineModel
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +25,15 @@ class BaselineJob(TrialJob):
         from nago.inference.latency import measure_latency
         from nago.models.costs import measure_costs
 
-        model = _untrained(self.run)
+        model = _untrained(self.spec.model, self.spec.data.chosen)
         latency = measure_latency(model, self.spec.execution.device)
         return asdict(measure_costs(model, model.input_shape)) | {LATENCY: latency}
 
 
-def _untrained(run: Run) -> Any:
-    """The baseline of a run, with its `input_shape`."""
-    import torch
-
-    manifest = run.manifest()
-    shape = tuple(manifest["input_shape"])
-    with torch.random.fork_rng([]):
-        model: Any = create_baseline(run.baseline(), shape, len(manifest["class_names"]))
-    model.input_shape = shape
+def _untrained(spec: ModelSpec, data: Dataset) -> Any:
+    """With its `input_shape`."""
+    model: Any = spec.untrained(data.shape, len(data.class_names))
+    model.input_shape = data.shape
     return model
 
 
@@ -65,8 +61,8 @@ class Baselines:
     def _job(self, name: str, check_wanted: Callable[[], None]) -> BaselineJob:
         task = self._task
         recipe = replace(task.recipe({}), drop_path=0.0, aux_weight=0.0)
-        seed = task.study.manifest.settings["seed"]
-        spec = task.spec(BaselineModel(name), recipe, seed, baselines.run_folder(self._folder, name))
+        seed = task.study.manifest.settings.seed
+        spec = task.spec(find_model(name), recipe, seed, baselines.run_folder(self._folder, name))
         return BaselineJob(spec, on_step=(lambda *_: check_wanted()) if task.engine.is_in_process else None)
 
     def tell(self, id: int, outcome: Outcome) -> None:
@@ -74,7 +70,7 @@ class Baselines:
         metrics = outcome.value if isinstance(outcome.value, dict) else {}
         run = Run(baselines.run_folder(self._folder, name))
         if self._timer and not outcome.error:
-            metrics[LATENCY] = self._timer.of_model(_untrained(run))
+            metrics[LATENCY] = self._timer.of_model(_untrained(find_model(name), self._task.data.chosen))
         baselines.write(self._folder, name, metrics, outcome.error)
         self._task.tidy_run(run)
         if outcome.error:

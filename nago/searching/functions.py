@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 from nago.engines.base import Job, Outcome, failure
-from nago.searching.pruning import CURVE, PRUNED, Bars
+from nago.searching.pruning import Bars
 from nago.study.metrics import UnusableResult, plain_metrics
 from nago.trial import Config, Trial
 
@@ -80,7 +80,7 @@ class FunctionTask:
         with self.sweeper.after():
             return self._call(trial, bars)
 
-    def _follow(self, epochs: Generator[object, Any, object], trial: Trial, bars: Bars | None) -> dict[str, Any]:
+    def _follow(self, epochs: Generator[object, Any, object], trial: Trial, bars: Bars | None) -> Outcome:
         """The result of a generator: what it returns, or else the last metrics that it yields."""
         history: list[dict[str, Any]] = []
         with contextlib.closing(epochs):
@@ -89,22 +89,21 @@ class FunctionTask:
                     history.append(plain_metrics(next(epochs), self.objectives, trial.metrics))
                     if bars and bars.objective not in history[-1]:
                         raise UnusableResult(f"To prune, each epoch must yield {bars.objective!r}.")
-                result = history[-1] | {PRUNED: True}
+                outcome = Outcome(history[-1], pruned=True)
             except StopIteration as end:
                 if end.value is None and not history:
                     raise UnusableResult("The task yielded nothing. Yield its metrics after each epoch.") from None
                 result = history[-1] if end.value is None else plain_metrics(end.value, self.objectives, trial.metrics)
-        return result | ({CURVE: bars.curve(history)} if bars else {})
+                outcome = Outcome(result)
+        return replace(outcome, curve=bars.curve(history) if bars else ())
 
     def _call(self, trial: Trial, bars: Bars | None) -> Outcome:
-        metrics: dict[str, Any] = {}
         try:
             result = self.function(trial.config, trial.budget, trial.seed)
             if inspect.isgenerator(result):
-                metrics = self._follow(result, trial, bars)
+                outcome = self._follow(result, trial, bars)
             else:
-                metrics = plain_metrics(result, self.objectives, trial.metrics)
-            outcome = Outcome(metrics)
+                outcome = Outcome(plain_metrics(result, self.objectives, trial.metrics))
         except UnusableResult as error:
             outcome = Outcome(error=str(error))
         except Exception as error:
@@ -112,8 +111,8 @@ class FunctionTask:
             outcome = failure(error)
         if not self.simulated:
             return outcome
-        seconds = metrics.get("train_seconds")
-        epochs = len(metrics[CURVE]) if PRUNED in metrics else trial.budget
+        seconds = outcome.value.get("train_seconds") if isinstance(outcome.value, dict) else None
+        epochs = len(outcome.curve) if outcome.pruned else trial.budget
         return replace(
             outcome, seconds=seconds if isinstance(seconds, int | float) and 0 <= seconds < math.inf else epochs
         )

@@ -54,7 +54,7 @@ class Timer:
     def _of_architecture(self, arch: Architecture) -> float:
         import torch
 
-        from nago.models import create_model
+        from nago.models.network import create_model
 
         with torch.random.fork_rng([]):
             return self.of_model(create_model(arch))

@@ -4,34 +4,24 @@ import contextlib
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from nago import files, values
-from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.engines import Dispatcher, Outcome
 from nago.engines.detached import LOG, detach
 from nago.engines.platforms import check_platform
-from nago.engines.setup import TLS_KEYS
 from nago.engines.tickets import pack
 from nago.errors import ConfigError, SearchError, announce, show
-from nago.optimizers.problem import ENCODER
-from nago.optimizers.schedules import PROMOTES_LEADERS
 from nago.searching.admission import Known
 from nago.searching.baselines import Baselines
 from nago.searching.folder import open_study
 from nago.searching.functions import Function, FunctionTask, TableTask
-from nago.searching.latency import OWN_FUNCTION
-from nago.searching.pruning import CURVE, PRUNED
 from nago.searching.request import Request, stored_manifest
 from nago.searching.study import Study
 from nago.searching.tasks import OnStep, Task, TrainingTask
-from nago.settings import SEARCH, SEARCHABLE, CommonSettings, OwnCode
-from nago.settings.search import merged_limits
-from nago.study.manifest import Manifest, load_plugins
-from nago.train.run import follow
+from nago.settings import SEARCH
 from nago.trial import State, Trial
 
 if TYPE_CHECKING:
@@ -41,8 +31,6 @@ OnTrial = Callable[[Study, Trial], object]
 FIRST_FAILURES = 8
 LATER_FAILURES = 25
 """How many trials may fail in a row before the first success, and after it. No more start after that."""
-_CODE = ("method", "loss", "transform", "latency")
-"""The settings that may be Python objects, which a study's folder cannot hold."""
 log = logging.getLogger(__name__)
 
 
@@ -145,18 +133,15 @@ def _drive(study: Study, task: Task, baselines: Baselines | None, jobs: Dispatch
 
 
 def _tell(study: Study, id: int, outcome: Outcome) -> Trial:
-    metrics = dict(outcome.value) if isinstance(outcome.value, dict) else {}
-    curve = metrics.pop(CURVE, ())
-    pruned = metrics.pop(PRUNED, False)
     return study.tell(
         id,
-        metrics,
+        outcome.value if isinstance(outcome.value, dict) else {},
         error=outcome.error,
         cost=outcome.seconds,
         finished=outcome.finished,
         lost=bool(outcome.fault),
-        curve=curve,
-        pruned=pruned,
+        curve=outcome.curve,
+        pruned=outcome.pruned,
     )
 
 
@@ -182,7 +167,7 @@ def checked_request(task: Any, known: Known | None, settings: Mapping[str, Any],
         if stored and stored.chosen is None and hasattr(task, "as_in_version_1"):
             task = task.as_in_version_1()
         request = Request({"space": task.space, **settings}, trains=False, known=known or task.known)
-        task.check(request.manifest.settings["budgets"])
+        task.check(request.manifest.settings.budgets)
     else:
         request = Request(settings, trains=task is None, known=known, load=load)
     _warn_of_shape(request)
@@ -205,50 +190,3 @@ def _check_callable(name: str, function: Any, arguments: str) -> None:
                 inspect.signature(function).bind(*arguments.split())
     except TypeError:
         raise ConfigError(f"{name} must be a function of ({arguments}), but is {show(function)}.") from None
-
-
-def stored_settings(study: str | os.PathLike[str], **changes: Any) -> dict[str, Any]:
-    """The settings that resume a study of real training, with `changes` to those that may change."""
-    folder = values.path("study", study)
-    changes = SEARCH.named(changes)
-    manifest = Manifest.read(folder)
-    if fixed := [key for key in changes if not SEARCH.settings[key].may_change and key not in _CODE]:
-        raise ConfigError(f"{fixed[0]} cannot change when {folder} resumes. Leave it out, or start a new study.")
-    if not manifest.trains or not (manifest.dataset or "dataset" in changes):
-        raise ConfigError(f"{folder} was started from Python on a task or arrays of your own. Run that program again.")
-    if missing := [key for key in vars(OwnCode()) if key in manifest.settings and key not in changes]:
-        raise ConfigError(f"{folder} was started with a {missing[0]} of your own. Pass it to nago.resume.")
-    if manifest.settings.get("latency") == OWN_FUNCTION and "latency" not in changes:
-        raise ConfigError(f"{folder} was started with a latency function of your own. Pass it to nago.resume.")
-    load_plugins(CommonSettings.among(changes).plugins, manifest, folder)
-    searched = SEARCHABLE.keys() & manifest.search_space.domain.keys.keys()
-    derived = "task", "shape", PROMOTES_LEADERS, *searched
-    stored = {key: value for key, value in manifest.settings.items() if key not in derived}
-    stored |= manifest.reading | manifest.execution
-    stored |= {
-        "output": study,
-        "space": manifest.search_space,
-        "method": changes.get("method") or manifest.method(folder).name,
-        "dataset": follow(manifest.dataset, folder),
-        "data_dir": follow(manifest.data_dir, folder),
-        "image_size": manifest.settings["shape"]["image_size"],
-        "split": stored["split"] if stored["split"] in (OFFICIAL, HELD_OUT) else None,
-        "encoder": folder / ENCODER if stored.get("encoder") else None,
-    }
-    if changes.keys() & {"backend", "tuned"}:  # Either can say plain, so a new one replaces both.
-        stored |= {"backend": None, "tuned": None}
-    if values.find(changes.get("engine", manifest.engine.get("engine")), [manifest.engine.get("engine", "")]):
-        stored |= {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
-    stored |= {} if manifest.stop_is_default else manifest.stop
-    lasting = {
-        "limits": merged_limits(manifest.limits, changes.get("limits")),
-        "baselines": [*manifest.baselines, *values.items(changes.get("baselines", ()))],
-    }
-    return stored | changes | lasting
-
-
-def resume(
-    study: str | os.PathLike[str], *, on_trial: OnTrial | None = None, on_step: OnStep | None = None, **changes: Any
-) -> Study:
-    """Go on with a study from its folder alone, as it last ran. `changes` are settings of `search` that may change."""
-    return search(on_trial=on_trial, on_step=on_step, **stored_settings(study, **changes))

@@ -36,10 +36,10 @@ def plan_search(
         if request.resumed:
             wanted = manifest.frozen()
             files.refuse_changes(folder, request.resumed.frozen(), request.resumed.frozen() | wanted)
-    budgets = manifest.settings["budgets"]
+    budgets = manifest.settings.budgets
     plan = planned(manifest)
     brackets = len(budgets) if request.method.schedule is Hyperband and not request.method.optimizer else 0
-    found: dict[str, Any] = manifest.settings | {
+    found: dict[str, Any] = manifest.settings.to_dict() | {
         "engine": request.engine.name,
         "parallel": request.engine.parallel,
         **request.space.plan(),

@@ -20,8 +20,6 @@ CHECKS = (0.2, 0.4, 0.6)
 """The shares of its budget after which a trial must be no worse than the median of those that came as far."""
 FEWEST_RIVALS = 3
 MOST_RIVALS = 200
-CURVE, PRUNED = "$curve", "$pruned"
-"""The keys under which a job's value holds these, beside its metrics."""
 
 
 @dataclass(frozen=True)

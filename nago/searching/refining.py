@@ -121,4 +121,5 @@ def _inherited(study: Results, own: RefineSettings, given: dict[str, Any]) -> di
     kept = ["train_size", "val_size", *(["batch_size"] if manifest.chosen is None else [])]
     is_own = study.is_own_data({key: settings.get(key) for key in ("dataset", "data_dir")})
     limits = merged_limits(manifest.limits, settings.get("limits"))
-    return {key: manifest.settings[key] for key in kept if is_own} | settings | ({"limits": limits} if limits else {})
+    stored = manifest.settings.to_dict()
+    return {key: stored[key] for key in kept if is_own} | settings | ({"limits": limits} if limits else {})

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from nago import files, ranks, targets, values
+from nago import files, ranks, values
 from nago.architecture import COSTS
-from nago.baselines import find_baseline
+from nago.baselines import find_model
 from nago.data import BUILT_IN, DataInfo
 from nago.data.dataset import search_sizes
 from nago.engines import EngineSetup
@@ -16,13 +16,13 @@ from nago.errors import ConfigError, show
 from nago.jobs.training import describe_device
 from nago.methods import find_method
 from nago.objectives import MAXIMIZE, MINIMIZE, Objectives, usual_direction
-from nago.optimizers.schedules import PROMOTES_LEADERS, Tapering, geometric_budgets
+from nago.optimizers.schedules import geometric_budgets
 from nago.searching.admission import Known
 from nago.searching.latency import LATENCY, OWN_FUNCTION, Timer
 from nago.searching.pruning import learned_objective
 from nago.searching.spaces import make_space
 from nago.searching.starts import is_study, start_configs
-from nago.searching.tasks import TIMED_METRICS, trial_recipe
+from nago.searching.tasks import TIMED_METRICS
 from nago.settings import (
     SEARCH,
     SEARCHABLE,
@@ -35,14 +35,14 @@ from nago.settings import (
     SearchSettings,
     StopSettings,
 )
-from nago.settings.recipe import NEW_WORK
 from nago.settings.search import KNOWN_SIGNALS, MAX_TRIALS, NO_SIGNALS, PROXIES
 from nago.study.carrying import carried_choices
 from nago.study.journal import holds_work
-from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, load_plugins
+from nago.study.manifest import DEFAULT_STOP, MANIFEST, OWN_TASK, TRAINING, Manifest, StudySettings, load_plugins
 from nago.study.results import Results
-from nago.train.run import lasting
-from nago.train.spec import BaselineModel, DataSpec
+from nago.train.run import older_splits
+from nago.train.spec import DataSpec
+from nago.train.suiting import RecipeChoices, resolve_recipe
 
 log = logging.getLogger(__name__)
 
@@ -96,11 +96,10 @@ class Request:
         self._parent = self._study_to_follow()
         if self._parent:
             self.given = given = self._parent.data_settings(**given) | given
-        self._defaults = NEW_WORK | self.own.defaults()
-        self._defaults |= lasting(self.resumed.settings) if self.resumed else {}
-        self.data = DataSpec.of(
-            {"dataset": "digits" if trains else "cifar10"} | self._defaults | given, self.common.seed, True
-        )
+        defaults: dict[str, Any] = {"dataset": "digits" if trains else "cifar10"}
+        if self.resumed and self.common.output:
+            defaults |= older_splits(self.common.output, self.resumed.settings.data_version)
+        self.data = DataSpec.of(defaults | given, self.common.seed, for_search=True)
         if load and self.data.is_downloaded:
             Request(settings, trains, known)  # Refuses bad settings before a download.
         info = self._describe(load)
@@ -112,8 +111,10 @@ class Request:
         self.manifest = self._manifest(info)
         if load:
             data = self.data.whole
-            loaded = {"dataset": self.data.identity, "split": data.split, "data_version": data.version}
-            self.manifest = replace(self.manifest, settings=self.manifest.settings | loaded, dataset_name=data.name)
+            loaded = replace(
+                self.manifest.settings, dataset=self.data.identity, split=data.split, data_version=data.version
+            )
+            self.manifest = replace(self.manifest, settings=loaded, dataset_name=data.name)
         self.manifest.search_space = self.space
 
     @property
@@ -155,31 +156,29 @@ class Request:
             self._check_pruning(goal)
         self.method.check(self.space.domain, goal.names)
         self.options = self.method.read_options(MethodSettings.checked(self.given), self.space.domain)
-        earlier = self.stored.settings["start_from"] if self.stored else []
-        settings = {
-            "method": self.method.name,
-            "objectives": list(goal.names),
-            "directions": list(goal.directions),
-            "budgets": budgets,
-            "seed": self.common.seed,
-            "task": TRAINING if self.trains else OWN_TASK,
-            "shape": info.shape,
-            **({} if info.kind is targets.CLASSES else {"target": info.target}),
-            "repeats": self.search.repeats,
-            "start_from": self.space.starts()
+        earlier = self.stored.settings.start_from if self.stored else []
+        settings = StudySettings(
+            method=self.method.name,
+            objectives=list(goal.names),
+            directions=list(goal.directions),
+            budgets=budgets,
+            seed=self.common.seed,
+            task=TRAINING if self.trains else OWN_TASK,
+            shape=info.shape,
+            target=info.kind.stored_name,
+            repeats=self.search.repeats,
+            start_from=self.space.starts()
             or start_configs(self.search.start_from, self.space, self.common.seed, earlier),
-            **{key: getattr(value, "fingerprint", value) for key, value in self.options.items()},
-        }
-        settings |= {LATENCY: self.timer.name} if self.timer else {}
-        settings |= self._signals(goal)
-        if self.method.schedule is Tapering and (not self.resumed or PROMOTES_LEADERS in self.resumed.settings):
-            settings[PROMOTES_LEADERS] = True
+            options={key: getattr(value, "fingerprint", value) for key, value in self.options.items()},
+            latency=self.timer.name if self.timer else None,
+            signals=self._signals(goal),
+        )
         chosen = {key: value for key, value in self.given.items() if key in SEARCHABLE}
         if self._parent:
             carried = carried_choices(self._parent.manifest, chosen)
             chosen = {key: value for key, value in carried.items() if key not in self.space.domain.keys} | chosen
         if self.trains:
-            settings |= self._training(info, chosen, budgets[-1])
+            settings = self._for_training(settings, info, chosen)
         stop = self._stop(budgets[0])
         return Manifest(
             settings,
@@ -191,9 +190,8 @@ class Request:
             baselines=self._baselines(info),
         )
 
-    def _signals(self, goal: Objectives) -> dict[str, str]:
-        """The setting as it is stored. A study without signals lacks it, as do all from before there were any."""
-        stored = self.resumed.settings.get("signals", NO_SIGNALS) if self.resumed else None
+    def _signals(self, goal: Objectives) -> str | None:
+        stored = (self.resumed.settings.signals or NO_SIGNALS) if self.resumed else None
         has_any = bool(self.known or self.space.costs)
         default = KNOWN_SIGNALS if self.method.takes_signals and has_any and len(goal.names) == 1 else NO_SIGNALS
         signals = self.search.signals or stored or default
@@ -204,7 +202,7 @@ class Request:
                 f"{self.common.output} was started with signals {stored}, not {signals}. "
                 "Leave signals out to resume, or choose another --output."
             )
-        return {} if signals == NO_SIGNALS else {"signals": signals}
+        return None if signals == NO_SIGNALS else signals
 
     def _check_signals(self, signals: str, goal: Objectives) -> None:
         if not self.method.takes_signals:
@@ -221,7 +219,7 @@ class Request:
         how = self.search.latency
         is_limited = any(values.find(name, [LATENCY]) for name in _finite(self.search.limits or {}))
         if how is None and self.resumed:
-            how = self.resumed.settings.get(LATENCY)
+            how = self.resumed.settings.latency
             if how == OWN_FUNCTION:
                 raise ConfigError("This study was started with a latency function of your own. Pass it again.")
             if is_limited and not how and not self.known:
@@ -250,27 +248,36 @@ class Request:
 
     def _baselines(self, info: DataInfo) -> list[str]:
         """The stored ones, and then those that this call adds."""
-        names = [find_baseline(name) for name in self.search.baselines]
-        for name in names:
-            BaselineModel(name).check(info, str(self.data.source))
+        models = list(map(find_model, self.search.baselines))
+        for model in models:
+            model.check(info, str(self.data.source))
+        names = [model.name for model in models]
         return list(dict.fromkeys([*(self.resumed.baselines if self.resumed else []), *names]))
 
-    def _training(self, info: DataInfo, chosen: dict[str, Any], epochs: int) -> dict[str, Any]:
-        """The numbers of images, and the recipe of a trial at the largest budget."""
+    def _for_training(self, settings: StudySettings, info: DataInfo, chosen: dict[str, Any]) -> StudySettings:
+        """With the numbers of images, and the recipe of a trial at the largest budget."""
         asked = self.data.settings
         train_size, val_size = search_sizes(info.train_images, asked.train_size, asked.val_size, info.val_images)
         info = replace(info, train_images=train_size)
+        choices = RecipeChoices(
+            chosen | {"epochs": settings.budgets[-1]},
+            stored=self.resumed.settings.recipe if self.resumed else None,
+            has_custom_loss=self.own.loss is not None,
+        )
         for key in SEARCHABLE.keys() & self.space.domain.keys.keys():
             if key in chosen:
                 raise ConfigError(f"{key} is both set and searched. Keep one.")
             dimension = self.space.domain.keys[key]
             for value in dimension.choices or map(dimension.decode, (0, 1)):
-                trial_recipe(self._defaults | chosen | {key: value}, epochs, info)
-        recipe = trial_recipe(self._defaults | chosen, epochs, info)
-        recipe.check_loss(info.classes, is_own=self.own.loss is not None)
-        sizes = {"train_size": train_size, "val_size": val_size}
-        sizes |= {} if asked.avoid_seed is None else {"avoid_seed": asked.avoid_seed}
-        return sizes | {key: getattr(recipe, key) for key in SEARCHABLE} | self.own.record()
+                resolve_recipe(choices.giving(**{key: value}), info)
+        return replace(
+            settings,
+            train_size=train_size,
+            val_size=val_size,
+            avoid_seed=asked.avoid_seed,
+            recipe=resolve_recipe(choices, info),
+            code=self.own.record(),
+        )
 
     def _budgets(self) -> list[int]:
         asked = BudgetSettings.among(self.given)

@@ -60,7 +60,7 @@ class Study(Results):
     ) -> Architecture:
         if LATENCY not in limits or not self.space.has_settings:
             return draw(seed)
-        how = self.manifest.settings.get(LATENCY)
+        how = self.manifest.settings.latency
         if self._timer or how not in (None, OWN_FUNCTION):
             return sample_in_time(draw, seed, limits[LATENCY], self._timer or Timer(how), self.folder)
         if is_resized:
@@ -83,8 +83,8 @@ class Study(Results):
             self._domain = self._space or self.space.domain
             self._admission = Admission(self.manifest, self._known, self._timer)
             self._pruner = Pruner(self.goal)
-            self._repeats = Repeats(self.manifest.settings["repeats"])
-            self._starts = list(self.manifest.settings["start_from"])
+            self._repeats = Repeats(self.manifest.settings.repeats)
+            self._starts = list(self.manifest.settings.start_from)
             self._costs = CostModel(self._domain, self.manifest.limits)
             self._optimizer = method.build(
                 Problem(
@@ -94,7 +94,9 @@ class Study(Results):
                     self.manifest.limits,
                     self._admission.counting,
                     self.folder,
-                    self.manifest.settings,
+                    self.manifest.settings.seed,
+                    self.manifest.settings.options,
+                    self.manifest.settings.signals,
                     weighs_time="max_hours" in self.manifest.stop,
                 )
             )
@@ -175,7 +177,7 @@ class Study(Results):
 
     def _admit(self, epochs_left: float) -> Trial | None:
         id = self._next_id
-        seed = self.manifest.settings["seed"]
+        seed = self.manifest.settings.seed
         for _ in range(MAX_REJECTIONS):
             first = self._repeats.unfilled()
             asked = seeds.derive(seed, "ask", id, len(self.rejections))
@@ -201,7 +203,7 @@ class Study(Results):
 
     def _propose(self, seed: int) -> Proposal:
         """The first proposal that is predicted to keep the limits, or else the one that comes nearest."""
-        name = self.manifest.settings["method"]
+        name = self.manifest.settings.method
         tried = []
         for attempt in range(_SCREENED):
             rng = seeds.stream(seed, attempt)

@@ -9,25 +9,23 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nago import files, seeds, values
-from nago.data import DataInfo
 from nago.engines import Dispatcher, EngineSetup
 from nago.engines.base import Job, Outcome
 from nago.errors import ConfigError
 from nago.jobs.training import TrainingJob
-from nago.searching.pruning import CURVE, PRUNED, Bars
+from nago.models.spec import ModelSpec, SampledModel
+from nago.searching.pruning import Bars
 from nago.settings import SEARCHABLE, Execution, OwnCode, Recipe
-from nago.settings.recipe import WITHOUT_REGULARIZERS, mirroring
+from nago.settings.recipe import mirroring
 from nago.study.results import Results
-from nago.train.run import CHECKPOINT, WEIGHTS, Run, lasting
-from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec
-from nago.train.suiting import suited_recipe
+from nago.train.run import CHECKPOINT, WEIGHTS, Run
+from nago.train.spec import DataSpec, TrainingSpec
+from nago.train.suiting import RecipeChoices, resolve_recipe
 from nago.train.warm_start import Inheritance
 from nago.trial import FROM_A_PARENT, Trial
 
 OnStep = Callable[[Trial, int, int], object]
 TIMED_METRICS = ("train_seconds", "latency")
-INHERITED_RATE = 1.0
-"""The share of the learning rate with which a trial goes on from its parent's weights."""
 log = logging.getLogger(__name__)
 
 
@@ -40,12 +38,6 @@ class Task(Protocol):
 
     def tidy(self, trial: Trial) -> None:
         """Called once the trial's result is safe in the journal."""
-
-
-def trial_recipe(given: Mapping[str, Any], epochs: int, info: DataInfo) -> Recipe:
-    """The recipe of a trial at the largest budget. Shorter trials get it too, so that they rank as long ones do."""
-    given = {**WITHOUT_REGULARIZERS, **given, "epochs": epochs}
-    return suited_recipe(given, info)
 
 
 class _Pruned(Exception):
@@ -64,7 +56,7 @@ class TrialJob(TrainingJob):
             return self._scored()
 
         def check(*_: object) -> None:
-            if bars.stops(self.run.metrics()["history"]):
+            if bars.stops(self.run.metrics().history):
                 raise _Pruned
 
         was_begun = bool(self.progress())
@@ -72,27 +64,21 @@ class TrialJob(TrainingJob):
             check()  # An earlier job may have been lost just after it was pruned.
             outcome = replace(self, on_epoch=check)._scored()
         except _Pruned:
-            outcome = Outcome({PRUNED: True})
-        history = self.run.metrics()["history"]
-        assert isinstance(outcome.value, dict)
+            outcome = Outcome({}, pruned=True)
+        history = self.run.metrics().history
         seconds = sum(epoch["seconds"] for epoch in history) if was_begun else None
-        return Outcome(outcome.value | {CURVE: bars.curve(history)}, seconds=seconds)
+        return replace(outcome, curve=bars.curve(history), seconds=seconds)
 
     def _scored(self) -> Outcome:
         earlier = self.run.metrics()
-        result = earlier["result"] or self.train()
-        if "val_error" in result:
-            scores = {key: value for key, value in result.items() if key.startswith("val_")}
-        else:  # Version 1 stored validation scores as those of a test.
-            accuracy = result["test_accuracy"]
-            scores = {"val_error": 1 - accuracy, "val_accuracy": accuracy, "val_loss": result["test_loss"]}
+        result = earlier.result or self.train()
         metrics = {
-            **scores,
+            **{key: value for key, value in result.items() if key.startswith("val_")},
             **self.costs(),
             "train_seconds": result["train_seconds"],
             "batch_splits": result["batch_splits"],
         }
-        return Outcome(metrics, seconds=result["train_seconds"] if earlier["history"] or earlier["steps"] else None)
+        return Outcome(metrics, seconds=result["train_seconds"] if earlier.history or earlier.steps else None)
 
     def costs(self) -> dict[str, Any]:
         """Those that were not counted before the training."""
@@ -121,12 +107,13 @@ class TrainingTask:
         return self.data.chosen.identity()
 
     def recipe(self, changes: Mapping[str, Any]) -> Recipe:
-        """That of the largest budget, with a config's `changes`."""
-        manifest, epochs = self.study.manifest, self.study.budgets[-1]
+        """That of the largest budget, with a config's `changes`. Shorter trials get it too, so that they rank alike."""
+        manifest = self.study.manifest
         if not changes:
-            return Recipe.among(manifest.settings | {"epochs": epochs})
-        given = {**lasting(manifest.settings), **self.own.defaults(), **(manifest.chosen or {}), **changes}
-        return trial_recipe(given, epochs, self.data.chosen.info)
+            return manifest.recipe
+        given = {**(manifest.chosen or {}), **changes, "epochs": manifest.recipe.epochs}
+        choices = RecipeChoices(given, stored=manifest.recipe, has_custom_loss=self.own.loss is not None)
+        return resolve_recipe(choices, self.data.chosen.info)
 
     def describe(self) -> list[str]:
         recipe = asdict(self.recipe({})) | self.own.record()
@@ -148,7 +135,6 @@ class TrainingTask:
         if trial.source in FROM_A_PARENT and trial.parent is not None:
             start = self._inheritance(trial.parent)
             seed = seeds.derive(self.study.trial(trial.parent).seed, "children")  # All see the same batches.
-            recipe = replace(recipe, learning_rate=INHERITED_RATE * recipe.learning_rate)
         run = Run(self.study.trial_folder(trial.id))
         keyed_by = asdict(recipe) | self.own.record() | {"seed": seed, "dataset": self._identity}
         if run.holds_other(candidate.architecture, keyed_by):
@@ -179,7 +165,7 @@ class TrainingTask:
             self.on_step(trial, done, total)
 
     def tidy(self, trial: Trial) -> None:
-        may_be_parent = self.study.manifest.settings["method"] == "morph" and trial.source not in FROM_A_PARENT
+        may_be_parent = self.study.manifest.settings.method == "morph" and trial.source not in FROM_A_PARENT
         self.tidy_run(Run(self.study.trial_folder(trial.id)), keeps_weights=may_be_parent)
 
     def tidy_run(self, run: Run, keeps_weights: bool = False) -> None:

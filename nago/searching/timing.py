@@ -13,11 +13,11 @@ from nago.architecture import Architecture
 from nago.data import Dataset, Split
 from nago.errors import ConfigError
 from nago.models import native
+from nago.models.spec import SampledModel
 from nago.settings import Execution
 from nago.study.manifest import Manifest
 from nago.train.device import device_name, pick_device
 from nago.train.fitting import plan_training, run_training
-from nago.train.spec import SampledModel
 
 NETWORKS, STEPS, PATIENCE = 5, 3, 5.0
 """No further network is timed once PATIENCE seconds have passed."""
@@ -46,20 +46,21 @@ def estimate_hours(manifest: Manifest, execution: Execution, epochs: int | None)
     settings = manifest.settings
     space = manifest.search_space
     device = pick_device(execution.device)
-    on_cpu, batch_size = device.type == "cpu", settings["batch_size"]
+    on_cpu, batch_size = device.type == "cpu", manifest.recipe.batch_size
     if on_cpu:  # Its speed for each image hardly depends on the batch.
         batch_size = max(2, min(batch_size, _CPU_PIXELS // sizes.area(space.shape["image_size"])))
     compile = (on_cpu or None) if execution.compile is None else execution.compile
     execution = replace(execution, device=str(device), compile=compile)
-    if on_cpu and compile and execution.tuned:
+    if on_cpu and compile and execution.fused:
         native.load_without_a_trace()
-    seconds, started, rng = [], time.monotonic(), seeds.stream(settings["seed"], "estimate")
+    seconds, started, rng = [], time.monotonic(), seeds.stream(settings.seed, "estimate")
     for index in range(10 * NETWORKS):
         try:
             arch = space.candidate(space.domain.sample(rng), index).architecture
         except ConfigError:  # The search would turn it away.
             continue
-        seconds.append(_image_seconds(arch, batch_size, settings["optimizer"], execution) * settings["train_size"])
+        image_seconds = _image_seconds(arch, batch_size, manifest.recipe.optimizer, execution)
+        seconds.append(image_seconds * (settings.train_size or 0))
         if len(seconds) == NETWORKS or (len(seconds) > 1 and time.monotonic() > started + PATIENCE):
             break
     if not seconds:

@@ -13,7 +13,7 @@ class SharedKeywords(TypedDict, total=False):
     train_size: float | str | None
     val_size: float | str | None
     avoid_seed: float | str | None
-    data_version: float | str | None
+    splits_of: str | os.PathLike[str] | None
     layout: str | None
     target: str | None
     path_column: str | None
@@ -42,7 +42,6 @@ class SharedKeywords(TypedDict, total=False):
     transform: Any
     device: str | None
     precision: str | None
-    tuned: bool | str | None
     compile: bool | str | None
     low_memory: bool | str | None
     workers: float | str | None
@@ -200,7 +199,6 @@ class AutoKeywords(TypedDict, total=False):
     group_column: str | None
     device: str | None
     precision: str | None
-    tuned: bool | str | None
     compile: bool | str | None
     low_memory: bool | str | None
     workers: float | str | None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass
 from typing import Any, Self
 
 from nago import sizes, values
@@ -14,7 +14,7 @@ from nago.sizes import Size
 
 AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "mask", "warp")
 MIRRORING = ("flip", "light", "crop", "photo", "strong")
-SUITED = MISSING
+_DERIVED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
 FAST, PAPER = "fast", "paper"
 SHORT_RUN_IMAGES = 128_000
@@ -32,43 +32,34 @@ def _class_weights(name: str, value: object) -> str | tuple[float, ...]:
 
 @dataclass(frozen=True)
 class Recipe(Group):
-    """How a network is trained. `Recipe.suited` fills in what a user leaves out.
-
-    A new field needs a default that does what earlier releases did, since their stored runs lack it.
-    """
+    """How a network is trained. `Recipe.suited` fills in what a user leaves out."""
 
     title = "Recipe (defaults suit the data and the run's length; see nago list recipes)"
 
-    epochs: int = setting(checks.epochs, "N", "The length of the run. Default: 600, and 20 for digits.", SUITED)
-    batch_size: int = setting(whole(2), "N", "Images a step. Default: 96, and 64 in a short fast run.", SUITED)
-    learning_rate: float = setting(values.positive, "X", "The peak learning rate.", SUITED)
-    warmup_epochs: float = setting(non_negative, "X", "The length of the linear warm-up.", SUITED)
-    momentum: float = setting(values.rate, "X", "The optimizer's momentum.", SUITED)
-    weight_decay: float = setting(non_negative, "X", "The optimizer's weight decay.", SUITED)
-    grad_clip: float = setting(non_negative, "X", "The largest norm of the gradient; 0 turns clipping off.", SUITED)
-    augment: str = setting(one_of(AUGMENTS), "NAME", f"The augmentation: {', '.join(AUGMENTS)}.", SUITED)
+    epochs: int = setting(checks.epochs, "N", "The length of the run. Default: 600, and 20 for digits.", _DERIVED)
+    batch_size: int = setting(whole(2), "N", "Images a step. Default: 96, and 64 in a short fast run.", _DERIVED)
+    learning_rate: float = setting(values.positive, "X", "The peak learning rate.", _DERIVED)
+    warmup_epochs: float = setting(non_negative, "X", "The length of the linear warm-up.", _DERIVED)
+    momentum: float = setting(values.rate, "X", "The optimizer's momentum.", _DERIVED)
+    weight_decay: float = setting(non_negative, "X", "The optimizer's weight decay.", _DERIVED)
+    grad_clip: float = setting(non_negative, "X", "The largest norm of the gradient; 0 turns clipping off.", _DERIVED)
+    augment: str = setting(one_of(AUGMENTS), "NAME", f"The augmentation: {', '.join(AUGMENTS)}.", _DERIVED)
     cutout: int = setting(
         whole(0, sizes.MAX_LENGTH),
         "N",
         "The side of the square, or the length of the stretch, that is cut out.",
-        SUITED,
+        _DERIVED,
     )
-    label_smoothing: float = setting(values.rate, "X", "The share of a label that is spread over all classes.", SUITED)
-    drop_path: float = setting(values.rate, "X", "The rate that DropPath rises to.", SUITED)
-    aux_weight: float = setting(non_negative, "X", "The weight of the auxiliary head's loss.", SUITED)
-    recipe: str = setting(
-        one_of((FAST, PAPER)),
-        "NAME",
-        "The set of defaults: fast (the default), or paper.",
-        PAPER,
-        suited=True,
+    label_smoothing: float = setting(
+        values.rate, "X", "The share of a label that is spread over all classes.", _DERIVED
     )
-    optimizer: str = setting(one_of(("sgd", "adamw", "muon")), "NAME", "sgd, adamw or muon.", "sgd", suited=True)
-    schedule: str = setting(
-        one_of(("cosine", "linear")), "NAME", "How the rate decays: cosine or linear.", "cosine", suited=True
-    )
+    drop_path: float = setting(values.rate, "X", "The rate that DropPath rises to.", _DERIVED)
+    aux_weight: float = setting(non_negative, "X", "The weight of the auxiliary head's loss.", _DERIVED)
+    recipe: str = setting(one_of((FAST, PAPER)), "NAME", "The set of defaults: fast (the default), or paper.", _DERIVED)
+    optimizer: str = setting(one_of(("sgd", "adamw", "muon")), "NAME", "sgd, adamw or muon.", _DERIVED)
+    schedule: str = setting(one_of(("cosine", "linear")), "NAME", "How the rate decays: cosine or linear.", _DERIVED)
     average: float = setting(
-        values.rate, "X", "Average the weights over about this last share of the run; 0 turns it off.", 0.0, suited=True
+        values.rate, "X", "Average the weights over about this last share of the run; 0 turns it off.", _DERIVED
     )
     mixup: float = setting(non_negative, "ALPHA", "Blend pairs of images; 0.2 is usual, and 0 turns it off.", 0.0)
     cutmix: float = setting(non_negative, "ALPHA", "Paste a box of another image; 1 is usual, and 0 turns it off.", 0.0)
@@ -80,11 +71,11 @@ class Recipe(Group):
     def suited(cls, given: Mapping[str, Any], augment: str, image_size: Size, images: int) -> Self:
         """Fill in what is not given, to suit the run's length and data whose usual augmentation is `augment`.
 
-        The defaults are those of the recipe that `given` names, or else the paper's.
+        The defaults are those of the recipe that `given` names, or else of `fast`.
         """
         chosen = cls.checked(given)
         epochs = chosen.setdefault("epochs", default_epochs(augment))
-        is_fast = chosen.get("recipe") == FAST
+        is_fast = chosen.setdefault("recipe", FAST) == FAST
         usual_batch = 64 if is_fast and epochs * images < SHORT_RUN_IMAGES else 96
         batch_size = chosen["batch_size"] = min(chosen.get("batch_size", usual_batch), images)
         augment = chosen.setdefault("augment", _suited_augment(augment, epochs, is_fast))
@@ -94,6 +85,8 @@ class Recipe(Group):
             "optimizer": optimizer,
             "warmup_epochs": 0.0 if is_long else 0.15 * epochs,
             "grad_clip": 5.0,
+            "schedule": "cosine",
+            "average": 0.0,
             "cutout": _suited_cutout(augment, image_size, is_long=epochs >= (100 if is_fast else 30)),
             "label_smoothing": 0.1 if augment == "photo" and is_long else 0.0,
             "drop_path": 0.2 if epochs >= 100 else 0.0,
@@ -117,11 +110,6 @@ class Recipe(Group):
                 f"warmup_epochs is {recipe.warmup_epochs:g}, which leaves none of {epochs} epochs. Lower it."
             )
         return recipe
-
-    @classmethod
-    def completed(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Stored settings, with the defaults of the fields that their release did not have."""
-        return {spec.name: spec.default for spec in fields(cls) if spec.default is not SUITED} | dict(stored)
 
     def check_loss(self, classes: int, is_own: bool) -> None:
         """Raise ConfigError unless the settings of the loss suit that many classes, or a loss of the user's own."""
@@ -177,15 +165,13 @@ def mirroring(augment: str, image_size: Size) -> list[str]:
 
 def optimizer_of(given: Mapping[str, Any]) -> str:
     """The optimizer that these checked settings name or imply."""
-    return str(given.get("optimizer") or ("muon" if given.get("recipe") == FAST else "sgd"))
+    return str(given.get("optimizer") or ("sgd" if given.get("recipe") == PAPER else "muon"))
 
 
 def default_epochs(augment: str) -> int:
     return 20 if augment == "none" else 600
 
 
-NEW_WORK = {"recipe": FAST}
-"""The recipe that work begins with. A stored record that names none means the paper's."""
 WITHOUT_REGULARIZERS = {"drop_path": 0.0, "aux_weight": 0.0}
 """The defaults in a search, and for a module that NAGO did not build."""
 SEARCHABLE = {one.name: one for one in Recipe.settings() if one.name != "epochs"}

@@ -32,8 +32,6 @@ class Setting:
     repeats: bool = False
     may_change: bool = False
     """Whether a study or a run resumes with another value."""
-    suited: bool = False
-    """Whether its default depends on other settings, so that the field's own is only what old records mean."""
     name: str = ""
     type: Any = None
     default: Any = None
@@ -79,7 +77,7 @@ class Group:
                 spec.metadata["setting"],
                 name=spec.name,
                 type=spec.type,
-                default=None if spec.default is MISSING or spec.metadata["setting"].suited else spec.default,
+                default=None if spec.default is MISSING else spec.default,
                 group=cls.title,
             )
             for spec in fields(cls)

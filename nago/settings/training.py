@@ -40,6 +40,11 @@ def _column(name: str, value: object) -> str:
     return str(value).strip()
 
 
+def _target(name: str, value: object) -> str:
+    """A plug-in's target is not known yet, so an unknown one is refused only when the data are found."""
+    return values.find(value, TARGETS.names()) or str(value)
+
+
 def _columns(name: str, value: object) -> tuple[str, ...]:
     return tuple(map(str, checks.names(name, value)))
 
@@ -54,7 +59,9 @@ class FileSettings(Group):
         one_of(LAYOUTS), "NAME", f"The axes of arrays, where their shape leaves doubt: {', '.join(LAYOUTS)}."
     )
     target: str | None = setting(
-        one_of(TARGETS), "NAME", "What to predict: one class (the default), several labels, or a number or several."
+        _target,
+        "NAME",
+        "What to predict: one class (the default), several labels, a number or several, or a plug-in's.",
     )
     path_column: str | None = setting(_column, "NAME", "A table's column of images. Default: path, file or image.")
     label_column: tuple[str, ...] | None = setting(
@@ -95,8 +102,8 @@ class DataSettings(Group):
     avoid_seed: int | None = setting(
         whole(0, values.MAX_SEED), "N", "Validate on none of the images that the seed N would validate on."
     )
-    data_version: int | None = setting(
-        whole(1), "N", "1 or 2 reads and splits data as older work did. Default: that of stored work, or else 3."
+    splits_of: Path | None = setting(
+        values.path, "RUN|STUDY", "Read and split the data as this work of an earlier release did, to compare with it."
     )
 
 
@@ -141,10 +148,6 @@ class OwnCode(Group):
         _function, PYTHON_ONLY, "transform(images, labels) changes each training batch, and returns both."
     )
 
-    def defaults(self) -> dict[str, Any]:
-        """The recipe's defaults that change: a loss of one's own has no label smoothing."""
-        return {"label_smoothing": 0.0} if self.loss else {}
-
     def record(self) -> dict[str, str]:
         """Each function's name with a hash, by which stored work tells whether it is still the same."""
         found = {}
@@ -174,7 +177,6 @@ class Execution(Group):
 
     device: str = changeable(_device, "NAME", "auto, cpu, cuda or cuda:N.", "auto")
     precision: str = changeable(one_of(PRECISIONS), "NAME", f"One of {', '.join(PRECISIONS)}.", "auto")
-    tuned: bool = changeable(values.boolean, SWITCH, "Run the optimised path, not the plain float32 reference.", True)
     compile: bool | None = changeable(
         _boolean_or_auto, SWITCH, "Compile the fused steps. Default: where the run repays it."
     )
@@ -183,16 +185,14 @@ class Execution(Group):
     backend: str = changeable(
         one_of(BACKENDS),
         "NAME",
-        "auto is the fastest that passes its trial. Or plain; or on a GPU, graph or triton.",
+        "auto is the fastest that passes its self-test. Or plain, the float32 reference; or on a GPU, graph or triton.",
         "auto",
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.backend == PLAIN:
-            values.settle(self, tuned=False)
-        elif self.backend != "auto" and not self.tuned:
-            raise ConfigError(f"backend is {self.backend}, but tuned is off, which means plain. Leave one out.")
+    @property
+    def fused(self) -> bool:
+        """Whether steps take the optimised path. The back end `plain` is the float32 reference."""
+        return self.backend != PLAIN
 
 
 def _engine(name: str, value: Any) -> Any:

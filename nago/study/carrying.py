@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from nago.errors import ConfigError
-from nago.settings import OwnCode, Recipe
-from nago.settings.recipe import NEW_WORK, OF_THE_OPTIMIZER, optimizer_of
+from nago.settings import Recipe
+from nago.settings.recipe import OF_THE_OPTIMIZER, optimizer_of
 from nago.study.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 def carried_choices(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those settings of the recipe that the user chose for a study, for a search that starts from it."""
     chosen = manifest.chosen or {}
-    is_same = optimizer_of(NEW_WORK | chosen | Recipe.checked(given)) == manifest.settings["optimizer"]
+    is_same = optimizer_of(chosen | Recipe.checked(given)) == manifest.recipe.optimizer
     return {key: value for key, value in chosen.items() if is_same or key not in OF_THE_OPTIMIZER}
 
 
 def refuse_without_code(manifest: Manifest, given: Mapping[str, Any]) -> None:
     """A study cannot store the user's loss or transform, and a training without it would be another."""
-    for key in vars(OwnCode()):
-        if key in manifest.settings and key not in given:
+    for key in manifest.settings.code:
+        if key not in given:
             raise ConfigError(
                 f"The study trained with a {key} of your own. Pass it as {key}= in Python. To train without it, train "
                 "the files of nago sample."
@@ -35,7 +35,7 @@ def carried_recipe(manifest: Manifest, searched: Mapping[str, Any], given: Mappi
     Rates hold only for the optimizer that they were chosen for, so they stay behind where `given` asks for another.
     """
     carried = dict(manifest.chosen or {}) | dict(searched)
-    carried.setdefault("recipe", manifest.settings["recipe"])
+    carried.setdefault("recipe", manifest.recipe.recipe)
     used = optimizer_of(carried)
     wanted = optimizer_of(carried | Recipe.checked(given))
     if wanted != used and (dropped := [key for key in OF_THE_OPTIMIZER if key in carried]):

@@ -3,21 +3,21 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from nago import files
+from nago import files, migrations
 from nago.errors import ConfigError
 from nago.generators.plugins import load_plugin, plugin_file
 from nago.methods import REGISTRY, Method, find_method
-from nago.objectives import MINIMIZE, Objectives
+from nago.objectives import Objectives
 from nago.refinement.single import SingleNetworks
 from nago.search_spaces import GeneratorSpace, OwnSpace, Space
-from nago.settings import Recipe
-from nago.trial import Trial, config_key, from_json, to_json
+from nago.settings import SEARCHABLE, MethodSettings, OwnCode, Recipe
+from nago.trial import Config, Trial, config_key, from_json, to_json
 
 VERSION = 2
 MANIFEST = "study.json"
@@ -25,6 +25,56 @@ TRAINING, OWN_TASK = "training", "your own"
 DEFAULT_STOP: dict[str, float] = {"trials": 100}
 _PLUGINS = "plugins"
 _SPACES: dict[str, type[Space]] = {"generators": GeneratorSpace, "networks": SingleNetworks, "configspace": OwnSpace}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySettings:
+    """All that decides a study's results, apart from its space. The fields from `train_size` on are for training.
+
+    `options` are the method's own settings. `recipe` is that of a trial at the largest budget, `code` names the user's
+    loss and transform, and `dataset` is a hash of the inputs. A `target` of None is a class.
+    """
+
+    method: str
+    objectives: list[str]
+    directions: list[str]
+    budgets: list[int]
+    seed: int
+    task: str
+    shape: dict[str, Any]
+    target: str | None = None
+    repeats: int
+    start_from: list[Config]
+    options: dict[str, Any] = field(default_factory=dict)
+    latency: str | None = None
+    signals: str | None = None
+    train_size: int | None = None
+    val_size: int | None = None
+    avoid_seed: int | None = None
+    recipe: Recipe | None = None
+    code: dict[str, str] = field(default_factory=dict)
+    dataset: str | None = None
+    split: str | None = None
+    data_version: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Flat, under the names that users know, and without what is not set."""
+        recipe = {key: getattr(self.recipe, key) for key in SEARCHABLE} if self.recipe else {}
+        groups: dict[str, dict[str, Any]] = {"options": self.options, "recipe": recipe, "code": self.code}
+        record: dict[str, Any] = {}
+        for key, value in vars(self).items():
+            record |= groups.get(key, {} if value is None else {key: value})
+        return record
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        rest = dict(record)
+        options = {key: rest.pop(key) for key in vars(MethodSettings()) if key in rest}
+        code = {key: rest.pop(key) for key in vars(OwnCode()) if key in rest}
+        recipe = None
+        if rest["task"] == TRAINING:
+            recipe = Recipe(rest["budgets"][-1], **{key: rest.pop(key) for key in SEARCHABLE})
+        return cls(options=options, code=code, recipe=recipe, **rest)
 
 
 @dataclass
@@ -36,7 +86,7 @@ class Manifest:
     and the columns that the data file was read with.
     """
 
-    settings: dict[str, Any]
+    settings: StudySettings
     space: dict[str, Any]
     stop: dict[str, float]
     limits: dict[str, float]
@@ -53,40 +103,42 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Settings that the study's release lacked get the values that it used."""
         path = folder / MANIFEST
         if not path.is_file():
             raise ConfigError(f"{folder} is not a study: it has no {MANIFEST}. Give the --output of nago search.")
         with files.intact(path):
-            record = files.unstamp(from_json(files.read_json(path)), "study", VERSION, path)
-            manifest = cls(**{"stop_is_default": record["stop"] == DEFAULT_STOP} | record)
-            manifest.settings.setdefault("directions", [MINIMIZE] * len(manifest.settings["objectives"]))
-            if manifest.trains:
-                manifest.settings = {"data_version": 1} | Recipe.completed(manifest.settings)
-            for key in "method", "budgets", "repeats", "start_from":
-                manifest.frozen()[key]
+            record = migrations.study(files.unstamp(from_json(files.read_json(path)), "study", VERSION, path))
+            manifest = cls(StudySettings.from_dict(record.pop("settings")), **record)
+            manifest.frozen()  # A damaged space shows here.
         return manifest
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / MANIFEST, files.stamp("study", VERSION) | to_json(asdict(self)))
+        record = asdict(self) | {"settings": self.settings.to_dict()}
+        files.write_json(folder / MANIFEST, files.stamp("study", VERSION) | to_json(record))
 
     @property
     def trains(self) -> bool:
         """Whether its trials train networks, and do not call a function."""
-        return bool(self.settings["task"] == TRAINING)
+        return self.settings.task == TRAINING
+
+    @property
+    def recipe(self) -> Recipe:
+        """That of a study which trains."""
+        assert self.settings.recipe
+        return self.settings.recipe
 
     @cached_property
     def goal(self) -> Objectives:
-        return Objectives(tuple(self.settings["objectives"]), tuple(self.settings["directions"]))
+        return Objectives(tuple(self.settings.objectives), tuple(self.settings.directions))
 
     @cached_property
     def search_space(self) -> Space:
         kind = next(kind for key, kind in _SPACES.items() if key in self.space)
-        return kind(self.space, self.settings["shape"], self.settings["seed"])
+        return kind(self.space, self.settings.shape, self.settings.seed)
 
     def method(self, folder: Path) -> Method:
         """The stored method, once the study's plug-ins are loaded."""
-        name = self.settings["method"]
+        name = self.settings.method
         if name not in REGISTRY.names():
             raise ConfigError(
                 f"{folder} was started from Python with the method {name}. To go on, pass that class as method to "
@@ -99,7 +151,7 @@ class Manifest:
 
     def frozen(self) -> dict[str, Any]:
         """All that may not change, under the names that users know."""
-        return self.settings | self.search_space.settings()
+        return self.settings.to_dict() | self.search_space.settings()
 
     @cached_property
     def digest(self) -> str:

@@ -1,4 +1,4 @@
-"""Read a study. This takes no lock and runs no plug-in until a generator is asked for."""
+"""Read a study. This takes no lock and runs no plug-in until a generator or a training is asked for."""
 
 import bisect
 import itertools
@@ -15,9 +15,10 @@ import numpy as np
 from nago import files, sizes, values
 from nago.architecture import COSTS, Architecture
 from nago.architecture.network import checked_shape
-from nago.data import DATA_VERSION, Dataset
+from nago.data import Dataset
 from nago.data.dataset import HELD_OUT
-from nago.data.places import Place, Source
+from nago.data.formats import Source
+from nago.data.sources import find_place
 from nago.engines import board
 from nago.errors import ConfigError, SearchError
 from nago.generators.limits import LimitsLike
@@ -38,7 +39,7 @@ from nago.study.estimates import by_estimate
 from nago.study.manifest import Manifest, load_plugins
 from nago.study.rejections import by_reason
 from nago.study.repeats import merged
-from nago.train.run import ARCHITECTURE, Run, StoredSource, follow, is_same_path
+from nago.train.run import ARCHITECTURE, Run, StoredSource, follow, is_same_path, older_splits
 from nago.train.spec import DataSpec
 from nago.trial import FROM_A_PARENT, State, Trial, config_identity
 
@@ -54,8 +55,8 @@ def planned(manifest: Manifest) -> list[int] | None:
     settings, stop = manifest.settings, manifest.stop
     if not {"trials", "total_epochs"} & stop.keys():
         return None
-    schedule = (METHODS[settings["method"]].schedule if settings["method"] in METHODS else None) or Hyperband
-    budgets = (budget for budget in schedule.planned(settings["budgets"]) for _ in range(settings["repeats"]))
+    schedule = (METHODS[settings.method].schedule if settings.method in METHODS else None) or Hyperband
+    budgets = (budget for budget in schedule.planned(settings.budgets) for _ in range(settings.repeats))
     plan = []
     epochs = 0
     for budget in itertools.islice(budgets, int(stop["trials"]) if "trials" in stop else None):
@@ -141,7 +142,7 @@ class Results:
 
     @property
     def objectives(self) -> list[str]:
-        return list(self.manifest.settings["objectives"])
+        return list(self.manifest.settings.objectives)
 
     @property
     def directions(self) -> list[str]:
@@ -154,7 +155,7 @@ class Results:
 
     @property
     def budgets(self) -> list[int]:
-        return list(self.manifest.settings["budgets"])
+        return list(self.manifest.settings.budgets)
 
     def trial(self, id: int) -> Trial:
         if id not in self._trials:
@@ -285,13 +286,16 @@ class Results:
         """
         manifest = self.manifest
         own, home = (follow(reference, self.folder) for reference in (manifest.dataset, manifest.data_dir))
-        stored = StoredSource(own, home, manifest.dataset_name, manifest.settings.get("split"), manifest.reading)
+        stored = StoredSource(own, home, manifest.dataset_name, manifest.settings.split, manifest.reading)
         return stored.settings(dataset, data_dir, split)
+
+    def splits(self) -> dict[str, Path]:
+        return older_splits(self.folder, self.manifest.settings.data_version)
 
     def is_own_data(self, source: dict[str, Any]) -> bool:
         """Whether what `data_source` gave has the name of the data set that the study trained on."""
         dataset = source["dataset"]
-        name = dataset.name if isinstance(dataset, Dataset) else Place.of(dataset, source["data_dir"]).name
+        name = dataset.name if isinstance(dataset, Dataset) else find_place(dataset, source["data_dir"]).name
         return self.manifest.dataset_name == name
 
     def data_settings(self, checks_data: bool = True, /, **given: Any) -> dict[str, Any]:
@@ -305,18 +309,19 @@ class Results:
             raise ConfigError(f"{self.folder} does not name a data set. Give --dataset.")
         source |= FileSettings.checked(given)
         stored = self.manifest.settings
-        own = {"image_size": self.space.shape["image_size"], "data_version": stored.get("data_version")}
+        splits = self.splits()
+        own = {"image_size": self.space.shape["image_size"], "splits_of": splits.get("splits_of")}
         is_own = self.is_own_data(source)
-        if is_own and checks_data and self.manifest.trains and stored["data_version"] < DATA_VERSION:
-            data = DataSpec.of(source | own, stored["seed"], for_search=True)
-            is_own = stored["split"] != HELD_OUT or data.identity == stored["dataset"]
+        if is_own and checks_data and splits:
+            data = DataSpec.of(source | own, stored.seed, for_search=True)
+            is_own = stored.split != HELD_OUT or data.identity == stored.dataset
             if not is_own and is_same_path(follow(self.manifest.dataset, self.folder), source["dataset"]):
                 raise ConfigError(
                     f"The data of {self.folder} have changed since its search, so a test might hold images that "
                     "steered it. Restore them, or train the files of nago sample on data with a test split."
                 )
         if is_own and isinstance(source["dataset"], Dataset) and source["dataset"].image_size != own["image_size"]:
-            is_own = stored["data_version"] < DATA_VERSION
+            is_own = bool(splits)
         source |= own if is_own else {} if self.space.has_settings else {"image_size": own["image_size"]}
         source |= {key: given[key] for key in own if given.get(key) is not None}
         return {key: value for key, value in source.items() if value is not None}
@@ -329,6 +334,7 @@ class Results:
         """
         given = {key: value for key, value in given.items() if value is not None}
         refuse_without_code(self.manifest, given)
+        self.load_plugins()
         return self.with_recipe(trial, given | self.data_settings(**given))
 
     def with_recipe(self, trial: int | None, settings: dict[str, Any]) -> dict[str, Any]:
@@ -394,7 +400,7 @@ class Results:
     def epochs_done(self, trial: Trial) -> int | None:
         """For a running trial, those that are checkpointed; None for one that failed."""
         if trial.state is State.RUNNING:
-            return len(Run(self.trial_folder(trial.id)).metrics()["history"])
+            return len(Run(self.trial_folder(trial.id)).metrics().history)
         return None if trial.state is State.FAILED else trial.epochs
 
     @property
@@ -455,12 +461,12 @@ class Results:
         ranking, states = self.ranking(), Counter(trial.state for trial in self.trials)
         return {
             "output": str(self.path),
-            "method": self.manifest.settings["method"],
+            "method": self.manifest.settings.method,
             "objectives": self.objectives,
             "directions": self.directions,
             "budgets": self.budgets,
             "dataset": self.manifest.dataset_name,
-            "split": self.manifest.settings.get("split"),
+            "split": self.manifest.settings.split,
             "limits": self.manifest.limits,
             **{str(state): states[state] for state in (State.DONE, State.FAILED, State.PRUNED, State.RUNNING)},
             "rejected": len(self.rejections),

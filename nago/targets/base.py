@@ -22,6 +22,7 @@ Targets are indices of classes, or rows of probabilities or of standardised numb
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and the deviation of each column or channel."""
 TRAIN = "train"
+DEFAULT = "class"
 
 
 def moments(rows: np.ndarray) -> Moments:
@@ -88,7 +89,7 @@ class Scores(Protocol):
 class Target(ABC):
     """All that depends on what is predicted. Labels are arrays with a row for each input."""
 
-    name: ClassVar[str]
+    name: str
     noun: ClassVar[str]
     """The word for one output. A result has the figures of each under test_per_NOUN."""
     plural: ClassVar[str]
@@ -114,6 +115,11 @@ class Target(ABC):
     """The strongest augmentation that leaves the target as it is, in data that nothing is known of."""
     idle_settings: ClassVar[tuple[str, ...]] = ()
     """Those of the recipe that would have no effect."""
+
+    @property
+    def stored_name(self) -> str | None:
+        """What a study or an ONNX file notes. They leave the default out."""
+        return None if self.name == DEFAULT else self.name
 
     @property
     def headline(self) -> str:

@@ -50,6 +50,8 @@ def _refuse_other_targets(found: Numbered, train: Cells) -> None:
 
 
 class Classes(Target):
+    """One class for each input, learned by cross-entropy."""
+
     name = noun = "class"
     plural = "classes"
     stored_as = np.int64
@@ -131,7 +133,7 @@ class Classes(Target):
 
     def sentence(self, metrics: Mapping[str, Any], where: str) -> str:
         score = f"Test accuracy {metrics['test_accuracy']:.2%} (top-5 {metrics['test_top5_accuracy']:.2%}) {where}."
-        balanced = metrics.get("test_balanced_accuracy")  # NAGO 0.1 stored none.
+        balanced = metrics.get("test_balanced_accuracy")  # A run of version 1 has none.
         return score if balanced is None else f"{score} Balanced accuracy {balanced:.2%}."
 
     def without_learning(self, metrics: Mapping[str, Any]) -> str | None:

@@ -115,6 +115,8 @@ def _listed(parts: Mapping[str, Cells], rules: Rules) -> Read:
 
 
 class Labels(Target):
+    """Any number of labels for each input, learned by binary cross-entropy."""
+
     name = plural = "labels"
     noun = "label"
     stored_as = bool

@@ -66,6 +66,8 @@ def _refuse_coarse(cells: Cells, numbers: np.ndarray, names: Sequence[str]) -> N
 
 
 class Numbers(Target):
+    """One number or several for each input, learned standardised by their squared error."""
+
     name = noun = "number"
     plural = "numbers"
     stored_as = np.float64

@@ -1,6 +1,10 @@
-"""The figures of a network, from its predictions of a class, of several labels, or of numbers."""
+"""The figures of a network, from its predictions of a class, of several labels, or of numbers.
+
+Those that every trial computes need NumPy alone, since scikit-learn takes a worker a second to import.
+"""
 
 import statistics
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,18 +40,11 @@ class ClassScores:
     probabilities: np.ndarray
     rows: np.ndarray | None = None
 
-    def _counts(self, classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each class: its images, those of them that are right, and the images that are taken for it."""
-        right = self.labels[self.labels == self.predictions]
-        images, hits, taken = (
-            np.bincount(x, minlength=classes)[:classes] for x in (self.labels, right, self.predictions)
-        )
-        return images, hits, taken
-
     def summary(self) -> dict[str, Any]:
         """Balanced accuracy is the mean recall of the classes that have images."""
         count = len(self.labels)
-        images, hits, _ = self._counts(self.labels.max() + 1)
+        images = np.bincount(self.labels)
+        hits = np.bincount(self.labels[self.labels == self.predictions], minlength=len(images))
         return {
             "accuracy": int(hits.sum()) / count,
             "balanced_accuracy": float(np.mean(hits[images > 0] / images[images > 0])),
@@ -68,22 +65,21 @@ class ClassScores:
 
     def details(self, class_names: Sequence[str]) -> dict[str, Any]:
         """`per_class` figures, and a `confusion_matrix` whose rows are the true classes. 0 / 0 is None."""
-        classes = len(class_names)
+        from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
+
+        pair = self.labels, self.predictions
+        classes = np.arange(len(class_names))
         found: dict[str, Any] = {}
-        if classes <= MOST_LISTED:
-            counts = zip(class_names, *(x.tolist() for x in self._counts(classes)), strict=True)
-            found["per_class"] = {
-                name: {
-                    "images": images,
-                    "recall": hits / images if images else None,
-                    "precision": hits / taken if taken else None,
-                    "f1": 2 * hits / (images + taken) if images + taken else None,
+        with warnings.catch_warnings(action="ignore"):  # It takes a small test split for a regression.
+            if len(classes) <= MOST_LISTED:
+                figures = precision_recall_fscore_support(*pair, labels=classes, zero_division=np.nan)
+                precision, recall, f1, images = ([None if np.isnan(x) else x for x in one.tolist()] for one in figures)
+                found["per_class"] = {
+                    name: {"images": int(images[i] or 0), "recall": recall[i], "precision": precision[i], "f1": f1[i]}
+                    for i, name in enumerate(class_names)
                 }
-                for name, images, hits, taken in counts
-            }
-        if classes <= MOST_IN_MATRIX:
-            cells = (self.labels * classes + self.predictions)[self.predictions < classes]
-            found["confusion_matrix"] = np.bincount(cells, minlength=classes**2).reshape(classes, -1).tolist()
+            if len(classes) <= MOST_IN_MATRIX:
+                found["confusion_matrix"] = confusion_matrix(*pair, labels=classes).tolist()
         return found
 
     def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from nago.baselines.fusable import FusableNetwork
 from nago.errors import message_of
-from nago.models import Network
 from nago.models.compared import Compared
 from nago.models.fused import Plain
 from nago.models.kernels import Kernels
+from nago.models.network import Network
 from nago.models.padded import PaddedSteps
 from nago.settings import Execution
 from nago.settings.training import GRAPH, PLAIN, TRITON
@@ -44,7 +44,7 @@ class Backend:
 
 def verdicts_for(execution: Execution, device: torch.device) -> Verdicts:
     """Those of this card's trial, if the choice is left to us and there is one to make."""
-    if execution.backend != "auto" or not execution.tuned or not replay.capture_for(device):
+    if execution.backend != "auto" or not execution.fused or not replay.capture_for(device):
         return {}
     return verdicts.of_card(device, pick_dtype(execution, device))
 
@@ -66,7 +66,7 @@ def choose(step: Step, images: Tensor, labels: Tensor, execution: Execution) -> 
             log.warning("The back end %s is not used, so training is slower. %s.", name, reason)
             found[name] = {"sound": False, "reason": str(reason)}
     last = prepare(EAGER, step, images, labels)
-    return replace(last, name=PLAIN if not execution.tuned else EAGER if images.is_cuda else CPU, verdicts=found)
+    return replace(last, name=PLAIN if not execution.fused else EAGER if images.is_cuda else CPU, verdicts=found)
 
 
 def can_fuse(step: Step) -> bool:

@@ -79,7 +79,7 @@ def pick_dtype(execution: Execution, device: torch.device) -> torch.dtype:
     if execution.precision != "auto":
         dtype: torch.dtype = getattr(torch, execution.precision)
         return dtype
-    if not execution.tuned:
+    if not execution.fused:
         return torch.float32
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
@@ -128,7 +128,7 @@ def _keeping_freed_memory() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def prepared(device: torch.device, tuned: bool) -> Iterator[None]:
+def prepared(device: torch.device, fused: bool) -> Iterator[None]:
     """Process-wide settings for one run. They and torch's random state are put back afterwards."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
@@ -137,7 +137,7 @@ def prepared(device: torch.device, tuned: bool) -> Iterator[None]:
             stack.callback(torch.cuda.empty_cache)
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = True
-        elif tuned:
+        elif fused:
             stack.enter_context(recycling())
             if platform.libc_ver()[0] == "glibc":
                 stack.enter_context(_keeping_freed_memory())

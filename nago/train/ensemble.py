@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from nago import targets
 from nago.errors import ConfigError, show
-from nago.train.modules import noted, outputs_of, target_of
+from nago.models.custom import outputs_of
+from nago.train.modules import noted, target_of
 
 
 class Ensemble(nn.Module):

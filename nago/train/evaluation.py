@@ -13,13 +13,15 @@ from torch import nn
 from nago import sizes, targets
 from nago.data import Dataset, Split
 from nago.data.batches import Batches
-from nago.data.places import Source
+from nago.data.formats import Source
 from nago.errors import ConfigError, TrainingError, message_of
-from nago.models import Network
+from nago.models.custom import outputs_of
+from nago.models.network import Network
+from nago.models.spec import Shape
 from nago.settings import Execution
 from nago.targets.base import Scores
 from nago.train import device as devices
-from nago.train.modules import Shape, costs_of, noted, outputs_of, target_of
+from nago.train.modules import costs_of, noted, target_of
 from nago.train.process_group import ProcessGroup
 from nago.train.provenance import Provenance
 from nago.train.scored_data import data_to_score, held_out
@@ -43,7 +45,7 @@ def score(model: nn.Module, data: Dataset, split: Split, normalisation: Normalis
     numbered = replace(split, labels=np.arange(len(split.labels)))  # So a batch says which rows it holds.
     batches = Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
     batch_size = inference_batch(model, data.shape)
-    is_tuned = isinstance(model, Network) and model.tuned
+    is_fused = isinstance(model, Network) and model.tuned
     labels = torch.tensor(split.labels, device=device)
     dtype = torch.float32 if data.units else devices.pick_dtype(execution, device)  # 16 bits would round numbers.
     model.to(device).eval()
@@ -51,7 +53,7 @@ def score(model: nn.Module, data: Dataset, split: Split, normalisation: Normalis
     with torch.no_grad():
         for images, rows in batches.in_order(batch_size):
             with devices.autocast(device, dtype):
-                outputs = outputs_of(model(images if is_tuned else images.contiguous()))[0]
+                outputs = outputs_of(model(images if is_fused else images.contiguous()))[0]
             parts.append((data.kind.condensed(outputs, labels[rows]).double(), rows))
     own = [[torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]] if parts else []  # One wait.
     if not (found := [pair for share in group.gathered(own) for pair in share]):
@@ -92,7 +94,7 @@ def evaluate(
     model = copy.deepcopy(run) if isinstance(run, nn.Module) else load_model(run)
     size = sizes.of_shape(shape) if (shape := noted(model, "input_shape")) else None
     target = target_of(model)
-    if targets.named(target) is not targets.CLASSES and not isinstance(dataset, Dataset):
+    if targets.named(target).stored_name and not isinstance(dataset, Dataset):
         reading = {"target": target} | reading
     data, seen = data_to_score(Provenance.all_in(model), dataset, data_dir, split, size, **reading)
     if target not in (None, data.target):
@@ -108,7 +110,7 @@ def evaluate(
     mean, std = noted(model, "mean"), noted(model, "std")
     train = test if data.train is data.test else relabelled(data.train)
     data = replace(data, train=train, test=test, validation=None, class_names=known)
-    with devices.prepared(where, tuned=True):
+    with devices.prepared(where, fused=True):
         found = score(model, data, test, (mean, std) if mean and std else data.normalisation, execution)
     return (
         test_metrics(found, known) | {"dataset": data.name, "split": data.split} | ({"test_seen": seen} if seen else {})

@@ -14,33 +14,31 @@ from torch import nn
 from nago import files, ranks, seeds, targets
 from nago.architecture import Architecture, count_costs
 from nago.data import Dataset
-from nago.data.places import Source
+from nago.data.formats import Source
 from nago.errors import ConfigError, TrainingError, announce
 from nago.generators import load_plugin
 from nago.models.costs import measure_costs
+from nago.models.spec import ModelSpec
 from nago.settings import FIT, CommonSettings, Execution, OwnCode, Recipe, RunSettings
-from nago.settings.recipe import NEW_WORK, WITHOUT_REGULARIZERS
 from nago.settings.training import TRITON
 from nago.train import backends, inheritance
 from nago.train import device as devices
 from nago.train.evaluation import score, test_metrics
 from nago.train.loop import Checkpoint, train, weights_of
 from nago.train.losses import criterion
-from nago.train.modules import GivenModel, describe_inputs, describe_outputs
+from nago.train.modules import describe_inputs, describe_outputs
 from nago.train.pausing import listening
 from nago.train.provenance import Provenance
 from nago.train.run import MANIFEST, Run
 from nago.train.scored_data import held_out
-from nago.train.spec import DataSpec, ModelSpec, SampledModel, TrainingSpec, model_spec
+from nago.train.spec import DataSpec, TrainingSpec, model_spec
 from nago.train.storage import Progress, Storage
-from nago.train.suiting import suited_recipe
+from nago.train.suiting import RecipeChoices, resolve_recipe
 from nago.train.warm_start import WarmStart
 
 if TYPE_CHECKING:
     from nago.settings.keywords import FitKeywords
 
-FINE_TUNING_RATE = 0.25
-"""The share of the default learning rate that fine-tuning takes."""
 OnEpoch = Callable[[dict[str, Any]], object]
 OnStep = Callable[[int, int], object]
 
@@ -93,11 +91,15 @@ def fit(
 
 
 def plan_training(
-    model: ModelSpec, given: Mapping[str, Any], parent: Run | None = None, loaded: DataSpec | None = None
+    model: ModelSpec,
+    given: Mapping[str, Any],
+    parent: Run | None = None,
+    sibling: Run | None = None,
+    loaded: DataSpec | None = None,
 ) -> TrainingSpec:
     """Check what a training is given, and load its data unless `loaded` has them. Nothing is written.
 
-    What is not given is as in the run that resumes, or else as in the `parent` run.
+    What is not given is as in the run that resumes, or else as in a `sibling` in its folder, or as in the `parent` run.
     """
     common = CommonSettings.among(given)
     execution = Execution.among(given)
@@ -108,22 +110,28 @@ def plan_training(
         files.refuse_foreign(common.output, MANIFEST)
     elif run.tensorboard:
         raise ConfigError("tensorboard writes into the run's folder. Give an output.")
-    lasting = Run(common.output).lasting_settings() if common.output else {}
-    size = {"image_size": model.architecture.image_size} if model.architecture else {}
-    data = DataSpec.of(inheritance.with_data_of(parent, size | lasting | dict(given)), common.seed)
-    if loaded and (loaded.settings, loaded.reading) == (data.settings, data.reading):
+    stored = Run(common.output) if common.output and Run(common.output).exists else sibling
+    defaults: dict[str, Any] = {"image_size": model.image_size} if model.image_size else {}
+    defaults |= stored.splits() if stored else {}
+    data = DataSpec.of(inheritance.with_data_of(parent, defaults | dict(given)), common.seed)
+    if loaded and loaded.has_inputs_of(data):
         data = loaded.changed(seed=common.seed, seen=None, scaling=None)
     elif data.is_downloaded and not run.init_from:
         model.check(data.describe(), str(data.source))
-    data = inheritance.descended_from(_ancestors(model, run.init_from, common.output), data)
+    data = inheritance.descended_from(_ancestors(model, run.init_from, common.output), data).scaled_for(model)
     info = data.chosen.info
-    if run.init_from and isinstance(model, SampledModel):
-        model = SampledModel(replace(model.architecture, classes=info.classes))
+    if run.init_from:
+        model = model.with_outputs(info.classes)
     model.check(info, data.chosen.name)
     held_out(data.chosen)
-    regularizers = {} if isinstance(model, SampledModel) else WITHOUT_REGULARIZERS
-    carried = inheritance.chosen_before(parent, data.chosen, given)
-    recipe = suited_recipe(NEW_WORK | carried | regularizers | own.defaults() | lasting | dict(given), info)
+    choices = RecipeChoices(
+        Recipe.checked(given),
+        inheritance.chosen_before(parent, data.chosen, given),
+        stored.manifest().settings.recipe if stored else None,
+        has_custom_loss=own.loss is not None,
+        is_fine_tuning=run.init_from is not None,
+    )
+    recipe = resolve_recipe(choices, info, model.recipe_defaults())
     if recipe.batch_size < 2 * ranks.count():
         raise ConfigError(f"batch_size is {recipe.batch_size} for {ranks.count()} ranks, and each needs 2. Raise it.")
     model.check_recipe(recipe, data.chosen.shape)
@@ -131,28 +139,27 @@ def plan_training(
     spec = TrainingSpec(
         model, data, recipe, execution, common.seed, common.output, run.tensorboard, run.keep_best, own=own
     )
-    spec = replace(spec, chosen=carried | Recipe.checked(given))
-    return _fine_tuning(spec, run.init_from, given) if run.init_from else spec
+    spec = replace(spec, chosen={**choices.inherited, **choices.given})
+    return replace(spec, warm_start=_warm_start(spec, run.init_from)) if run.init_from else spec
 
 
 def _ancestors(model: ModelSpec, init_from: Path | None, output: Path | None) -> list[Provenance]:
     """The trainings that the initial weights come from. A run that began before runs knew of those goes on without."""
-    if output and Run(output).exists and not Run(output).manifest()["input_range"]:
+    if output and Run(output).exists and not Run(output).manifest().input_range:
         return []
     if init_from:
         return [Provenance.of_run(Run.existing(init_from))]
-    return Provenance.inherited_by(model.module) if isinstance(model, GivenModel) else []
+    return [] if model.module is None else Provenance.inherited_by(model.module)
 
 
-def _fine_tuning(spec: TrainingSpec, source: Path, given: Mapping[str, Any]) -> TrainingSpec:
-    """`spec`, started from the weights of a run and at a lower rate, unless one is given."""
+def _warm_start(spec: TrainingSpec, source: Path) -> WarmStart:
+    """The weights of a run, once they are seen to fit."""
     if spec.folder and spec.folder.resolve() == source.resolve():
         raise ConfigError(f"{source} cannot hold its own fine-tuning. Choose another --output.")
     start = WarmStart.of(source, spec.data.whole)
     with torch.random.fork_rng([]):
-        start.load_into(copy.deepcopy(spec.model.create(spec)))
-    rate = given.get("learning_rate", FINE_TUNING_RATE * spec.recipe.learning_rate)
-    return replace(spec, recipe=replace(spec.recipe, learning_rate=rate), warm_start=start)
+        start.load_into(copy.deepcopy(spec.create_model()))
+    return start
 
 
 def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: OnStep | None = None) -> Result:
@@ -160,12 +167,13 @@ def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: O
     device = devices.for_training(spec.execution.device)
     backends.verdicts_for(spec.execution, device)  # Now, since a GPU in exclusive mode admits one process at a time.
     try:
-        with contextlib.closing(Storage(spec, device)) as storage, devices.prepared(device, spec.execution.tuned):
+        with contextlib.closing(Storage(spec, device)) as storage, devices.prepared(device, spec.execution.fused):
             stored = storage.open()
             if stored.result is None:
                 stored = _train(spec, storage, stored.checkpoint, on_epoch, on_step)
-            model = spec.model.restored(stored.checkpoint["model"], spec).eval()
             data = spec.data.chosen
+            weights = stored.checkpoint["model"]
+            model = spec.model.restored(weights, data.shape, len(data.class_names), spec.execution.fused).eval()
             mean, std = data.normalisation
             describe_inputs(model, class_names=tuple(data.class_names), mean=mean, std=std, input_shape=data.shape)
             describe_outputs(model, data.target, data.units)
@@ -187,7 +195,7 @@ def _train(
     """The last checkpoint, and how it came about. The training's memory on the device is free afterwards."""
     device = devices.pick_device(spec.execution.device)
     devices.seed_torch(device, seeds.derive(spec.seed, "weights"))
-    model = spec.model.create(spec)
+    model = spec.create_model()
     if spec.warm_start and not start:
         spec.warm_start.load_into(model)
     data = spec.data.chosen

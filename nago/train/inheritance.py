@@ -11,7 +11,7 @@ from nago import values
 from nago.data import Dataset
 from nago.errors import ConfigError
 from nago.settings import FileSettings, Recipe
-from nago.settings.recipe import FAST, MIRRORING, OF_THE_OPTIMIZER, optimizer_of
+from nago.settings.recipe import MIRRORING, OF_THE_OPTIMIZER, optimizer_of
 from nago.train import older_runs
 from nago.train.provenance import Provenance
 from nago.train.run import ARCHITECTURE, Run
@@ -39,7 +39,7 @@ def with_data_of(parent: Run | None, given: Mapping[str, Any]) -> dict[str, Any]
     if source["dataset"] is None:
         raise ConfigError(f"{parent.folder} was trained on arrays, or in a search, and names no data. Give --dataset.")
     if parent.is_own(source["dataset"], source["data_dir"]):
-        source |= {"image_size": parent.image_size(), "data_version": parent.manifest()["settings"]["data_version"]}
+        source |= {"image_size": parent.image_size(), **parent.splits()}
     return {key: value for key, value in source.items() if value is not None} | dict(given)
 
 
@@ -51,11 +51,11 @@ def chosen_before(parent: Run | None, data: Dataset, given: Mapping[str, Any]) -
     if parent is None:
         return {}
     manifest = parent.manifest()
-    chosen = Recipe.checked(manifest["chosen"])
+    chosen = Recipe.checked(manifest.chosen)
     dropped = [*_OF_THE_LENGTH]
-    if manifest["class_names"] != list(data.class_names):
+    if manifest.class_names != data.class_names:
         dropped += [*_OF_THE_DATA, *data.kind.idle_settings, *(["augment"] * (chosen.get("augment") in MIRRORING))]
-    if optimizer_of({"recipe": FAST} | chosen | Recipe.checked(given)) != manifest["settings"]["optimizer"]:
+    if optimizer_of(chosen | Recipe.checked(given)) != manifest.settings.recipe.optimizer:
         dropped += OF_THE_OPTIMIZER
     return {key: value for key, value in chosen.items() if key not in dropped}
 
@@ -67,8 +67,8 @@ def descended_from(ancestors: Sequence[Provenance], data: DataSpec) -> DataSpec:
     settings = data.settings
     source = {"dataset": settings.dataset or "digits", "data_dir": settings.data_dir, "split": settings.split}
     recalled = [older_runs.recall(one, source | FileSettings.given(data.reading)) for one in ancestors]
-    if (own := recalled[0].own) and settings.data_version is None:
-        data = replace(data, settings=replace(settings, data_version=own.version))
+    if (own := recalled[0].own) and data.version is None:
+        data = replace(data, version=own.version)
     for ancestor, one in zip(ancestors, recalled, strict=True):
         if not one.seen and not one.own:
             older_runs.refuse_if_risky(ancestor, data.whole)

@@ -56,14 +56,14 @@ def train(
     steps_per_epoch = len(data.train) // recipe.batch_size
     total_steps = recipe.epochs * steps_per_epoch
     batches = Batches(data.train, data.image_size, *data.normalisation, device, execution.workers, group.share)
-    layout = memory_format(model, data.shape, execution.tuned, device)
+    layout = memory_format(model, data.shape, execution.fused, device)
     frozen = frozen_parts(model)
     set_units(model, None)
     standardised = Units(*data.units).standardised(device) if data.units else None
     model.to(device).to(memory_format=layout)
     own = own or OwnCode()
     loss_of = criterion(recipe, data, own.loss, device)
-    step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.tuned, loss_of)
+    step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.fused, loss_of)
     checkpoint = checkpoint or step.state() | {"history": [], "batch_splits": 1}
     with files.intact("The run's checkpoint"):
         step.restore(checkpoint)

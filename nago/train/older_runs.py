@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nago import files
-from nago.data import Dataset, load_dataset
+from nago.data import Dataset
 from nago.data.dataset import HELD_OUT, OFFICIAL, WHOLE
-from nago.data.places import Place
+from nago.data.sources import find_place, load_as
 from nago.errors import ConfigError, printable
 from nago.train.provenance import Provenance
-from nago.train.run import Run
+from nago.train.run import FrozenSettings, Run
 from nago.train.seen import Seen
 
 
@@ -22,18 +22,18 @@ class Recalled(NamedTuple):
     own: Dataset | None
 
 
-def _identities(data: Dataset, settings: Mapping[str, Any]) -> Iterator[str]:
+def _identities(data: Dataset, settings: FrozenSettings) -> Iterator[str]:
     """Those that a run with these settings may have stored for `data`."""
     with contextlib.suppress(ConfigError):
-        yield data.subset(settings["train_size"], settings["seed"]).identity()
+        yield data.subset(settings.train_size, settings.seed).identity()
     with contextlib.suppress(ConfigError):
-        yield data.for_search(settings["train_size"], settings.get("val_size"), settings["seed"]).identity()
+        yield data.for_search(settings.train_size, settings.val_size, settings.seed).identity()
 
 
 def _is_own(run: Run, data: Dataset) -> bool:
     manifest = run.manifest()
-    settings = manifest["settings"]
-    if (data.name, data.split) == (manifest["dataset_name"], OFFICIAL) == (data.name, settings["split"]):
+    settings = manifest.settings
+    if (data.name, data.split) == (manifest.dataset_name, OFFICIAL) == (data.name, settings.split):
         return True
     if data.test and run.tested_on() == data.test.fingerprint():
         return True
@@ -41,14 +41,14 @@ def _is_own(run: Run, data: Dataset) -> bool:
         with files.intact(study):
             if files.read_json(study)["settings"].get("dataset") == data.identity(validation=True):
                 return True
-    return bool(settings["dataset"] in _identities(data, settings))
+    return bool(settings.dataset in _identities(data, settings))
 
 
 def _own_data(run: Run, source: Mapping[str, Any]) -> Dataset | None:
     """The data at `source` as the run split them, if they are the very ones that it trained on."""
     with contextlib.suppress(ConfigError):
-        version = run.manifest()["settings"]["data_version"]
-        data = load_dataset(**source, image_size=run.image_size(), data_version=version)
+        version = run.manifest().settings.data_version
+        data = load_as(version, **source, image_size=run.image_size())
         return data if _is_own(run, data) else None
     return None
 
@@ -60,7 +60,7 @@ def recall(provenance: Provenance, source: Mapping[str, Any]) -> Recalled:
     if own := _own_data(run, source):
         return Recalled(Seen.of(replace(own, validation=None)), own)
     if run.is_own(source["dataset"], source["data_dir"]):
-        load_dataset(**source, image_size=run.image_size(), data_version=provenance.data_version)  # Shows any fault.
+        load_as(provenance.data_version, **source, image_size=run.image_size())  # Shows any fault.
         raise ConfigError(
             printable(f"The data of {run.folder} have changed since it trained, and its release did not note which ")
             + "inputs it saw, so a score might count them. Restore the data, or train a new run."
@@ -68,7 +68,7 @@ def recall(provenance: Provenance, source: Mapping[str, Any]) -> Recalled:
     stored = run.data_source()
     with contextlib.suppress(ConfigError):
         if stored["dataset"] and (
-            Place.of(stored["dataset"], stored["data_dir"]).folder or stored["dataset"] == "digits"
+            find_place(stored["dataset"], stored["data_dir"]).folder or stored["dataset"] == "digits"
         ):
             own = _own_data(run, stored)
     return Recalled(Seen.of(replace(own, validation=None)) if own else None, None)

@@ -56,18 +56,16 @@ class Provenance:
     def of_run(cls, run: Run) -> Self:
         manifest = run.manifest()
         with files.intact(run.folder / MANIFEST):
-            mean, std, is_eight_bit = tuple(manifest["mean"]), tuple(manifest["std"]), manifest["is_eight_bit"]
-            stored, units = manifest["input_range"], manifest["units"]
             return cls(
                 Seen.load(run.folder / SEEN),
                 run.tested_on(),
-                manifest["settings"]["data_version"],
-                manifest["centre_crop"] is not None,
-                is_eight_bit,
-                InputRange(**stored) if stored else InputRange.estimated(mean, std, is_eight_bit),
-                Scaling((mean, std), units and (tuple(units[0]), tuple(units[1]))),
-                manifest["target"],
-                tuple(manifest["class_names"]),
+                manifest.settings.data_version,
+                manifest.centre_crop is not None,
+                manifest.is_eight_bit,
+                manifest.input_range or InputRange.estimated(manifest.mean, manifest.std, manifest.is_eight_bit),
+                Scaling((manifest.mean, manifest.std), manifest.units),
+                manifest.target,
+                manifest.class_names,
                 run.folder,
             )
 

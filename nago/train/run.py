@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from nago import files, sizes, targets, values
+from nago import files, migrations, sizes, values
 from nago.architecture import Architecture
-from nago.data import Dataset
-from nago.data.places import Place, Source
-from nago.data.sources import same_split
+from nago.baselines import find_model
+from nago.data import DATA_VERSION, Dataset
+from nago.data.formats import Source
+from nago.data.ranges import InputRange
+from nago.data.sources import find_place, same_split
 from nago.errors import ConfigError
-from nago.settings import Recipe
+from nago.models.spec import BASELINE, ModelSpec, SampledModel
+from nago.settings import OwnCode, Recipe
+from nago.targets.base import Moments
 from nago.targets.names import distinct
 
 VERSION = 3
 SUMMARY = "summary.json"
-BASELINE = "baseline "
-"""What comes before the name in the setting `model` of a baseline's run."""
 MANIFEST, ARCHITECTURE, METRICS = "run.json", "architecture.json", "metrics.json"
 CHECKPOINT, WEIGHTS, SEEN = "checkpoint.pt", "weights.safetensors", "seen.npz"
 
@@ -62,9 +64,101 @@ class StoredSource:
         return {"dataset": dataset, "data_dir": data_dir, "split": split} | reading
 
 
-def lasting(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those stored settings of a run or a study that further work on it keeps, unless the user gives others."""
-    return {key: settings[key] for key in ("data_version", "recipe", "augment") if key in settings}
+def older_splits(folder: Path, data_version: int | None) -> dict[str, Path]:
+    """The setting that gives further work the splits of the work in `folder`, if new work would draw others."""
+    return {"splits_of": folder} if data_version and data_version < DATA_VERSION else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrozenSettings:
+    """All that a run's result depends on, apart from its architecture. None of it may change when the run resumes.
+
+    `model` is the record of a network that has no architecture. `dataset` is a hash of the inputs, and `init_from` one
+    of the initial weights. `code` names the user's loss and transform.
+    """
+
+    recipe: Recipe
+    model: str | None = None
+    seed: int
+    split: str
+    dataset: str
+    data_version: int
+    train_size: int
+    val_size: int | None = None
+    keep_best: bool | None = None
+    init_from: str | None = None
+    code: Mapping[str, str] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Under the names that users know."""
+        flat = {key: value for key, value in vars(self).items() if key not in ("recipe", "code")}
+        return asdict(self.recipe) | flat | dict(self.code)
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        rest = dict(record)
+        recipe = Recipe(**{one.name: rest.pop(one.name) for one in Recipe.settings()})
+        code = {key: rest.pop(key) for key in vars(OwnCode()) if key in rest}
+        return cls(recipe=recipe, code=code, **rest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunManifest:
+    """The content of run.json. A run that is too old to have noted `input_shape`, `input_range` or `is_files` has None.
+
+    `dataset` and `data_dir` are as `refer` gives them, and `reading` has the FileSettings that were given. `chosen` has
+    the settings of the recipe that are the user's own. `initial_weights` is a hash of those of a user's module.
+    """
+
+    settings: FrozenSettings
+    dataset_name: str
+    dataset: Mapping[str, str] | None
+    data_dir: Mapping[str, str] | None
+    reading: Mapping[str, Any]
+    target: str
+    units: Moments | None
+    is_eight_bit: bool
+    class_names: tuple[str, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    input_shape: tuple[int, ...] | None
+    centre_crop: float | None
+    input_range: InputRange | None
+    layout: str | None
+    is_files: bool | None
+    chosen: Mapping[str, Any]
+    initial_weights: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"settings": self.settings.to_dict()}
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        if record["centre_crop"] is not None:
+            values.positive("centre_crop", record["centre_crop"])
+        typed = {
+            "settings": FrozenSettings.from_dict(record["settings"]),
+            "units": record["units"] and tuple(map(tuple, record["units"])),
+            "class_names": tuple(distinct(record["class_names"])),
+            "mean": tuple(record["mean"]),
+            "std": tuple(record["std"]),
+            "input_shape": record["input_shape"] and tuple(record["input_shape"]),
+            "input_range": record["input_range"] and InputRange(**record["input_range"]),
+        }
+        return cls(**{**record, **typed})
+
+
+@dataclass(frozen=True)
+class RunMetrics:
+    """The content of metrics.json: a `history` with an entry an epoch, and once the run is done its `result`.
+
+    `scored_on` is a hash of the inputs that the result was measured on. `steps` of the next epoch are checkpointed.
+    """
+
+    history: list[dict[str, Any]] = field(default_factory=list)
+    result: dict[str, Any] | None = None
+    scored_on: str | None = None
+    steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -84,22 +178,11 @@ class Run:
     def exists(self) -> bool:
         return (self.folder / MANIFEST).is_file()
 
-    def manifest(self) -> dict[str, Any]:
-        """What the run was started with. Settings that its release lacked have the values that it used."""
+    def manifest(self) -> RunManifest:
+        """What the run was started with."""
         path = self.folder / MANIFEST
-        manifest = files.unstamp(files.read_json(path), "run", VERSION, path)
         with files.intact(path):
-            settings = {"data_version": 1} | Recipe.completed(manifest["settings"])
-            # Of what older runs chose, only a shift is known: it was never the default for pictures.
-            chosen = {"augment": "shift"} if settings["augment"] == "shift" else {}
-            lacking: dict[str, Any] = {
-                "target": targets.CLASSES.name,
-                "units": None,
-                "is_eight_bit": True,
-                "input_range": None,
-            }
-            lacking |= {"reading": {}, "layout": None, "is_files": None, "chosen": chosen}
-            return lacking | manifest | {"settings": settings, "class_names": distinct(manifest["class_names"])}
+            return RunManifest.from_dict(migrations.run(files.unstamp(files.read_json(path), "run", VERSION, path)))
 
     def data_source(
         self, dataset: Any = None, data_dir: Source | None = None, split: str | None = None
@@ -107,10 +190,8 @@ class Run:
         """The arguments of `load_dataset`, by default for the run's own data. Arrays and trials name none."""
         manifest = self.manifest()
         with files.intact(self.folder / MANIFEST):
-            own, home = (follow(manifest[key], self.folder) for key in ("dataset", "data_dir"))
-            stored = StoredSource(
-                own, home, manifest["dataset_name"], manifest["settings"]["split"], manifest["reading"]
-            )
+            own, home = (follow(reference, self.folder) for reference in (manifest.dataset, manifest.data_dir))
+        stored = StoredSource(own, home, manifest.dataset_name, manifest.settings.split, manifest.reading)
         return stored.settings(dataset, data_dir, split)
 
     def is_own(self, dataset: Any, data_dir: Source | None) -> bool:
@@ -118,20 +199,20 @@ class Run:
         manifest = self.manifest()
         if isinstance(dataset, Dataset):
             return False
-        if is_same_path(follow(manifest["dataset"], self.folder), dataset):
+        if is_same_path(follow(manifest.dataset, self.folder), dataset):
             return True
-        place = Place.of(dataset, data_dir)
-        return place.is_named and place.name == manifest["dataset_name"]
+        place = find_place(dataset, data_dir)
+        return place.is_named and place.name == manifest.dataset_name
 
     def image_size(self) -> sizes.Size:
-        shape = self.manifest().get("input_shape")
-        return sizes.of_shape(tuple(shape)) if shape else self.architecture().image_size
+        shape = self.manifest().input_shape
+        return sizes.of_shape(shape) if shape else self.architecture().image_size
 
     def tested_on(self) -> str | None:
-        """The fingerprint of the test split that its result is of. A trial has none, and NAGO 0.1 stored none."""
+        """The fingerprint of the test split that its result is of. A trial has none, nor has a run of version 1."""
         stored = self.metrics()
-        is_tested = "test_images" in (stored["result"] or {})
-        return next(iter((stored["scored_on"] or "").split()), None) if is_tested else None
+        is_tested = "test_images" in (stored.result or {})
+        return next(iter((stored.scored_on or "").split()), None) if is_tested else None
 
     @classmethod
     def all_in(cls, given: object) -> list["Run"]:
@@ -145,41 +226,42 @@ class Run:
             raise ConfigError("Give at least one run.")
         return runs
 
-    def lasting_settings(self) -> dict[str, Any]:
-        """Those of its settings that stay the defaults in its folder, whatever later releases choose."""
-        return lasting(self.manifest()["settings"]) if self.exists else {}
+    def splits(self) -> dict[str, Path]:
+        return older_splits(self.folder, self.manifest().settings.data_version)
 
     def architecture(self) -> Architecture:
         return Architecture.load(self.folder / ARCHITECTURE)
 
-    def baseline(self) -> str:
-        """The name of the network that a run without an architecture has trained."""
-        model = str(self.manifest()["settings"].get("model"))
+    def model(self) -> ModelSpec:
+        """What it has trained, unless that is a module of the user's."""
+        if (self.folder / ARCHITECTURE).exists() or not self.manifest().settings.model:
+            return SampledModel(self.architecture())
+        model = str(self.manifest().settings.model)
         if not model.startswith(BASELINE):
             raise ConfigError(
                 f"{self.folder} trained a module of your own, {model.split()[0]}. In Python, build one like it and "
                 "call nago.load_model(run, model=it)."
             )
-        return model.removeprefix(BASELINE)
+        return find_model(model.removeprefix(BASELINE))
 
     def holds_other(self, arch: Architecture, settings: Mapping[str, Any]) -> bool:
         """Whether the folder has a run of another network, or with other values of these `settings`."""
         if not self.exists:
             return self.folder.exists() and any(self.folder.glob("[!.]*"))
-        stored = self.manifest()["settings"]
+        stored = self.manifest().settings.to_dict()
         if files.changes({key: stored.get(key) for key in settings}, settings):
             return True
         return not (self.folder / ARCHITECTURE).exists() or self.architecture() != arch
 
-    def begin(self, arch: Architecture | None, manifest: Mapping[str, Any]) -> None:
+    def begin(self, arch: Architecture | None, manifest: RunManifest) -> None:
         """Set a new run up, or check that the stored one has the same settings, classes and network."""
         if self.exists:
             old, new = (
-                one["settings"] | {"class_names": one.get("class_names")} for one in (self.manifest(), manifest)
+                one.settings.to_dict() | {"class_names": one.class_names} for one in (self.manifest(), manifest)
             )
             files.refuse_changes(self.folder, old, new)
         else:
-            files.write_json(self.folder / MANIFEST, files.stamp("run", VERSION) | dict(manifest))
+            files.write_json(self.folder / MANIFEST, files.stamp("run", VERSION) | manifest.to_dict())
         if arch is None:
             return
         if not (self.folder / ARCHITECTURE).exists() and not (self.folder / METRICS).exists():
@@ -187,29 +269,16 @@ class Run:
         elif self.architecture() != arch:
             raise ConfigError(f"{self.folder} was started with another architecture. Choose another --output.")
 
-    def metrics(self) -> dict[str, Any]:
-        """`history`, with an entry an epoch, and `result`, which is None until the run is done.
-
-        `scored_on` is a hash of the images that the result was measured on. `steps` of the next epoch are stored too.
-        """
+    def metrics(self) -> RunMetrics:
         path = self.folder / METRICS
         if not path.exists():
-            return {"history": [], "result": None, "scored_on": None, "steps": 0}
+            return RunMetrics()
         with files.intact(path):
-            stored = files.unstamp(files.read_json(path), "metrics", VERSION, path)
-            result = stored["result"] and dict(stored["result"])
-            found = {"history": list(stored["history"]), "result": result, "scored_on": stored.get("scored_on")}
-            return found | {"steps": int(stored.get("steps", 0))}
+            stored = migrations.metrics(files.unstamp(files.read_json(path), "metrics", VERSION, path))
+            return RunMetrics(list(stored["history"]), stored["result"], stored["scored_on"], int(stored["steps"]))
 
-    def write_metrics(
-        self,
-        history: list[dict[str, Any]],
-        result: Mapping[str, Any] | None = None,
-        scored_on: str | None = None,
-        steps: int = 0,
-    ) -> None:
-        record = {"result": result, "scored_on": scored_on, "history": history} | ({"steps": steps} if steps else {})
-        files.write_json(self.folder / METRICS, files.stamp("metrics", VERSION) | record)
+    def write_metrics(self, metrics: RunMetrics) -> None:
+        files.write_json(self.folder / METRICS, files.stamp("metrics", VERSION) | vars(metrics))
 
     def drop_weights(self) -> None:
         for name in CHECKPOINT, WEIGHTS, SEEN:

@@ -9,8 +9,8 @@ from typing import Any
 
 from nago.data import DATA_VERSION, Dataset, Split, load_dataset
 from nago.data.dataset import HELD_OUT, OFFICIAL
-from nago.data.places import Place, Source
-from nago.data.sources import Loader, split_name
+from nago.data.formats import Loader, Source
+from nago.data.sources import find_place, load_as, split_name
 from nago.errors import ConfigError, show
 from nago.sizes import Size
 from nago.train import older_runs
@@ -29,7 +29,7 @@ def _source(
     runs: Sequence[Run], dataset: Any, data_dir: Source | None, split: str | None, reading: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The arguments of `load_dataset`, by default for the runs' own data."""
-    splits = {(one["dataset_name"], one["settings"]["split"]) for one in map(Run.manifest, runs)}
+    splits = {(one.dataset_name, one.settings.split) for one in map(Run.manifest, runs)}
     if len(splits) > 1 and (dataset is None or len({name for name, _ in splits}) < len(splits)):
         raise ConfigError(f"The runs trained on different data or splits, {show(sorted(splits))}. Score each alone.")
     source = runs[0].data_source(dataset, data_dir, split) if runs else {"dataset": dataset, "data_dir": data_dir}
@@ -44,17 +44,17 @@ def _as_new(first: Provenance, source: Mapping[str, Any], size: Size | None) -> 
     if isinstance(source["dataset"], Dataset):
         return load_dataset(**source, image_size=size).remade(DATA_VERSION, for_scoring=True)
     reading = {key: value for key, value in source.items() if key != "split"}
-    loader = Loader(Place.of(**reading), split_name(source["split"]), size, cropped=first.is_cropped)
+    loader = Loader(find_place(**reading), split_name(source["split"]), size, cropped=first.is_cropped)
     return loader(DATA_VERSION, for_scoring=not source["split"])
 
 
 def _as_trained(first: Provenance, source: Mapping[str, Any], size: Size | None, seen: Seen) -> Dataset | None:
     """The data as the network's training split them, if they are its own: by their path, or by their test split."""
     if first.run and first.run.is_own(source["dataset"], source["data_dir"]):
-        return load_dataset(**source, image_size=size, data_version=first.data_version)
+        return load_as(first.data_version, **source, image_size=size)
     if not first.run or isinstance(source["dataset"], Dataset):
         with contextlib.suppress(ConfigError):
-            data = load_dataset(**source, image_size=size, data_version=first.data_version)
+            data = load_as(first.data_version, **source, image_size=size)
             return data if seen.unseen(held_out(data), data.name).fingerprint() == first.tested_on else None
     return None
 
@@ -78,7 +78,7 @@ def data_to_score(
     own = recalled[0].own or _as_trained(first, source, size, seen)
     data = own or _as_new(first, source, size)
     for run in runs[:1]:
-        name, used = run.manifest()["dataset_name"], run.manifest()["settings"]["split"]
+        name, used = run.manifest().dataset_name, run.manifest().settings.split
         if data.name == name and {data.split, used} == {OFFICIAL, HELD_OUT}:
             raise ConfigError(f"The run trained on the {used} split, which holds test images of the {data.split} one.")
     test = held_out(data)

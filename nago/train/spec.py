@@ -5,31 +5,28 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from nago import operations, sizes, values
-from nago.architecture import Architecture, count_costs
-from nago.baselines import create_baseline, find_baseline
-from nago.data import DataInfo, Dataset, describe_dataset, load_dataset, locate
+from nago import values
+from nago.architecture import Architecture
+from nago.baselines import MODEL_SOURCES, find_model
+from nago.data import DataInfo, Dataset, locate
 from nago.data.dataset import Scaling
 from nago.data.published import DOWNLOADED
+from nago.data.sources import FORMATS, describe_as, load_as, version_of
 from nago.errors import ConfigError
+from nago.models.spec import ModelSpec, SampledModel
 from nago.settings import DataSettings, Execution, FileSettings, OwnCode, Recipe
 from nago.settings.recipe import mirroring
-from nago.train.run import ARCHITECTURE, BASELINE, Run
+from nago.targets import TARGETS
+from nago.train.run import ARCHITECTURE, Run
 from nago.train.seen import Seen
 from nago.train.warm_start import WarmStart
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-COMPILE_FROM_MIB = 4_000
-"""The activations, summed over a run, from which compiling on a CPU is the default. Two cores save the build's time."""
-COMPILE_FROM_PIXELS = 10_000_000
-"""The same for a baseline, in the pixels that a run sees."""
-_SAMPLE_PIXELS = 2**20
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class DataSpec:
 
     It loads them once. A copy that is sent to a worker loads them again, and checks them against `expected`.
     Weights from an earlier training bring their `scaling`, and what they have `seen`, which is then not scored.
+    `version` is the data version of the stored work whose splits it keeps.
     """
 
     settings: DataSettings
@@ -48,14 +46,22 @@ class DataSpec:
     reading: FileSettings = field(default_factory=FileSettings)
     seen: Seen | None = None
     scaling: Scaling | None = None
+    version: int | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any], seed: int, for_search: bool = False) -> Self:
         dataset = given.get("dataset", "digits")
         source = dataset if isinstance(dataset, Dataset) else locate(dataset)
-        settings = replace(DataSettings.among(given), dataset=source)
+        settings = replace(DataSettings.among(given), dataset=source, splits_of=None)
         validates = for_search or bool(settings.val_size or given.get("keep_best"))
-        return cls(settings, seed, for_search, validates, reading=FileSettings.among(given))
+        return cls(
+            settings,
+            seed,
+            for_search,
+            validates,
+            reading=FileSettings.among(given),
+            version=version_of(given.get("splits_of")),
+        )
 
     def changed(self, **changes: Any) -> Self:
         """Other subsets of the same images, which are not loaded again."""
@@ -63,9 +69,18 @@ class DataSpec:
         values.settle(other, whole=self.whole)
         return other
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    def has_inputs_of(self, other: Self) -> bool:
+        return (self.settings, self.reading, self.version) == (other.settings, other.reading, other.version)
+
+    def scaled_for(self, model: ModelSpec) -> Self:
+        """Standardised as the model asks, unless earlier weights have decided that."""
+        if self.scaling or not model.normalisation:
+            return self
+        return self.changed(scaling=Scaling(model.normalisation, None))
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         sent = {spec.name: getattr(self, spec.name) for spec in fields(self)}
-        return DataSpec, tuple((sent | {"expected": self.expected or self.identity}).values())
+        return _received, (sent | {"expected": self.expected or self.identity}, FORMATS.custom(), TARGETS.custom())
 
     @property
     def source(self) -> str | Path | None:
@@ -78,15 +93,15 @@ class DataSpec:
         return self.source in DOWNLOADED
 
     def _where(self) -> dict[str, Any]:
-        keys = "data_dir", "split", "image_size", "data_version"
+        keys = "data_dir", "split", "image_size"
         return {key: getattr(self.settings, key) for key in keys} | self.reading.given()
 
     def describe(self) -> DataInfo:
-        return describe_dataset(self.settings.dataset, **self._where())
+        return describe_as(self.version, self.settings.dataset, **self._where())
 
     @cached_property
     def whole(self) -> Dataset:
-        return load_dataset(self.settings.dataset, test=not self.for_search, **self._where())
+        return load_as(self.version, self.settings.dataset, test=not self.for_search, **self._where())
 
     @cached_property
     def identity(self) -> str:
@@ -122,132 +137,18 @@ class DataSpec:
         return own | self.seen if own and self.seen else own
 
 
-class ModelSpec(Protocol):
-    """What is trained: a sampled network, a baseline, or a module of the user's."""
-
-    @property
-    def architecture(self) -> Architecture | None:
-        """The network as data, if it is one of ours."""
-
-    @property
-    def record(self) -> str | None:
-        """Text that tells it from other models, where there is no architecture to do so."""
-
-    def check(self, info: DataInfo, name: str) -> None:
-        """Raise ConfigError unless it fits the data set `name`."""
-
-    def check_recipe(self, recipe: Recipe, shape: tuple[int, ...]) -> None:
-        """Raise ConfigError if it lacks what the recipe asks for: DropPath, or an auxiliary head."""
-
-    def create(self, spec: "TrainingSpec") -> "nn.Module":
-        """The module to train. New weights come from torch's generator."""
-
-    def restored(self, state: Mapping[str, "Tensor"], spec: "TrainingSpec") -> "nn.Module":
-        """The module for inference, with the trained `state`."""
-
-
-@dataclass(frozen=True)
-class SampledModel:
-    """An `Architecture` to train. It takes the plugged-in operations that it uses along to a worker."""
-
-    architecture: Architecture
-    record = None
-
-    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
-        return _received, (self.architecture.to_dict(), operations.plugged_in(self.architecture))
-
-    def __str__(self) -> str:
-        return repr(self.architecture)
-
-    def check(self, info: DataInfo, name: str) -> None:
-        arch = self.architecture
-        if (arch.channels, arch.classes) != (info.channels, info.classes):
-            raise ConfigError(
-                f"The network takes {arch.channels} channels and gives {arch.classes} classes, but {name} has "
-                f"{info.channels} and {info.classes}. Choose another --dataset, or sample for this one with "
-                "nago sample --dataset."
-            )
-        if arch.image_size != info.image_size:
-            wanted, found = map(sizes.text, (arch.image_size, info.image_size))
-            raise ConfigError(f"The network is for {wanted}, not {found}. Leave image_size out.")
-
-    def check_recipe(self, recipe: Recipe, shape: tuple[int, ...]) -> None:
-        """It is built with whatever the recipe asks for."""
-
-    def create(self, spec: "TrainingSpec") -> "nn.Module":
-        from nago.models import create_model
-
-        recipe = spec.recipe
-        execution = spec.execution
-        activations = count_costs(self.architecture).memory * len(spec.data.chosen.train) * recipe.epochs
-        return create_model(
-            self.architecture,
-            tuned=execution.tuned,
-            aux=recipe.aux_weight > 0,
-            drop_path=recipe.drop_path,
-            compile=spec.compiles(is_long=activations >= COMPILE_FROM_MIB),
-            low_memory=execution.low_memory,
-        )
-
-    def restored(self, state: Mapping[str, "Tensor"], spec: "TrainingSpec") -> "nn.Module":
-        from nago.train.weights import network_with
-
-        return network_with(state, self.architecture, spec.execution.tuned)
-
-
-def _received(record: dict[str, Any], plugged_in: Mapping[str, type]) -> SampledModel:
-    operations.install(plugged_in)
-    return SampledModel(Architecture.from_dict(record))
-
-
-@dataclass(frozen=True)
-class BaselineModel:
-    """A network made by hand, known by its name."""
-
-    name: str
-    architecture = None
-
-    def __str__(self) -> str:
-        return self.name
-
-    @property
-    def record(self) -> str:
-        return f"{BASELINE}{self.name}"
-
-    def check(self, info: DataInfo, name: str) -> None:
-        import torch
-
-        with torch.random.fork_rng([]):
-            create_baseline(self.name, info.input_shape, info.classes)
-
-    def check_recipe(self, recipe: Recipe, shape: tuple[int, ...]) -> None:
-        if recipe.drop_path or recipe.aux_weight:
-            raise ConfigError(f"{self} has no DropPath and no auxiliary head. Set drop_path and aux_weight to 0.")
-
-    def create(self, spec: "TrainingSpec") -> "nn.Module":
-        import torch
-
-        from nago.data.batches import Batches
-
-        data = spec.data.chosen
-        count = max(2, _SAMPLE_PIXELS // sizes.area(data.image_size))
-        sample = replace(data.train, rows=data.train.rows[:: -(-len(data.train) // count)])
-        images, _ = next(Batches(sample, data.image_size, *data.normalisation, torch.device("cpu")).in_order(count))
-        is_long = len(data.train) * spec.recipe.epochs * sizes.area(data.image_size) >= COMPILE_FROM_PIXELS
-        compile = spec.execution.tuned and spec.compiles(is_long)
-        return create_baseline(self.name, data.shape, len(data.class_names), images, compile)
-
-    def restored(self, state: Mapping[str, "Tensor"], spec: "TrainingSpec") -> "nn.Module":
-        from nago.train.weights import baseline_with
-
-        return baseline_with(state, self.name, spec.data.chosen.shape, len(spec.data.chosen.class_names))
+def _received(sent: dict[str, Any], formats: Mapping[str, type], targets: Mapping[str, type]) -> DataSpec:
+    """In a worker, which has not loaded the driver's plug-ins."""
+    FORMATS.entries.update(formats)
+    TARGETS.entries.update(targets)
+    return DataSpec(**sent)
 
 
 def is_name(model: object) -> bool:
-    """Whether `model` is meant as a baseline's name, and not as a path."""
+    """Whether `model` is meant as a model's name, and not as a path."""
     if not isinstance(model, str) or os.path.exists(model) or model.lower().endswith(".json"):
         return False
-    return "/" not in model.removeprefix("timm/")
+    return "/" not in model or model.partition("/")[0] in MODEL_SOURCES.names()
 
 
 def model_spec(model: object) -> ModelSpec:
@@ -259,13 +160,13 @@ def model_spec(model: object) -> ModelSpec:
         if (path / ARCHITECTURE).is_file():
             return SampledModel(Architecture.load(path / ARCHITECTURE))
         if Run(path).exists:
-            return BaselineModel(Run(path).baseline())
+            return Run(path).model()
         if is_name(model):
-            return BaselineModel(find_baseline(str(model)))
+            return find_model(str(model))
         return SampledModel(Architecture.load(path))
-    from nago.train.modules import GivenModel
+    from nago.models.custom import GivenModel
 
-    return GivenModel.of(model)
+    return GivenModel(model)
 
 
 @dataclass(frozen=True)
@@ -289,13 +190,15 @@ class TrainingSpec:
     has_curve: bool = False
     chosen: Mapping[str, Any] = field(default_factory=dict)
 
-    def compiles(self, is_long: bool) -> bool:
-        """Whether to compile the fused steps. One build serves every trial of a search, so even short ones repay it."""
+    def create_model(self) -> "nn.Module":
+        """One build of the fused steps serves every trial of a search, so even short ones repay compiling."""
         from nago.train.device import pick_device
 
-        if self.execution.compile is not None:
-            return self.execution.compile
-        return (is_long or self.data.for_search) and pick_device(self.execution.device).type == "cpu"
+        compile = self.execution.compile
+        if compile is None:
+            is_long = self.data.for_search or self.model.repays_compiling(self.data.chosen, self.recipe)
+            compile = is_long and pick_device(self.execution.device).type == "cpu"
+        return self.model.create(self.data.chosen, self.recipe, replace(self.execution, compile=compile))
 
     def describe(self, device: str) -> list[str]:
         """What was understood, for the user to see before any training."""

@@ -5,15 +5,18 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from nago.models import Network
+from nago.models.custom import outputs_of
 from nago.models.execution import Executor, executing
+from nago.models.network import Network
 from nago.settings import Recipe
 from nago.targets.base import Criterion
 from nago.targets.losses import cross_entropy
 from nago.train.device import autocast
-from nago.train.modules import outputs_of
 from nago.train.optimizers import OPTIMIZERS
 from nago.train.process_group import SharedGradients
+
+_SCALER_KEYS = {"scale": "scale", "good_steps": "_growth_tracker"}
+"""A checkpoint's names for the entries of `GradScaler.state_dict`."""
 
 
 class Step:
@@ -108,28 +111,28 @@ class Step:
         """Let go of what a step that failed part of the way left behind."""
         self._optimizer.zero_grad()
         if self._scaler.is_enabled():
-            self._scaler._per_optimizer_states.clear()
+            self._scaler.update(self._scaler.get_scale())
 
     def _tensors(self) -> dict[str, dict[str, Any]]:
-        scaler = self._scaler
         return {
             "model": {name: x for name, x in self.model.state_dict().items() if isinstance(x, Tensor)},
             **self._optimizer.state,
             "average": self.average,
-            "scaler": {"scale": scaler._scale, "good_steps": scaler._growth_tracker} if scaler.is_enabled() else {},
         }
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """A copy on the CPU of all that steps change. It is the same for plain and tuned execution."""
+        """A copy on the CPU of all that steps change. It is the same for plain and fused execution."""
+        scaler = self._scaler.state_dict()
         return {
             group: {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
             for group, tensors in self._tensors().items()
-        }
+        } | {"scaler": {name: torch.tensor(scaler[key]) for name, key in _SCALER_KEYS.items() if scaler}}
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
         """Copy a state in. Every tensor stays where it is, as a captured step needs."""
         for group, tensors in self._tensors().items():
-            if group != "scaler" or state[group]:  # The precision may have changed since.
-                for name, x in tensors.items():
-                    x.copy_(state[group][name])
+            for name, x in tensors.items():
+                x.copy_(state[group][name])
+        stored = {_SCALER_KEYS[name]: x.item() for name, x in state["scaler"].items()}  # None under another precision.
+        self._scaler.load_state_dict(self._scaler.state_dict() | stored)
         self.totals.zero_()

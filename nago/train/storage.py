@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import logging
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from nago import files
 from nago.train import weights
 from nago.train.board import Board
 from nago.train.loop import Checkpoint
-from nago.train.modules import GivenModel
 from nago.train.process_group import ProcessGroup
-from nago.train.run import SEEN, WEIGHTS, Run, refer
+from nago.train.run import SEEN, WEIGHTS, FrozenSettings, Run, RunManifest, RunMetrics, refer
 from nago.train.spec import TrainingSpec
 
 History = list[dict[str, Any]]
@@ -45,40 +44,41 @@ class Storage:
         data = self._spec.data.chosen
         return " ".join(split.fingerprint() for split in (data.test, data.validation) if split)
 
-    def _manifest(self, run: Run) -> dict[str, Any]:
+    def _manifest(self, run: Run) -> RunManifest:
         spec, data = self._spec, self._spec.data.chosen
-        settings = asdict(spec.recipe) | {
-            "model": spec.model.record,
-            "seed": spec.seed,
-            "split": data.split,
-            "dataset": data.identity(),
-            "data_version": data.version,
-            "train_size": len(data.train),
-            "val_size": len(data.validation) if data.validation and not spec.data.for_search else None,
-            "keep_best": spec.keep_best or None,
-            "init_from": spec.warm_start and spec.warm_start.digest,
-            **spec.own.record(),
-        }
-        return {
-            "settings": settings,
-            "dataset_name": data.name,
-            "dataset": refer(None if spec.data.for_search else spec.data.source, run.folder),
-            "data_dir": refer(spec.data.settings.data_dir, run.folder),
-            "reading": spec.data.reading.given(),
-            "target": data.target,
-            "units": data.units,
-            "is_eight_bit": data.train.is_eight_bit,
-            "class_names": data.class_names,
-            "mean": data.normalisation[0],
-            "std": data.normalisation[1],
-            "input_shape": data.shape,
-            "centre_crop": data.centre_crop,
-            "input_range": asdict(data.input_range),
-            "layout": data.layout,
-            "is_files": data.is_files,
-            "chosen": dict(spec.chosen),
-            "initial_weights": _digest(spec.model.module) if isinstance(spec.model, GivenModel) else None,
-        }
+        settings = FrozenSettings(
+            recipe=spec.recipe,
+            model=spec.model.record,
+            seed=spec.seed,
+            split=data.split,
+            dataset=data.identity(),
+            data_version=data.version,
+            train_size=len(data.train),
+            val_size=len(data.validation) if data.validation and not spec.data.for_search else None,
+            keep_best=spec.keep_best or None,
+            init_from=spec.warm_start.digest if spec.warm_start else None,
+            code=spec.own.record(),
+        )
+        return RunManifest(
+            settings=settings,
+            dataset_name=data.name,
+            dataset=refer(None if spec.data.for_search else spec.data.source, run.folder),
+            data_dir=refer(spec.data.settings.data_dir, run.folder),
+            reading=spec.data.reading.given(),
+            target=data.target,
+            units=data.units,
+            is_eight_bit=data.train.is_eight_bit,
+            class_names=tuple(data.class_names),
+            mean=data.normalisation[0],
+            std=data.normalisation[1],
+            input_shape=data.shape,
+            centre_crop=data.centre_crop,
+            input_range=data.input_range,
+            layout=data.layout,
+            is_files=data.is_files,
+            chosen=dict(spec.chosen),
+            initial_weights=None if spec.model.module is None else _digest(spec.model.module),
+        )
 
     def open(self) -> Progress:
         """Take the folder, check that it holds this very training, and say how far that has come."""
@@ -89,20 +89,21 @@ class Storage:
         manifest = self._manifest(run)
         run.begin(self._spec.model.architecture, manifest)
         stored = run.metrics()
-        if stored["history"] and run.manifest().get("initial_weights") != manifest["initial_weights"]:
+        if stored.history and run.manifest().initial_weights != manifest.initial_weights:
             log.warning("%s began with other weights. Its stored ones replace those of the module.", run.folder)
-        if not stored["result"] or not (run.folder / WEIGHTS).exists():
+        if not stored.result or not (run.folder / WEIGHTS).exists():
             return Progress(weights.load_checkpoint(run) or {})
         if self._board:
-            self._board.write(stored["history"], stored["result"])
-        checkpoint = {"model": weights.load_weights(run), "history": stored["history"]}
-        return Progress(checkpoint, stored["result"], is_scored=stored["scored_on"] == self._scored_on())
+            self._board.write(stored.history, stored.result)
+        checkpoint = {"model": weights.load_weights(run), "history": stored.history}
+        return Progress(checkpoint, stored.result, is_scored=stored.scored_on == self._scored_on())
 
     def save(self, checkpoint: Checkpoint) -> None:
         def write() -> None:
             if self._run:
                 weights.save_checkpoint(self._run, checkpoint)
-                self._run.write_metrics(checkpoint["history"], steps=checkpoint.get("within", {}).get("steps", 0))
+                steps = checkpoint.get("within", {}).get("steps", 0)
+                self._run.write_metrics(RunMetrics(checkpoint["history"], steps=steps))
             if self._board:
                 self._board.write(checkpoint["history"], None)
 
@@ -116,7 +117,7 @@ class Storage:
                 if (seen := self._spec.data.seen_after) and not (self._run.folder / WEIGHTS).exists():
                     seen.save(self._run.folder / SEEN)
                 weights.save_weights(self._run, model)
-                self._run.write_metrics(history, result, self._scored_on())
+                self._run.write_metrics(RunMetrics(history, result, self._scored_on()))
             if self._board:
                 self._board.write(history, result)
             return result, history

@@ -1,20 +1,59 @@
-"""Suit a recipe to the data: to their target, and to what may be done to their inputs."""
+"""Resolve a training's recipe from the user's choices, the data and the model."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nago import sizes
 from nago.data import DataInfo
 from nago.errors import ConfigError
 from nago.settings import Recipe
+from nago.settings.recipe import WITHOUT_REGULARIZERS
 
+FINE_TUNING_RATE = 0.25
+"""The share of the default learning rate that fine-tuning takes."""
 _OF_COLOURS = ("photo", "strong")
 
 
-def suited_recipe(given: Mapping[str, Any], info: DataInfo) -> Recipe:
-    """Raises ConfigError for a setting that these data cannot take."""
-    defaults = info.kind.recipe_defaults(given.get("augment"))
-    recipe = Recipe.suited(defaults | Recipe.checked(given), info.augment, info.image_size, info.train_images)
+@dataclass(frozen=True)
+class RecipeChoices:
+    """The settings that were `given` for this training, and those `inherited` from its parent run.
+
+    Work that goes on keeps the name and the augmentation of its `stored` recipe, whatever the defaults are by then.
+    """
+
+    given: Mapping[str, Any]
+    inherited: Mapping[str, Any] = field(default_factory=dict)
+    stored: Recipe | None = None
+    has_custom_loss: bool = False
+    is_fine_tuning: bool = False
+
+    def giving(self, **settings: Any) -> "RecipeChoices":
+        return replace(self, given={**self.given, **settings})
+
+
+def resolve_recipe(
+    choices: RecipeChoices, info: DataInfo, model_defaults: Mapping[str, Any] = WITHOUT_REGULARIZERS
+) -> Recipe:
+    """The one place where a recipe is decided. Raises ConfigError for a setting that these data cannot take."""
+    given = Recipe.checked(choices.given)
+    chosen = {  # Each line overrules those above it.
+        **choices.inherited,
+        **model_defaults,
+        **({"label_smoothing": 0.0} if choices.has_custom_loss else {}),
+        **({"recipe": choices.stored.recipe, "augment": choices.stored.augment} if choices.stored else {}),
+        **given,
+    }
+    target_defaults = info.kind.recipe_defaults(chosen.get("augment"))
+    recipe = Recipe.suited(target_defaults | chosen, info.augment, info.image_size, info.train_images)
+    if choices.is_fine_tuning and "learning_rate" not in given:
+        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * recipe.learning_rate)
+    _check_fit(recipe, info)
+    recipe.check_loss(info.classes, choices.has_custom_loss)
+    return recipe
+
+
+def _check_fit(recipe: Recipe, info: DataInfo) -> None:
     is_signal = sizes.is_signal(info.image_size)
     if recipe.augment in ("mask", "warp") and not is_signal:
         raise ConfigError(f"augment is {recipe.augment}, which is for signals. For images, use shift or crop.")
@@ -23,7 +62,6 @@ def suited_recipe(given: Mapping[str, Any], info: DataInfo) -> Recipe:
     for name in info.kind.idle_settings:
         if getattr(recipe, name) not in (0, "none"):
             raise ConfigError(f"{name} has no effect on the target {info.target}. Leave it out.")
-    return recipe
 
 
 def augments_to_try(info: DataInfo) -> list[str]:

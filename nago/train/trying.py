@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nago.generators import BENCHMARK_GENERATORS
-from nago.models import create_model
+from nago.models.network import create_model
 from nago.settings import Recipe
 from nago.settings.training import PLAIN
 from nago.train import backends
@@ -30,16 +30,16 @@ def verdict(name: str, device: torch.device, dtype: torch.dtype) -> dict[str, An
     side, batch_size = sizes["image_size"], sizes["batch_size"]
     generator = replace(BENCHMARK_GENERATORS["paper"], max_params=sizes["max_params"], ops="conv3x3=6,pool3x3=1")
     recipe = Recipe.suited({"recipe": "fast", "batch_size": batch_size, "drop_path": 0.1}, "crop", side, 50_000)
-    tuned = name != PLAIN
-    with prepared(device, tuned):
+    fused = name != PLAIN
+    with prepared(device, fused):
         seed_torch(device, 0)
-        model = create_model(generator.sample(0, side), tuned, drop_path=0.1, compile=device.type == "cpu").to(device)
-        layout = torch.channels_last if tuned else torch.contiguous_format
-        step = Step(model, recipe, device, dtype if tuned else torch.float32, layout=layout, fused=tuned)
+        model = create_model(generator.sample(0, side), fused, drop_path=0.1, compile=device.type == "cpu").to(device)
+        layout = torch.channels_last if fused else torch.contiguous_format
+        step = Step(model, recipe, device, dtype if fused else torch.float32, layout=layout, fused=fused)
         images = torch.randn(batch_size, 3, side, side, device=device)
         labels = torch.arange(batch_size, device=device) % 10
         try:
-            run = backends.prepare(name if tuned else EAGER, step, images, labels).run
+            run = backends.prepare(name if fused else EAGER, step, images, labels).run
         except Unsound as reason:
             return {"sound": False, "reason": str(reason)}
         step.set_rate(0.02)

@@ -57,10 +57,9 @@ class Inheritance(WarmStart):
     """The weights of a run of which the network to train is an edited form."""
 
     def load_into(self, model: "nn.Module") -> None:
-        from nago.models import Network
         from nago.models.inheriting import inherit_weights
-        from nago.train.weights import load_weights, network_with
+        from nago.models.network import Network
+        from nago.train.weights import load_model
 
         assert isinstance(model, Network)
-        run = Run(self.folder)
-        inherit_weights(model, network_with(load_weights(run), run.architecture(), tuned=False))
+        inherit_weights(model, load_model(self.folder, tuned=False))

@@ -11,14 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from nago import files
-from nago.architecture import Architecture
-from nago.baselines import create_baseline
 from nago.errors import ConfigError
-from nago.models import Network, create_model
 from nago.train.ensemble import Ensemble
 from nago.train.modules import describe_inputs, describe_outputs
 from nago.train.provenance import Provenance
-from nago.train.run import ARCHITECTURE, CHECKPOINT, MANIFEST, VERSION, WEIGHTS, Run
+from nago.train.run import CHECKPOINT, VERSION, WEIGHTS, Run
 
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -62,21 +59,6 @@ def load_weights(run: Run) -> dict[str, Tensor]:
         raise ConfigError(f"{path} is damaged ({error}). Restore it.") from error
 
 
-def network_with(state: Mapping[str, Tensor], arch: Architecture, tuned: bool) -> Network:
-    """`arch` with these weights, less those of the auxiliary head."""
-    with torch.random.fork_rng([]):
-        model = create_model(arch, tuned)
-    model.load_state_dict({name: x for name, x in state.items() if not name.startswith("aux.")})
-    return model
-
-
-def baseline_with(state: Mapping[str, Tensor], name: str, shape: Any, classes: int) -> nn.Module:
-    with torch.random.fork_rng([]):
-        model: nn.Module = create_baseline(name, tuple(shape), classes)
-    model.load_state_dict(state)
-    return model
-
-
 def load_model(run: Runs, tuned: bool = True, *, model: nn.Module | None = None) -> Any:
     """The trained network of a run, on the CPU and in evaluation mode.
 
@@ -87,27 +69,24 @@ def load_model(run: Runs, tuned: bool = True, *, model: nn.Module | None = None)
     runs = Run.all_in(run)
     if len(runs) == 1:
         return _load(runs[0], tuned, model)
-    if len({one.manifest()["centre_crop"] or 1 for one in runs}) > 1:
+    if len({one.manifest().centre_crop or 1 for one in runs}) > 1:
         raise ConfigError("The runs of an ensemble must crop their images alike.")
     return Ensemble([_load(one, tuned, copy.deepcopy(model)) for one in runs]).eval()
 
 
 def _load(stored: Run, tuned: bool, model: nn.Module | None) -> nn.Module:
     manifest, state = stored.manifest(), load_weights(stored)
+    shape = manifest.input_shape or stored.architecture().input_shape
     try:
         if model is not None:
             own = {name: x for name, x in model.state_dict().items() if not isinstance(x, Tensor)}
             model.load_state_dict(own | state)
-        elif (stored.folder / ARCHITECTURE).exists() or not manifest["settings"].get("model"):
-            model = network_with(state, stored.architecture(), tuned)
         else:
-            model = baseline_with(state, stored.baseline(), manifest["input_shape"], len(manifest["class_names"]))
+            model = stored.model().restored(state, shape, len(manifest.class_names), tuned)
     except RuntimeError as error:
         reason = " ".join(str(error).split())[:200]
         raise ConfigError(f"{stored.folder / WEIGHTS} does not fit the network ({reason}). Restore it.") from error
-    with files.intact(stored.folder / MANIFEST):
-        notes = ("class_names", "mean", "std", "input_shape")
-        describe_inputs(model, **{key: tuple(manifest[key]) for key in notes if key in manifest})
-        describe_outputs(model, manifest["target"], manifest["units"])
+    describe_inputs(model, class_names=manifest.class_names, mean=manifest.mean, std=manifest.std, input_shape=shape)
+    describe_outputs(model, manifest.target, manifest.units)
     Provenance.of_run(stored).note(model)
     return model.cpu().eval()

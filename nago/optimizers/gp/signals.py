@@ -86,7 +86,7 @@ class Signals:
 
     @cached_property
     def _standardisers(self) -> dict[str, _Standardiser]:
-        if not self._problem.settings.get("signals"):
+        if not self._problem.signals:
             return {}
         probed = [metrics for _, metrics in self._known.probes]
         names = sorted(set().union(*probed))

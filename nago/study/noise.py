@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from scipy import stats
 
-from nago.reporting.estimators import deviation
-from nago.reporting.units import Unit
+from nago.study.estimators import deviation
 from nago.targets import Target
 
 FEWEST_RANDOM = 5
@@ -40,9 +39,8 @@ def sampling_error(metric: str, value: float, images: int, target: Target) -> fl
 def interval(metric: str, value: float, images: int, target: Target) -> tuple[float, float] | None:
     """The interval that goes with `sampling_error`. A rate's is Wilson's."""
     if _is_rate(metric, target):
-        pull = _Z**2 / images
-        half = _Z * math.sqrt(max(0, value * (1 - value)) / images + pull / (4 * images))
-        return max(0.0, (value + pull / 2 - half) / (1 + pull)), min(1.0, (value + pull / 2 + half) / (1 + pull))
+        wilson = stats.binomtest(round(min(max(value, 0), 1) * images), images).proportion_ci(method="wilson")
+        return float(wilson.low), float(wilson.high)
     error = sampling_error(metric, value, images, target)
     return None if error is None else (max(0.0, value - _Z * error), value + _Z * error)
 
@@ -77,6 +75,20 @@ def of_mean(found: Sequence[float]) -> Noise | None:
     return Noise(0, deviation([found]) / math.sqrt(len(found)), len(found) - 1)
 
 
+class Figure(NamedTuple):
+    """The `value` of a metric such as val_error, on so many `images`."""
+
+    metric: str
+    value: float
+    images: int
+    target: Target
+
+    @property
+    def noise(self) -> Noise:
+        """From the images alone. It leaves out the noise of training."""
+        return Noise(sampling_error(*self) or 0)
+
+
 @dataclass(frozen=True)
 class Gap:
     """By how much one result is better than another, which was `picked_from` so many as the best.
@@ -101,16 +113,9 @@ class Gap:
             return "ahead" if self.size > 0 else "behind"
         return "better" if self.size > 0 else "worse"
 
-    def words(self, unit: Unit) -> str:
-        """What follows "The winner is"."""
-        if not self.size:
-            return "no different"
-        size = f"{unit.gap(abs(self.size))} {'better' if self.size > 0 else 'worse'}"
-        if not self.margin:
-            return size
-        return f"{size}, {'within' if self.outcome == 'level' else 'beyond'} the noise of {unit.gap(self.margin)}"
 
-    def verdict(self, other: str) -> str:
-        """What follows "It"."""
-        verbs = {"better": "beats", "worse": "loses to", "level": "is not shown to differ from"}
-        return f"{verbs.get(self.outcome, 'is ahead of' if self.size > 0 else 'is behind')} {other}"
+def lead(first: Figure, second: Figure, picked_from: int = 1) -> Gap:
+    """By how much one figure on so many inputs is better than another, from the noise of those inputs alone."""
+    is_higher_better = first.target.has_rates and not first.metric.endswith("error")
+    size = first.value - second.value if is_higher_better else second.value - first.value
+    return Gap(size, first.noise + second.noise, picked_from)

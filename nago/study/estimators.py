@@ -1,4 +1,4 @@
-"""The statistics of a report. Intervals hold 95%."""
+"""The statistics of a study. Intervals hold 95%."""
 
 import json
 import math
@@ -12,7 +12,8 @@ from scipy import stats
 from nago.study.estimates import is_finite_number, magnitude
 from nago.trial import Config
 
-_FOLDS, _TREES, _MOST_CONFIGS, _MOST_KEYS = 5, 40, 1_000, 20
+_FOLDS, _TREES, _SHUFFLES = 5, 40, 10
+_MOST_CONFIGS, _MOST_KEYS = 1_000, 20
 
 
 class Interval(NamedTuple):
@@ -79,9 +80,11 @@ def _codes(column: Sequence[Any]) -> np.ndarray:
 def importance(configs: Sequence[Config], losses: Sequence[float]) -> tuple[float, dict[str, float]]:
     """The R² of a random forest on the ranks of held-out results, and how much of it is lost when a key is shuffled.
 
-    The keys come most important first. They are those that vary, and at most the 20 that the forest uses most.
+    The keys come most important first. They are at most 20 of those that vary.
     """
     from sklearn.ensemble import RandomForestRegressor
+    from sklearn.inspection import permutation_importance
+    from sklearn.metrics import r2_score
 
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(configs))[:_MOST_CONFIGS]
@@ -89,20 +92,15 @@ def importance(configs: Sequence[Config], losses: Sequence[float]) -> tuple[floa
     keys, y = [key for key, column in columns.items() if column.any()], stats.rankdata(np.array(losses)[rows])
     if not keys or not np.ptp(y):
         return 0.0, {}
-    x, fold = np.stack([columns[key] for key in keys], 1), np.arange(len(y)) % _FOLDS
-    forests = [
-        RandomForestRegressor(_TREES, min_samples_leaf=2, max_features=0.6, random_state=0).fit(x[held], y[held])
-        for held in (fold != part for part in range(_FOLDS))
-    ]
-    used = np.argsort(-sum(forest.feature_importances_ for forest in forests), kind="stable")[:_MOST_KEYS]
-    repeats = max(3, _MOST_CONFIGS // len(y))
-    tables = np.tile(x, (1 + len(used), repeats, 1, 1))
-    for table, column in zip(tables[1:], used, strict=True):
-        table[..., column] = rng.permuted(table[..., column], axis=1)
-    predicted = np.zeros(tables.shape[:-1])
-    for part, forest in enumerate(forests):
-        found = forest.predict(tables[:, :, fold == part].reshape(-1, len(keys)))
-        predicted[:, :, fold == part] = found.reshape(len(tables), repeats, -1)
-    whole, *shuffled = (1 - np.square(predicted - y).mean((1, 2)) / y.var()).tolist()
-    lost = {keys[column]: whole - left for column, left in zip(used, shuffled, strict=True)}
-    return whole, dict(sorted(lost.items(), key=lambda entry: -entry[1]))
+    x = np.stack([columns[key] for key in keys], 1)
+    predicted = np.zeros(len(y))
+    lost = np.zeros(len(keys))
+    for part in range(_FOLDS):
+        held = np.arange(len(y)) % _FOLDS == part
+        forest = RandomForestRegressor(_TREES, min_samples_leaf=2, max_features=0.6, random_state=0)
+        predicted[held] = forest.fit(x[~held], y[~held]).predict(x[held])
+        found = permutation_importance(
+            forest, x[held], y[held], scoring="neg_mean_squared_error", n_repeats=_SHUFFLES, random_state=0
+        )
+        lost += found.importances_mean * held.mean() / y.var()
+    return float(r2_score(y, predicted)), {keys[at]: float(lost[at]) for at in np.argsort(-lost)[:_MOST_KEYS]}

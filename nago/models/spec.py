@@ -1,0 +1,169 @@
+"""What a training knows of its model. PyTorch is imported only to build one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from nago import operations, sizes
+from nago.architecture import Architecture, count_costs
+from nago.data import DataInfo, Dataset
+from nago.errors import ConfigError, message_of
+from nago.settings import Execution, Recipe
+from nago.settings.recipe import WITHOUT_REGULARIZERS
+from nago.targets.base import Moments
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+BASELINE = "baseline "
+"""What comes before the name in the record of a model that is known by name."""
+COMPILE_FROM_MIB = 4_000
+"""The activations, summed over a run, from which compiling on a CPU is the default. Two cores save the build's time."""
+
+
+class ModelSpec(ABC):
+    """A model that can be built again from its `name`, such as `mlp/64`. A subclass needs only `build`.
+
+    If it has an `image_size`, images are resized to that. If it has a `normalisation`, a mean and a deviation for each
+    channel, inputs are standardised by that and not by the training split.
+    """
+
+    image_size: sizes.Size | None = None
+    normalisation: Moments | None = None
+    architecture: Architecture | None = None
+    """The network as data, if it is a sampled one."""
+    module: "nn.Module | None" = None
+    """The user's own, if that is what is trained."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __str__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def build(self, shape: Shape, outputs: int) -> "nn.Module":
+        """A new module for inputs of the `shape` (channels, height, width), or for signals (channels, length)."""
+
+    def recipe_defaults(self) -> Mapping[str, Any]:
+        """The settings of the recipe that it takes unless the user gives others."""
+        return WITHOUT_REGULARIZERS
+
+    @property
+    def record(self) -> str | None:
+        """What a run stores to tell it from other models, beside any architecture."""
+        return f"{BASELINE}{self.name}"
+
+    def check(self, info: DataInfo, dataset: str) -> None:
+        """Raise ConfigError unless it fits these data."""
+        from nago.models.custom import check_module
+
+        try:
+            module = self.untrained(info.input_shape, info.classes)
+        except Exception as error:  # A user's code raises what it likes.
+            raise ConfigError(f"{self} cannot be built: {type(error).__name__}: {message_of(error)}") from error
+        check_module(module, self.name, info, dataset)
+
+    def check_recipe(self, recipe: Recipe, shape: Shape) -> None:
+        """Raise ConfigError if it lacks what the recipe asks for."""
+        if recipe.drop_path or recipe.aux_weight:
+            raise ConfigError(f"{self} has no DropPath and no auxiliary head. Set drop_path and aux_weight to 0.")
+
+    def with_outputs(self, outputs: int) -> "ModelSpec":
+        """The model to fine-tune on data with so many outputs."""
+        return self
+
+    def repays_compiling(self, data: Dataset, recipe: Recipe) -> bool:
+        """Whether this training on a CPU is long enough to compile the fused steps."""
+        return False
+
+    def create(self, data: Dataset, recipe: Recipe, execution: Execution) -> "nn.Module":
+        """The module to train."""
+        return self.build(data.shape, len(data.class_names))
+
+    def untrained(self, shape: Shape, outputs: int) -> "nn.Module":
+        """Like `build`, but it leaves torch's generator as it was."""
+        import torch
+
+        with torch.random.fork_rng([]):
+            return self.build(shape, outputs)
+
+    def restored(self, state: Mapping[str, "Tensor"], shape: Shape, outputs: int, fused: bool) -> "nn.Module":
+        """The module for inference, with the trained `state`."""
+        model = self.untrained(shape, outputs)
+        model.load_state_dict(state)
+        return model
+
+
+class SampledModel(ModelSpec):
+    """An `Architecture`. It takes the plugged-in operations that it uses along to a worker."""
+
+    architecture: Architecture
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(repr(architecture))
+        self.architecture = architecture
+        self.image_size = architecture.image_size
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        return _received, (self.architecture.to_dict(), operations.plugged_in(self.architecture))
+
+    def build(self, shape: Shape, outputs: int, **options: Any) -> "nn.Module":
+        from nago.models.network import create_model
+
+        return create_model(self.architecture, **options)
+
+    def recipe_defaults(self) -> Mapping[str, Any]:
+        return {}
+
+    @property
+    def record(self) -> None:
+        return None
+
+    def check(self, info: DataInfo, dataset: str) -> None:
+        arch = self.architecture
+        if (arch.channels, arch.classes) != (info.channels, info.classes):
+            raise ConfigError(
+                f"The network takes {arch.channels} channels and gives {arch.classes} classes, but {dataset} has "
+                f"{info.channels} and {info.classes}. Choose another --dataset, or sample for this one with "
+                "nago sample --dataset."
+            )
+        if arch.image_size != info.image_size:
+            wanted, found = map(sizes.text, (arch.image_size, info.image_size))
+            raise ConfigError(f"The network is for {wanted}, not {found}. Leave image_size out.")
+
+    def check_recipe(self, recipe: Recipe, shape: Shape) -> None:
+        """It is built with whatever the recipe asks for."""
+
+    def with_outputs(self, outputs: int) -> Self:
+        return type(self)(replace(self.architecture, classes=outputs))
+
+    def repays_compiling(self, data: Dataset, recipe: Recipe) -> bool:
+        return count_costs(self.architecture).memory * len(data.train) * recipe.epochs >= COMPILE_FROM_MIB
+
+    def create(self, data: Dataset, recipe: Recipe, execution: Execution) -> "nn.Module":
+        return self.build(
+            data.shape,
+            len(data.class_names),
+            tuned=execution.fused,
+            aux=recipe.aux_weight > 0,
+            drop_path=recipe.drop_path,
+            compile=bool(execution.compile),
+            low_memory=execution.low_memory,
+        )
+
+    def restored(self, state: Mapping[str, "Tensor"], shape: Shape, outputs: int, fused: bool) -> "nn.Module":
+        """Without the auxiliary head."""
+        import torch
+
+        with torch.random.fork_rng([]):
+            model = self.build(shape, outputs, tuned=fused)
+        model.load_state_dict({name: x for name, x in state.items() if not name.startswith("aux.")})
+        return model
+
+
+def _received(record: dict[str, Any], plugged_in: Mapping[str, type]) -> SampledModel:
+    operations.OPERATIONS.entries.update(plugged_in)
+    return SampledModel(Architecture.from_dict(record))
