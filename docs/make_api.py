@@ -12,30 +12,18 @@ from typing import Any
 import nago
 
 TOPICS = {
-    "From data to a model": ("auto.md", ("automatic",)),
-    "Searching": ("searching.md", ("searching", "engines", "trial", "search_spaces.domain")),
-    "Training": ("training.md", ("train", "jobs", "settings")),
-    "Using and measuring a network": ("exporting.md", ("inference", "benchmark")),
+    "From data to a model": ("auto.md", ("pipeline.auto",)),
+    "Searching": ("searching.md", ("study", "engines", "core.trial", "search_spaces.domain")),
+    "Training": ("training.md", ("train", "pipeline.fit_many", "inference.evaluation", "settings")),
+    "Using and measuring a network": ("exporting.md", ("inference",)),
     "Data": ("data.md", ("data",)),
-    "Generators": ("generator.md", ("generators", "search_spaces.generators")),
+    "Generators": ("generator.md", ("generators", "search_spaces.spaces")),
     "One network": ("generator.md", ("architecture", "models")),
-    "Plug-ins": (
-        "plugins.md",
-        (
-            "methods",
-            "optimizers",
-            "operations",
-            "targets",
-            "baselines",
-            "models.spec",
-            "data.formats",
-            "data.array_format",
-        ),
-    ),
+    "Plug-ins": ("plugins.md", ("methods", "targets", "models.baselines", "models.spec", "data.formats")),
     "Reports": ("reports.md", ("reporting",)),
-    "Tabular benchmarks": ("tables.md", ("tabular",)),
-    "Refining and cells": ("refining.md", ("refinement", "searching.refining")),
-    "Errors": (None, ("errors",)),
+    "Tabular benchmarks": ("tables.md", ("study.tables", "papers.cells")),
+    "Refining and cells": ("refining.md", ("papers", "study.refining", "generators.edits", "models.proxies")),
+    "Errors": (None, ("core.errors",)),
 }
 """Each topic's page in the manual, and the packages whose public names it has."""
 MEMBERS = {

@@ -22,7 +22,7 @@ import torch
 from common import published, record, spread
 
 import nago
-from nago.train.optimizers import Muon
+from nago.train.step import Muon
 
 SEEDS = range(3)
 GENERATORS = {

@@ -18,8 +18,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nago
-from nago.models import triton_steps
-from nago.models.fused import Plain
+from nago.models.blocks import Plain
+from nago.models.kernels import triton_steps
 from nago.models.padded import PaddedSteps
 from nago.train.step import Step
 

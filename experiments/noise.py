@@ -28,10 +28,9 @@ from common import record, summarise
 from scipy.stats import norm
 
 import nago
-from nago import seeds
-from nago.optimizers.bnn import network, proposer
-from nago.optimizers.bnn import surrogate as bnn
-from nago.optimizers.gp import surrogate as gp
+from nago.core import seeds
+from nago.methods import surrogate
+from nago.papers import bnn
 
 Config = dict[str, Any]
 EDGES = ["e01", "e02", "e12", "e03", "e13", "e23"]
@@ -119,11 +118,13 @@ def without(part: str | None) -> Iterator[None]:
     """Without "bnn noise" or "gp noise", that model fits one noise for all configs. "penalty" is the local one."""
     with contextlib.ExitStack() as stack:
         if part == "bnn noise":
-            stack.enter_context(mock.patch.object(network, "NOISE_GAIN", 0.0))
+            stack.enter_context(mock.patch.object(bnn, "NOISE_GAIN", 0.0))
         if part == "gp noise":
-            stack.enter_context(mock.patch.object(gp, "_local_noise", lambda x, y, _, noise: torch.full_like(y, noise)))
+            stack.enter_context(
+                mock.patch.object(surrogate, "_local_noise", lambda x, y, _, noise: torch.full_like(y, noise))
+            )
         if part == "penalty":
-            stack.enter_context(mock.patch.object(proposer, "log_penalty", lambda points, *_: np.zeros(len(points))))
+            stack.enter_context(mock.patch.object(bnn, "log_penalty", lambda points, *_: np.zeros(len(points))))
         yield
 
 
@@ -137,7 +138,7 @@ class PlainScale:
         self.standardised = torch.from_numpy((values - values.mean()) / self.unit)
 
 
-def gp_noise_at(posterior: gp.Posterior, features: np.ndarray) -> np.ndarray:
+def gp_noise_at(posterior: surrogate.Posterior, features: np.ndarray) -> np.ndarray:
     """The variance of the noise at new configs, for standardised results.
 
     A search needs the noise of its results alone. This is the same rule, with each config's predicted result.
@@ -147,7 +148,7 @@ def gp_noise_at(posterior: gp.Posterior, features: np.ndarray) -> np.ndarray:
     noise = posterior._noise
     inverse = torch.linalg.inv(posterior._kernel.forward(x, x) + noise * torch.eye(len(y)))
     weights = inverse @ y
-    new = gp._rows(features, 0)
+    new = surrogate._rows(features, 0)
     squares = torch.zeros(len(new), len(y))
     for others, fitted in (new, x), (posterior._kernel.forward(new, x) @ weights, y - noise * weights):
         squares = squares + (others[:, None] - fitted).square().reshape(*squares.shape, -1).sum(2) / fitted.var(0).sum()
@@ -157,19 +158,19 @@ def gp_noise_at(posterior: gp.Posterior, features: np.ndarray) -> np.ndarray:
 
 def predict(
     model: str, one_noise: bool, keys: np.ndarray, x: np.ndarray, y: np.ndarray, new: np.ndarray
-) -> tuple[gp.Belief, np.ndarray]:
+) -> tuple[surrogate.Belief, np.ndarray]:
     """The posterior of the noise-free metric at `new`, and the variance of a run's noise, on the model's scale."""
     levels = np.zeros(len(y), int)
     with without(f"{model} noise" if one_noise else None):
         if model == "bnn":
             sampled = bnn.BnnPosterior(keys, x, y)
             return sampled.belief(new), sampled.samples(new)[1].mean(0)
-        posterior = gp.Surrogate(keys, [1]).posterior(x, levels, y, (x[:0], levels[:0]))
+        posterior = surrogate.Surrogate(keys, [1]).posterior(x, levels, y, (x[:0], levels[:0]))
     noise = np.full(len(new), posterior._noise) if one_noise else gp_noise_at(posterior, new)
     return posterior.belief(new, 0), posterior._scale.unit**2 * noise
 
 
-def negative_log_likelihood(belief: gp.Belief, noise: np.ndarray, errors: np.ndarray) -> float:
+def negative_log_likelihood(belief: surrogate.Belief, noise: np.ndarray, errors: np.ndarray) -> float:
     """The mean over runs, in nats, of a density over errors in percent, whichever scale the model has."""
     deviation = np.sqrt(belief.deviation**2 + noise)
     if belief.floor == -np.inf:
@@ -189,11 +190,11 @@ def held_out(runs: Runs, seed: int) -> dict[str, float]:
     new, errors = runs.results(configs[:count])
     x, y = runs.results(configs[count : count + 10 * RESULTS])
     rows = rng.choice(len(y), RESULTS, replace=False)
-    possible = errors > gp._Scale(y[rows], np.zeros(RESULTS, int)).floors[0]
+    possible = errors > surrogate.Scale(y[rows], np.zeros(RESULTS, int)).floors[0]
     keys = runs.table.space.feature_keys
     found = {"percent below the floor": 100 * (1 - possible.mean())}
-    for name, scale in ("log", gp._Scale), ("plain", PlainScale):
-        with mock.patch.object(gp, "_Scale", scale), mock.patch.object(bnn, "_Scale", scale):
+    for name, scale in ("log", surrogate.Scale), ("plain", PlainScale):
+        with mock.patch.object(surrogate, "Scale", scale), mock.patch.object(bnn, "Scale", scale):
             for model in "bnn", "gp":
                 for one_noise in False, True:
                     prediction = predict(model, one_noise, keys, x[rows], y[rows], new[possible])

@@ -18,9 +18,8 @@ from refine_tables import recorded, table
 from scipy import stats
 
 import nago
-from nago.refinement.darts import DartsCells
-from nago.refinement.darts_task import POOL
-from nago.refinement.space import Graph
+from nago.papers.darts import POOL, DartsCells
+from nago.search_spaces.networks import Graph
 
 ENCODERS = ["nb201", "nb201-without-kl", "nb101", "nb101-without-kl", "darts"]
 DRAWS = 10_000

@@ -18,9 +18,9 @@ from common import published, record, spread
 from refine_cifar10 import GENERATOR, TRAINING, VALIDATION
 
 import nago
+from nago.generators.edits import KINDS, RESHAPING, Draft, offered_operations, with_separable_forms
+from nago.methods.morph import fitted, random_edit
 from nago.models.inheriting import inherit_weights
-from nago.refinement.edits import KINDS, RESHAPING, Draft, offered_operations, with_separable_forms
-from nago.refinement.moves import fitted, random_edit
 
 PARENTS, EDITS = 1, 8
 """Each parent gets this many edits that keep its nodes, and as many that reshape it."""

@@ -18,7 +18,7 @@ import torch
 from common import record, summarise
 
 import nago
-from nago.refinement.cells import Cells101
+from nago.papers.cells import Cells101
 
 SIZES = range(3, 8)
 POPULATION = 16

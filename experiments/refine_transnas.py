@@ -23,7 +23,7 @@ from refine_tables import EDGES, live, recorded
 from scipy import stats
 
 import nago
-from nago.refinement import sep_evolution
+from nago.papers import crossover
 
 TASKS = ["class_object", "class_scene", "jigsaw", "room_layout", "segmentsemantic", "normal", "autoencoder"]
 FILE = "transnas101_micro.csv.xz"
@@ -88,7 +88,7 @@ def queries_to_match(results: np.ndarray, wanted: float) -> int:
 
 def search(task: nago.TransNasBench101, label: str, seed: int) -> list[float]:
     sizes = SMALL_POPULATION if label.endswith("small") else {}
-    with tempfile.TemporaryDirectory() as output, mock.patch.dict(vars(sep_evolution), sizes):
+    with tempfile.TemporaryDirectory() as output, mock.patch.dict(vars(crossover), sizes):
         study = nago.search(task=task, seed=seed, output=output, **SEARCHES[label])
     assert all(trial.source != "fallback" for trial in study.trials)
     return [-trial.metrics["error"] for trial in study.trials]

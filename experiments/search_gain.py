@@ -30,7 +30,7 @@ from common import published, record, spread, summarise
 from scipy import stats
 
 import nago
-from nago.baselines import find_model
+from nago.models.baselines import find_model
 
 SEEDS = range(3)
 SHORT, EPOCHS = 3, 12
@@ -61,7 +61,7 @@ def _search(args: argparse.Namespace, name: str, **settings: Any) -> Any:
 def search(args: argparse.Namespace) -> None:
     if args.step == "random":
         # With no number of rivals enough, `prune` stores each learning curve and stops no trial.
-        with mock.patch("nago.searching.pruning.FEWEST_RIVALS", math.inf):
+        with mock.patch("nago.study.study.FEWEST_RIVALS", math.inf):
             _search(args, "random", method="random", prune=True, max_hours=args.hours)
     else:
         objectives = ["val_error", "flops"] if args.step == "front" else ["val_error"]

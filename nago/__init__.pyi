@@ -1,72 +1,57 @@
-from .architecture import Architecture, Costs, Node, stage_costs
 from .architecture.drawing import draw
-from .automatic.running import AutoResult, auto
-from .baselines import register_model_source
-from .benchmark import bench
-from .benchmark.doctor import doctor
-from .data import Dataset, Split, check_dataset, describe_dataset, load_dataset
-from .data.array_format import ArrayFormat
+from .architecture.network import Architecture, Costs, stage_costs
+from .architecture.plan import Node, register_operation
+from .core.errors import ConfigError, NagoError, PluginError, SearchError, TrainingError
+from .core.trial import Proposal, Score, State, Trial
 from .data.batches import Batches
-from .data.formats import Format
-from .data.sources import register_format
-from .engines import cancel
-from .errors import ConfigError, NagoError, PluginError, SearchError, TrainingError
-from .generators import (
-    BA,
-    BENCHMARK_GENERATORS,
-    ER,
-    PRESETS,
-    WS,
-    Chain,
-    Complete,
-    Generator,
-    GraphModel,
-    PluggedGenerator,
-    PlusGenerator,
-    check_graph_model,
-    load_plugin,
-    register_generator,
-    register_graph_model,
-    tunable,
-)
+from .data.dataset import Dataset
+from .data.formats.arrays import ArrayFormat
+from .data.formats.base import Format
+from .data.loader import check_dataset, describe_dataset, load_dataset, register_format
+from .data.split import Split
+from .engines.dispatch import cancel
+from .generators.edits import Edit, apply_edits, list_edits
+from .generators.generator import BENCHMARK_GENERATORS, PRESETS, Generator
+from .generators.graphs import BA, ER, WS, Chain, Complete, GraphModel, check_graph_model, register_graph_model, tunable
+from .generators.plugins import PluggedGenerator, load_plugin, register_generator
+from .generators.plus import PlusGenerator
+from .inference.bench import bench
 from .inference.costs import count_costs
+from .inference.doctor import doctor
+from .inference.evaluation import evaluate
 from .inference.export import export
 from .inference.latency import measure_latency
 from .inference.prediction import predict
-from .jobs.fit_many import fit_many
-from .methods import register_method
+from .methods.base import Optimizer
+from .methods.registry import register_method
+from .models.baselines import register_model_source
 from .models.network import create_model
+from .models.proxies import naswot, synflow, zen_score
 from .models.spec import ModelSpec
-from .operations import register_operation
-from .optimizers import Optimizer
-from .refinement.darts_network import DartsNetwork
-from .refinement.darts_task import Darts
-from .refinement.delta import label_pairs
-from .refinement.edits import Edit, apply_edits, list_edits
-from .refinement.encoder import Encoder
-from .refinement.predictor import ContextPredictor, DifferencePredictor
-from .refinement.pretraining import pretrain_encoder
-from .refinement.proxies import naswot, synflow, zen_score
-from .reporting.hpbandster_logs import import_hpbandster
-from .reporting.writing import Report, report
+from .papers.cells import NasBench101, NasBench201, TransNasBench101
+from .papers.darts import Darts, DartsNetwork
+from .papers.delta_nas import ContextPredictor, DifferencePredictor, label_pairs
+from .papers.encoder import Encoder, pretrain_encoder
+from .pipeline.auto import AutoResult, auto
+from .pipeline.fit_many import fit_many
+from .reporting.hpbandster import import_hpbandster
+from .reporting.report import Report, report
 from .search_spaces.domain import SearchSpace
-from .search_spaces.generators import generator_costs
-from .searching.launch import create_study, search
-from .searching.planning import plan_search
-from .searching.refining import refine
-from .searching.resuming import resume
-from .searching.study import Study, load_study
-from .settings import Execution, Recipe
-from .tabular.nasbench import NasBench101, NasBench201, TransNasBench101
-from .tabular.table import Table
-from .targets import Target, register_target
+from .search_spaces.spaces import generator_costs
+from .settings.recipe import Recipe
+from .settings.training import Execution
+from .study.driver import create_study, search
+from .study.planning import plan_search
+from .study.refining import refine
+from .study.resuming import resume
+from .study.study import Study, load_study
+from .study.tables import Table
+from .targets.base import Target, register_target
 from .targets.classes import Classes
 from .targets.labels import Labels
 from .targets.numbers import Numbers
-from .train.evaluation import evaluate
-from .train.fitting import Result, fit
-from .train.weights import load_model
-from .trial import Proposal, Score, State, Trial
+from .train.fit import Result, fit
+from .train.storage import load_model
 
 __version__: str
 __all__ = [

@@ -1,3 +1,5 @@
+"""None"""
+
 from nago.cli import main
 
 if __name__ == "__main__":

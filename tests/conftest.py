@@ -9,7 +9,7 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 from nago.cli import app
-from nago.registry import REGISTRIES, is_built_in
+from nago.core.registry import REGISTRIES, is_built_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import nago
-from nago.baselines import find_model
-from nago.methods import KEYS, METHODS
+from nago.methods.registry import KEYS, METHODS
+from nago.models.baselines import find_model
 
 ROOT = Path(__file__).parent.parent
 TINY = nago.Generator(nago.WS(3, 2, 0.5), nago.ER(1, 0.5), nago.WS(3, 2, 0.5), max_params=6000)

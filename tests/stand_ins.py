@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nago.models.kernels import Kernels
+from nago.models.kernels.pytorch import Kernels
 
 
 def tensors_in(value):
@@ -18,7 +18,7 @@ def tensors_in(value):
 @contextlib.contextmanager
 def watching_launches(watch):
     """`watch(launch, arguments)` hears of each Triton launch, whose inner workings dispatch modes do not see."""
-    from nago.models import triton_steps
+    from nago.models.kernels import triton_steps
 
     real = triton_steps.launch
 

@@ -14,8 +14,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import nago
-from nago.models import triton_steps
-from nago.models.execution import executing
+from nago.models.blocks import executing
+from nago.models.kernels import triton_steps
 from nago.models.padded import PaddedSteps
 from nago.train.device import autocast
 

@@ -1,27 +1,26 @@
-"""Draw the three levels as arc diagrams: the cells on top, then a row for each cell with its blocks' operations.
-
-A graph's members stand in a line in running order, and every edge points to the right, so nothing overlaps at any size.
-Lengths are in points, and y grows downwards.
-"""
+"""Recover an architecture's nested graphs, and draw them as arc diagrams: the cells, then a row for each level."""
 
 import io
 import itertools
 import math
 import os
 from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import matplotlib
 from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.path import Path
 
-from nago import files, sizes, values
-from nago.architecture.levels import Graph, nested_graphs
-from nago.architecture.network import Architecture
-from nago.architecture.nodes import Node
-from nago.errors import ConfigError
-from nago.operations import PAPER_OPERATIONS, in_fixed_order
+from nago.architecture.plan import JUNCTION, PAPER_OPERATIONS, STEM, Node, in_fixed_order
+from nago.core import files, sizes, values
+from nago.core.errors import ConfigError
 
+if TYPE_CHECKING:
+    from nago.architecture.network import Architecture
+
+Place = tuple[int | None, ...]
 FORMATS = ("svg", "png", "pdf")
 _STEP, _MARGIN, _ROW = 19.0, 14.0, 66.0
 _WRAP = 2_400
@@ -32,10 +31,41 @@ _MARKERS = {"sum": "o", "mean": "o", "concat": "s", "attention": "D"}
 _GROUP = "#e6e6e6"
 
 
+@dataclass
+class Graph:
+    """`members` maps each cell, block or id, in running order, to its first operation."""
+
+    members: dict[int | None, Node] = field(default_factory=dict)
+    edges: set[tuple[int | None, int | None]] = field(default_factory=set)
+
+
+def nested_graphs(arch: "Architecture") -> dict[Place, Graph]:
+    """The graph of cells at `()`, each cell's blocks at `(cell,)`, and each block's operations at `(cell, block)`."""
+    graphs: dict[Place, Graph] = defaultdict(Graph)
+    for depth in range(3):
+        # For each node, the graph that it lies in, and those members of that graph whose output it passes on.
+        passes: dict[int, tuple[Place, set[int | None]]] = {STEM: ((), set())}
+        for node in arch.nodes:
+            path = node.cell, node.block, node.id
+            place, member = path[:depth], path[depth]
+            sources = {source for id in node.inputs if passes[id][0] == place for source in passes[id][1]}
+            passes[node.id] = place, sources if node.op == JUNCTION else {member}
+            if node.op != JUNCTION:
+                graphs[place].members.setdefault(member, node)
+                graphs[place].edges.update((source, member) for source in sources - {member})
+    return dict(graphs)
+
+
+# Draw the three levels as arc diagrams: the cells on top, then a row for each cell with its blocks' operations.
+#
+# A graph's members stand in a line in running order, and every edge points to the right, so nothing overlaps at any
+# size. Lengths are in points, and y grows downwards.
+
+
 class _Sheet:
     """Collects marks, and grows to hold them."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: "Architecture") -> None:
         self.width = 560.0
         self.height = 0.0
         paper = dict(zip(PAPER_OPERATIONS, _PAPER_COLOURS, strict=True))
@@ -89,7 +119,7 @@ def _marker(node: Node) -> str:
     return _MARKERS[node.merge if len(node.inputs) > 1 else "sum"]
 
 
-def _legend(sheet: _Sheet, arch: Architecture, y: float) -> None:
+def _legend(sheet: _Sheet, arch: "Architecture", y: float) -> None:
     markers = set(map(_marker, arch.operations)) - {"o"}
     entries = [(op, (colour, "o", False)) for op, colour in sheet.colours.items()]
     entries += [(merge, ("white", marker, False)) for merge, marker in _MARKERS.items() if marker in markers]
@@ -102,7 +132,7 @@ def _legend(sheet: _Sheet, arch: Architecture, y: float) -> None:
         x += max(70, 25 + 5 * len(name))
 
 
-def _lay_out(arch: Architecture) -> _Sheet:
+def _lay_out(arch: "Architecture") -> _Sheet:
     graphs = nested_graphs(arch)
     sheet = _Sheet(arch)
     cells, left = graphs.get((), Graph()), _MARGIN + 7
@@ -145,7 +175,7 @@ def _lay_out(arch: Architecture) -> _Sheet:
     return sheet
 
 
-def render(arch: Architecture, format: str) -> bytes:
+def render(arch: "Architecture", format: str) -> bytes:
     sheet, picture = _lay_out(arch), io.BytesIO()
     scale = min(
         2, math.sqrt(_MOST_PIXELS / (sheet.width * sheet.height)), _LONGEST_SIDE / max(sheet.width, sheet.height)
@@ -156,7 +186,7 @@ def render(arch: Architecture, format: str) -> bytes:
     return picture.getvalue()
 
 
-def draw(arch: Architecture, path: str | os.PathLike[str]) -> None:
+def draw(arch: "Architecture", path: str | os.PathLike[str]) -> None:
     """Write a picture of `arch`. The suffix of `path` chooses SVG, PNG or PDF."""
     file = values.path("output", path)
     if (format := file.suffix.lower().lstrip(".")) not in FORMATS or file.is_dir():

@@ -1,41 +1,170 @@
-"""The Architecture type and its JSON file."""
+"""The Architecture type: the checks of its nodes, which a user may have edited, its JSON file, and its costs."""
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
 import networkx as nx
 
-from nago import files, sizes, values
-from nago.architecture import nodes as terms
-from nago.architecture.frame import Frame
-from nago.architecture.layers import NodePlan, plan_node
-from nago.architecture.nodes import JUNCTION, STEM, Node
-from nago.architecture.wiring import checked_order
-from nago.errors import ConfigError, show, unknown
-from nago.operations import plugged_in
-from nago.sizes import Size
+from nago.architecture.layers import Layers
+from nago.architecture.plan import (
+    ACTIVATIONS,
+    DOWNSAMPLES,
+    HEADS,
+    JUNCTION,
+    KERNEL_SIZE,
+    MAX_CHANNELS,
+    MAX_CLASSES,
+    MAX_DILATION,
+    MAX_EDGES,
+    MAX_KERNEL_SIZE,
+    MAX_NODES,
+    MAX_PARAMS,
+    MAX_STAGES,
+    MAX_STEM_HALVINGS,
+    MAX_WIDTH,
+    MEAN,
+    MERGES,
+    OPERATIONS,
+    STEM,
+    STEMS,
+    Convolution,
+    Frame,
+    Node,
+    NodePlan,
+    count_params,
+    plan_node,
+    plugged_in,
+)
+from nago.core import files, sizes, values
+from nago.core.errors import ConfigError, show, unknown
+from nago.core.sizes import Sides, Size
 
+_MAX_ID = 10**9
 VERSION = 2
 _OF_SIGNALS = ("kernel_size", "dilation")
+COSTS = ("params", "flops", "memory", "peak_memory")
+MIB_PER_FLOAT = 4 / 2**20
+
+
+def _whole(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise ConfigError(f"{name} must be a whole number from {low} to {high:,}, but is {show(value)}.")
+
+
+def _check_fields(node: Node, stages: int) -> None:
+    _whole("id", node.id, 1, _MAX_ID)
+    _whole("stage", node.stage, 0, stages - 1)
+    _whole("width", node.width, 1, MAX_WIDTH * 16)
+    for name, index in ("cell", node.cell), ("block", node.block):
+        if index is not None:
+            _whole(name, index, 0, MAX_NODES)
+    if node.op != JUNCTION and (spelling := OPERATIONS.resolve(node.op, "op")) != node.op:
+        raise unknown("op", node.op, [spelling])
+    if node.merge not in (*MERGES, MEAN):
+        raise unknown("merge", node.merge, (*MERGES, MEAN))
+    is_convolution = isinstance(OPERATIONS.entries.get(node.op), Convolution)
+    if not isinstance(node.separable, bool) or (node.separable and not is_convolution):
+        raise ConfigError(f"separable must be false, or true on a convolution, but is {show(node.separable)}.")
+    if not isinstance(node.residual, bool) or (node.residual and node.op == JUNCTION):
+        raise ConfigError(f"residual must be false, or true on an operation, but is {show(node.residual)}.")
+    if not isinstance(node.inputs, tuple) or not node.inputs:
+        raise ConfigError(f"inputs must list at least one id ({STEM} is the stem), but is {show(node.inputs)}.")
+    for source in node.inputs:
+        _whole("an input", source, STEM, _MAX_ID)
+    if len(set(node.inputs)) < len(node.inputs):
+        raise ConfigError(f"inputs {show(list(node.inputs))} names a node twice. Keep one.")
+
+
+def _index(nodes: Sequence[Node], stages: int) -> dict[int, Node]:
+    values.integer("The number of nodes", len(nodes), 1, MAX_NODES)
+    by_id: dict[int, Node] = {}
+    edges = 0
+    for given in nodes:
+        node = replace(given, inputs=tuple(given.inputs)) if isinstance(given.inputs, list) else given
+        try:
+            _check_fields(node, stages)
+        except ConfigError as error:
+            raise type(error)(f"node {show(node.id)}: {error}") from error.__cause__
+        if by_id.setdefault(node.id, node) is not node:
+            raise ConfigError(f"node {node.id}: two nodes have this id. Give one of them a new one.")
+        if (edges := edges + len(node.inputs)) > MAX_EDGES:
+            raise ConfigError(f"node {node.id}: the network passes the limit of {MAX_EDGES:,} edges.")
+    return by_id
+
+
+def _running_order(by_id: dict[int, Node]) -> list[Node]:
+    """The order as listed if that works, and else the nearest one that does."""
+    position = {STEM: -1} | {id: index for index, id in enumerate(by_id)}
+    for node in by_id.values():
+        for source in node.inputs:
+            if source not in position:
+                raise ConfigError(f"node {node.id}: its input {source} does not exist. Add it, or remove the edge.")
+    edges = [(source, node.id) for node in by_id.values() for source in node.inputs]
+    if all(position[source] < position[target] for source, target in edges):
+        return list(by_id.values())
+    graph = nx.DiGraph(edges)
+    try:
+        return [by_id[id] for id in nx.lexicographical_topological_sort(graph, position.get) if id != STEM]
+    except nx.NetworkXUnfeasible:
+        source, target = next(
+            (source, target)
+            for knot in nx.strongly_connected_components(graph)
+            for target in sorted(knot)
+            for source in by_id[target].inputs
+            if source in knot and position[source] >= position[target]
+        )
+        cycle = [*nx.shortest_path(graph, target, source), target]
+        route = " -> ".join(map(str, cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]))
+        raise ConfigError(
+            f"node {target}: its input {source} closes the cycle {route}. Remove an edge of it."
+        ) from None
+
+
+def checked_order(nodes: Sequence[Node], widths: Sequence[int], output: int, downsample: str) -> tuple[Node, ...]:
+    """`nodes` with every input before its consumers. A ConfigError names the first node that is wrong."""
+    by_id = _index(nodes, len(widths))
+    order = _running_order(by_id)
+    if output not in by_id:
+        raise ConfigError(f"output: node {output} does not exist. Name the node that feeds the head.")
+    used = {output}.union(*(node.inputs for node in order))
+    for node in order:
+        sources = [by_id[id] for id in node.inputs if id != STEM]
+        if late := [source.id for source in sources if source.stage > node.stage]:
+            raise ConfigError(f"node {node.id}: its input {late[0]} lies in a later stage. Resolution cannot grow.")
+        if node.op == JUNCTION:
+            shapes = [(by_id[id].width, by_id[id].stage) if id != STEM else (widths[0], 0) for id in node.inputs]
+            inputs = tuple((width, node.stage - stage) for width, stage in shapes)
+            expected = plan_node(node, widths[node.stage], inputs, downsample).width
+            reason = f"the {node.merge} of its inputs"
+        else:
+            expected, reason = widths[node.stage], f"an operation in stage {node.stage}"
+        if node.width != expected:
+            raise ConfigError(f"node {node.id}: width is {node.width}, but {reason} has width {expected}. Use that.")
+        if node.id not in used:
+            raise ConfigError(f"node {node.id}: nothing uses its output. Make it an input of a node, or remove it.")
+    if by_id[output].stage != len(widths) - 1:
+        raise ConfigError(f"output: node {output} must lie in the last stage, {len(widths) - 1}.")
+    return tuple(order)
 
 
 def checked_shape(image_size: object, channels: object, classes: object) -> dict[str, Any]:
     return {
         "image_size": sizes.checked("image_size", image_size),
-        "channels": values.integer("channels", channels, 1, terms.MAX_CHANNELS),
-        "classes": values.integer("classes", classes, 1, terms.MAX_CLASSES),
+        "channels": values.integer("channels", channels, 1, MAX_CHANNELS),
+        "classes": values.integer("classes", classes, 1, MAX_CLASSES),
     }
 
 
 def checked_taps(kernel_size: object, dilation: object) -> dict[str, Any]:
-    length = values.integer("kernel_size", kernel_size, 1, terms.MAX_KERNEL_SIZE)
+    length = values.integer("kernel_size", kernel_size, 1, MAX_KERNEL_SIZE)
     if length % 2 == 0:
         raise ConfigError(f"kernel_size must be odd, but is {length}. Use {length + 1}.")
-    return {"kernel_size": length, "dilation": values.integer("dilation", dilation, 1, terms.MAX_DILATION)}
+    return {"kernel_size": length, "dilation": values.integer("dilation", dilation, 1, MAX_DILATION)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,26 +194,26 @@ class Architecture:
     stem_halvings: int = 0
     head: str = "wide"
     activation: str = "relu"
-    kernel_size: int = terms.KERNEL_SIZE
+    kernel_size: int = KERNEL_SIZE
     dilation: int = 1
 
     def __post_init__(self) -> None:
         listed = values.items(self.widths)
-        values.integer("The number of stages in widths", len(listed), 1, terms.MAX_STAGES)
-        widths = tuple(values.integer(f"widths[{i}]", width, 1, terms.MAX_WIDTH) for i, width in enumerate(listed))
+        values.integer("The number of stages in widths", len(listed), 1, MAX_STAGES)
+        widths = tuple(values.integer(f"widths[{i}]", width, 1, MAX_WIDTH) for i, width in enumerate(listed))
         output = values.integer("output", self.output, 1)
-        downsample = values.choice("downsample", self.downsample, terms.DOWNSAMPLES)
+        downsample = values.choice("downsample", self.downsample, DOWNSAMPLES)
         values.settle(
             self,
             **checked_shape(self.image_size, self.channels, self.classes),
             **checked_taps(self.kernel_size, self.dilation),
             widths=widths,
-            head_width=values.integer("head_width", self.head_width, 1, terms.MAX_WIDTH),
+            head_width=values.integer("head_width", self.head_width, 1, MAX_WIDTH),
             downsample=downsample,
-            stem=values.choice("stem", self.stem, terms.STEMS),
-            stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, terms.MAX_STEM_HALVINGS),
-            head=values.choice("head", self.head, terms.HEADS),
-            activation=values.choice("activation", self.activation, terms.ACTIVATIONS),
+            stem=values.choice("stem", self.stem, STEMS),
+            stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, MAX_STEM_HALVINGS),
+            head=values.choice("head", self.head, HEADS),
+            activation=values.choice("activation", self.activation, ACTIVATIONS),
             output=output,
             aux_input=values.integer("aux_input", self.aux_input, 0),
             nodes=checked_order(self.nodes, widths, output, downsample),
@@ -94,10 +223,10 @@ class Architecture:
             raise ConfigError(f"aux_input: node {self.aux_input} does not exist. Name a node, or {STEM} for the stem.")
         if not isinstance(self.origin, Mapping):
             raise ConfigError(f"origin must be an object, but is {show(self.origin)}.")
-        if self.params > terms.MAX_PARAMS:
+        if self.params > MAX_PARAMS:
             raise ConfigError(
                 f"widths {list(widths)}, head_width {self.head_width} and {self.classes} classes make "
-                f"{self.params:,} parameters, over the limit of {terms.MAX_PARAMS:,}. Lower them."
+                f"{self.params:,} parameters, over the limit of {MAX_PARAMS:,}. Lower them."
             )
         plugged = plugged_in(self)
         for node in self.nodes:
@@ -109,7 +238,7 @@ class Architecture:
             raise ConfigError("stem_halvings has no effect on the paper's stem. Set it to 0, or choose another stem.")
         if (features := self.frame.features(self.shapes[self.output][0])) != self.head_width:
             raise ConfigError(f"head_width is {self.head_width}, but the head {self.head} has {features}. Use that.")
-        if not self.frame.taps and (self.kernel_size, self.dilation) != (terms.KERNEL_SIZE, 1):
+        if not self.frame.taps and (self.kernel_size, self.dilation) != (KERNEL_SIZE, 1):
             raise ConfigError("kernel_size and dilation have no effect on images. Leave them out, or choose other ops.")
         if self.frame.room(len(self.widths) - 1) < 1:
             raise ConfigError(
@@ -177,7 +306,7 @@ class Architecture:
             _check_keys(cls, body, "")
             if not isinstance(body["nodes"], list):
                 raise ConfigError(f"nodes must be a list, but is {show(body['nodes'])}.")
-            values.integer("The number of nodes", len(body["nodes"]), 1, terms.MAX_NODES)
+            values.integer("The number of nodes", len(body["nodes"]), 1, MAX_NODES)
             for index, entry in enumerate(body["nodes"]):
                 named = isinstance(entry, dict) and "id" in entry
                 _check_keys(Node, entry, f"node {show(entry['id'])}: " if named else f"nodes[{index}]: ")
@@ -219,3 +348,152 @@ def _check_keys(kind: type, record: object, place: str) -> None:
     for name, spec in specs.items():
         if name not in record and spec.default is MISSING and spec.default_factory is MISSING:
             raise ConfigError(f"{place}the key {name!r} is missing. Add it.")
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The costs of the plain float32 network for one image, without the auxiliary head and DropPath.
+
+    `flops` counts two for each multiply-add of the convolutions and the classifier. `memory` is the MiB of
+    activations kept for the backward pass, and `peak_memory` the most MiB of them alive at once in inference.
+    """
+
+    params: int
+    flops: int
+    memory: float
+    peak_memory: float
+
+
+@dataclass(eq=False)
+class _Map:
+    """Stands for one tensor."""
+
+    width: int
+    sides: Sides = (1, 1)
+
+    @property
+    def size(self) -> int:
+        return self.width * self.sides[0] * self.sides[1]
+
+
+class _Tally:
+    """Totals by part of the network, which is "stem", a stage's number or "head"."""
+
+    def __init__(self, arch: Architecture) -> None:
+        self.params: Counter[str | int] = Counter()
+        self.flops: Counter[str | int] = Counter()
+        self.kept: dict[str | int, float] = defaultdict(float)
+        self.peak: dict[str | int, float] = defaultdict(float)
+        self._saved: set[_Map] = set()
+        self._part: str | int = "stem"
+        self._alive: Counter[_Map] = Counter()
+        self._alive_size = 0
+
+        image = self._hold(_Map(arch.channels, sizes.sides(arch.image_size)))
+        maps = {STEM: self._hold(self._run(arch.frame.stem_layers(arch.widths[0]), image))}
+        for position, node in enumerate(arch.nodes):
+            self._part = node.stage
+            maps[node.id] = self._hold(self._node(arch, node, [maps[id] for id in node.inputs]))
+            self._release([maps[id] for id in node.inputs if arch.last_use[id] == position])
+        self._part = "head"
+        self._run(arch.frame.head_layers(maps[arch.output].width), maps[arch.output])
+        self._save(_Map(arch.head_width))  # The classifier's input.
+        if arch.head != "average":
+            self._save(_Map(arch.head_width))  # Dropout's mask, or the maxima.
+        self.params["head"] += (arch.head_width + 1) * arch.classes
+        self.flops["head"] += 2 * arch.head_width * arch.classes
+
+    def _hold(self, x: _Map) -> _Map:
+        self._alive_size += 0 if self._alive[x] else x.size
+        self._alive[x] += 1
+        return x
+
+    def _release(self, maps: list[_Map]) -> None:
+        for x in maps:
+            self._alive[x] -= 1
+            self._alive_size -= 0 if self._alive[x] else x.size
+
+    def _touch(self, *maps: _Map, scratch: float = 0) -> None:
+        """Note a moment at which `maps` and `scratch` more floats exist beside the maps that are held."""
+        size = self._alive_size + sum(x.size for x in maps if not self._alive[x]) + scratch
+        self.peak[self._part] = max(self.peak[self._part], size)
+
+    def _save(self, *maps: _Map) -> None:
+        """Autograd keeps a tensor once, however many steps need it."""
+        for x in maps:
+            if x not in self._saved:
+                self._saved.add(x)
+                self.kept[self._part] += x.size
+
+    def _run(self, layers: Layers, x: _Map) -> _Map:
+        self.params[self._part] += count_params(layers)
+        for layer in layers:
+            y = _Map(*layer.shape(x.width, x.sides))
+            costs = layer.costs(y.width, y.sides)
+            self.flops[self._part] += costs.flops
+            self.kept[self._part] += costs.kept
+            if costs.keeps_input:
+                self._save(x)
+            if costs.keeps_output:
+                self._save(y)
+            self._touch(x, y, scratch=costs.scratch)
+            x = y
+        return x
+
+    def _node(self, arch: Architecture, node: Node, inputs: list[_Map]) -> _Map:
+        plan = arch.plan(node)
+        self.params[self._part] += plan.gates
+        inputs = [self._hold(self._run(adapter, x)) for adapter, x in zip(plan.adapters, inputs, strict=True)]
+        merged = self._hold(inputs[0] if len(inputs) == 1 else self._merge(node.merge, inputs))
+        self._release(inputs)
+        result = self._run(plan.body, merged)
+        if plan.shortcut is not None:
+            terms = [self._hold(result), self._hold(self._run(plan.shortcut, merged))]
+            result = _Map(result.width, result.sides)
+            self._touch(result)
+            self._release(terms)
+        self._release([merged])
+        return result
+
+    def _merge(self, merge: str, inputs: list[_Map]) -> _Map:
+        width = inputs[0].width
+        sides = inputs[0].sides
+        result = _Map(sum(x.width for x in inputs) if merge == "concat" else width, sides)
+        if merge in ("sum", "attention"):
+            self._save(*inputs)
+        if merge == "attention":
+            self._save(_Map(3 * width, sides))  # The shifted first input, the mask and the sum of the others.
+        scratch = {"concat": 0, "attention": 3}.get(merge, 1)
+        self._touch(result, scratch=scratch * inputs[0].size)
+        return result
+
+
+def architecture_costs(arch: Architecture) -> Costs:
+    """The costs of one image in the plain float32 network, counted without PyTorch."""
+    tally = _Tally(arch)
+    memory = sum(tally.kept.values())
+    peak = max(tally.peak.values())
+    return Costs(tally.params.total(), tally.flops.total(), memory * MIB_PER_FLOAT, peak * MIB_PER_FLOAT)
+
+
+def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
+    """A row for the stem, each stage and the head. `nodes` counts operations, and `size` is as `image_size`."""
+    tally, last = _Tally(arch), len(arch.widths) - 1
+    parts: list[tuple[str | int, int, int]] = [
+        ("stem", 0, arch.widths[0]),
+        *((stage, stage, width) for stage, width in enumerate(arch.widths)),
+        ("head", last, arch.head_width),
+    ]
+    return [
+        {
+            "stage": part,
+            "size": arch.frame.stage_size(stage),
+            "width": width,
+            "cells": len({node.cell for node in arch.operations if node.stage == part}),
+            "nodes": sum(node.stage == part for node in arch.operations),
+            "params": tally.params[part],
+            "flops": tally.flops[part],
+            "memory": tally.kept[part] * MIB_PER_FLOAT,
+        }
+        for part, stage, width in parts
+    ]

@@ -1,27 +1,12 @@
 """The `nago` command. It parses, calls the API and prints; the work is imported only once a command runs."""
 
 from collections.abc import Callable, Iterable
-from typing import Annotated
 
 import typer
 
-import nago
-from nago.cli import (
-    automatic,
-    data,
-    diagnosing,
-    inference,
-    inspecting,
-    listing,
-    reporting,
-    sampling,
-    searching,
-    training,
-    watching,
-)
-from nago.cli.command import Report, command
-from nago.cli.examples import EXAMPLES
-from nago.cli.helping import Command, Commands
+from nago.cli import checks, outputs, sampling, studies, training
+from nago.cli.command import Report, about, command
+from nago.cli.help import EXAMPLES, Command, Commands
 from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, Execution, FileSettings, MethodSettings
 from nago.settings.schema import Setting
 
@@ -35,52 +20,85 @@ app = typer.Typer(
 )
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"nago {nago.__version__}")
-        raise typer.Exit
-
-
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
-def _about(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
-) -> None:
-    """Search a generator of neural networks, then sample and train networks from it.
-
-    Start with auto. Each command's --help has its flags and an example.
-    """
-
-
 def _add(heading: str, name: str, function: Callable[..., Report], *groups: Iterable[Setting]) -> None:
     register = app.command(name, cls=Command, epilog="\n".join(EXAMPLES[name]), rich_help_panel=heading)
     register(command(function, *groups))
 
 
+app.callback(context_settings={"help_option_names": ["-h", "--help"]})(about)
+
+
 _MAKE, _FOLLOW, _USE, _CHECK = "Make a model", "Follow a search or a training", "Use a model", "Look and check"
+
+
 _PLUGINS = CommonSettings.settings("plugins")
+
+
 _SEARCH = [one for one in SEARCH.settings.values() if one.group != MethodSettings.title]
-_add(_MAKE, "auto", automatic.auto, AUTO.settings.values())
-_add(_MAKE, "search", searching.search, _SEARCH)
-_add(_MAKE, "refine", searching.refine, REFINE.settings.values())
+
+
+_add(_MAKE, "auto", studies.auto, AUTO.settings.values())
+
+
+_add(_MAKE, "search", studies.search, _SEARCH)
+
+
+_add(_MAKE, "refine", studies.refine, REFINE.settings.values())
+
+
 _add(_MAKE, "sample", sampling.sample, sampling.SAMPLE, _PLUGINS)
+
+
 _add(_MAKE, "train", training.train, training.TRAIN.settings.values())
-_add(_FOLLOW, "status", watching.status, _PLUGINS)
-_add(_FOLLOW, "report", reporting.report, _PLUGINS)
-_add(_FOLLOW, "cancel", watching.cancel)
-_add(_FOLLOW, "import-hpbandster", reporting.import_hpbandster)
+
+
+_add(_FOLLOW, "status", studies.status, _PLUGINS)
+
+
+_add(_FOLLOW, "report", outputs.report, _PLUGINS)
+
+
+_add(_FOLLOW, "cancel", studies.cancel)
+
+
+_add(_FOLLOW, "import-hpbandster", outputs.import_hpbandster)
+
+
 _add(_USE, "eval", training.evaluate, training.EVAL, _PLUGINS)
-_add(_USE, "predict", inference.predict, FileSettings.settings("layout", "path_column"), _PLUGINS)
-_add(_USE, "export", inference.export, _PLUGINS)
-_add(_USE, "info", inspecting.info, _PLUGINS)
-_add(_USE, "draw", inspecting.draw, _PLUGINS)
-_add(_CHECK, "list", listing.listing, _PLUGINS)
-_add(_CHECK, "check-plugin", listing.check_plugin)
+
+
+_add(_USE, "predict", outputs.predict, FileSettings.settings("layout", "path_column"), _PLUGINS)
+
+
+_add(_USE, "export", outputs.export, _PLUGINS)
+
+
+_add(_USE, "info", outputs.info, _PLUGINS)
+
+
+_add(_USE, "draw", outputs.draw, _PLUGINS)
+
+
+_add(_CHECK, "list", checks.listing, _PLUGINS)
+
+
+_add(_CHECK, "check-plugin", checks.check_plugin)
+
+
 _add(_CHECK, "bench", training.bench, training.BENCH)
-_add(_CHECK, "doctor", diagnosing.doctor, Execution.settings("device"))
+
+
+_add(_CHECK, "doctor", checks.doctor, Execution.settings("device"))
+
+
 _data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at a data set.")
+
+
 _data.command("check", cls=Command, epilog=EXAMPLES["check"][0], rich_help_panel="Commands")(
-    command(data.check, DataSettings.settings("data_dir", "split", "splits_of"), FileSettings.settings())
+    command(checks.check, DataSettings.settings("data_dir", "split", "splits_of"), FileSettings.settings())
 )
+
+
 app.add_typer(_data, name="data", cls=Commands, epilog=EXAMPLES["check"][0], rich_help_panel=_CHECK)
 
 

@@ -1,26 +1,89 @@
-"""What every command shares: its flags, `--json`, and how it ends."""
+"""What every command shares: its flags, `--json`, how it prints for people, and how it ends.
+
+Users' text is never read as markup, and is quoted in commands.
+"""
 
 import contextlib
+import datetime
 import functools
 import inspect
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
-from rich.console import RenderableType
+from rich import box
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column, Table
 
 import nago
-from nago import ranks
-from nago.cli import console
-from nago.errors import ConfigError, NagoError, printable
+from nago.core import machine, values
+from nago.core.errors import ConfigError, NagoError, printable
 from nago.settings import CommonSettings
 from nago.settings.schema import PYTHON_ONLY, SWITCH, Setting
 
+_LOG_WIDTH = 200
+_errors = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=machine.rank() > 0)
 _INDENTED_UP_TO = 2**20
+
+
+def say(text: str) -> None:
+    """A line of progress, on standard error and above any bars."""
+    _errors.print(printable(text), soft_wrap=True)
+
+
+def _print(console: Console, part: RenderableType) -> None:
+    if isinstance(part, str):
+        console.print(printable(part), soft_wrap=True)
+    else:
+        console.print(part)
+
+
+def display(parts: Iterable[RenderableType]) -> None:
+    out = Console(markup=False, emoji=False, highlight=False)
+    if not out.is_terminal:
+        out.width = _LOG_WIDTH
+    for part in parts:
+        _print(out, part)
+
+
+def redraw(parts: Iterable[RenderableType]) -> None:
+    """On standard error: in place of the screen's content, or in a log below it."""
+    _errors.clear()
+    for part in parts:
+        _print(_errors, part)
+
+
+def progress_bars() -> Progress:
+    """Progress bars, each with a `note` beside it. A log file gets none."""
+    return Progress(
+        *(TextColumn("{task.description}", markup=False), BarColumn(20), TaskProgressColumn()),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=_errors,
+        transient=True,
+        refresh_per_second=2,
+        disable=not _errors.is_terminal,
+    )
+
+
+def clock_time(seconds: float | None) -> str:
+    return "unknown" if seconds is None else str(datetime.timedelta(seconds=round(min(seconds, 1e12))))
+
+
+def as_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    """A column for each key of the first row."""
+    columns = [
+        Column(printable(name), justify="right" if isinstance(value, int | float) else "left", overflow="fold")
+        for name, value in rows[0].items()
+    ]
+    result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        result.add_row(*(values.text(row.get(name)) for name in rows[0]))
+    return result
 
 
 @dataclass(frozen=True)
@@ -60,7 +123,7 @@ def load_plugins(settings: dict[str, Any]) -> list[str]:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.say(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+        say(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
 
 
 @contextlib.contextmanager
@@ -76,7 +139,7 @@ def _running() -> Iterator[None]:
         print(f"Error: {printable(error)}", file=sys.stderr)  # Under torchrun, any rank may be the one that fails.
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
     except KeyboardInterrupt:
-        console.say("Stopped. Run the same command again to go on.")
+        say("Stopped. Run the same command again to go on.")
         raise typer.Exit(130) from None
     finally:
         log.removeHandler(handler)
@@ -97,12 +160,12 @@ def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Call
     def run(as_json: bool, **given: Any) -> None:
         with _running():
             report = function(**{key: value for key, value in given.items() if value not in (None, [])})
-        if ranks.rank():
+        if machine.rank():
             return
         if as_json:
             print(_json(report.data))
         else:
-            console.show(report.shown)
+            display(report.shown)
         print(f"Next: {report.next}", file=sys.stderr if as_json else sys.stdout)
         if report.status:
             raise typer.Exit(report.status)
@@ -114,3 +177,18 @@ def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Call
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {spec.name: spec.annotation for spec in parameters}
     return run
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"nago {nago.__version__}")
+        raise typer.Exit
+
+
+def about(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    """Search a generator of neural networks, then sample and train networks from it.
+
+    Start with auto. Each command's --help has its flags and an example.
+    """

@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from nago import values
-from nago.cli import console, scores
-from nago.cli.command import Report
-from nago.reporting.runs import Trained
+from nago.cli import training
+from nago.cli.command import Report, as_table, clock_time
+from nago.core import values
+from nago.reporting.subjects import Trained
 from nago.reporting.units import counted
 
 _EPOCHS_SHOWN = 10
@@ -44,19 +44,19 @@ def _curves(trained: Trained, every: bool) -> list[RenderableType]:
         | {trained.unit(name).name: trained.unit(name).text(epoch[name]) for name in _CURVES if name in epoch}
         for epoch in history[::-step][::-1]
     ]
-    return ["", console.table(rows), ""] if rows else []
+    return ["", as_table(rows), ""] if rows else []
 
 
 def _one(trained: Trained, path: Path, every: bool) -> list[RenderableType]:
     done = f"{len(trained.history):,} of {counted(trained.settings.recipe.epochs, 'epoch')}"
-    left = "" if trained.result else f"; time left {console.duration(_seconds_left(trained))}"
+    left = "" if trained.result else f"; time left {clock_time(_seconds_left(trained))}"
     shown: list[RenderableType] = [
         f"{path}: {trained.network.removesuffix(',')} on {trained.manifest.dataset_name}, {trained.state}.",
-        f"{done} took {console.duration(trained.seconds)}{left}.{f' It has {trained.size}.' if trained.costs else ''}",
+        f"{done} took {clock_time(trained.seconds)}{left}.{f' It has {trained.size}.' if trained.costs else ''}",
         *_curves(trained, every),
     ]
     if trained.is_tested:
-        shown += [*scores.details(trained.result), scores.sentence(trained.result)]
+        shown += [*training.score_details(trained.result), training.score_sentence(trained.result)]
         if "test_mistakes" not in trained.result:
             shown.append("The release that trained it stored no mistakes. nago eval and nago report find them.")
     return shown + (["Run its training command again to go on."] if trained.state == "stopped" else [])
@@ -74,8 +74,8 @@ def report(folder: Path, runs: Sequence[Trained], typed: str, every: bool) -> Re
     paths = [values.as_typed(one.run.folder, typed) for one in runs]
     here = values.as_typed(folder, typed)
     is_running = any(one.state == "running" for one in runs)
-    following = console.call("status", here, "--watch") if is_running else console.call("report", here)
+    following = values.command_line("status", here, "--watch") if is_running else values.command_line("report", here)
     if runs[0].run.folder == folder:
         return Report(_summary(runs[0], here), _one(runs[0], here, every), following)
     data = {"output": str(here), "runs": list(map(_summary, runs, paths))}
-    return Report(data, [console.table(list(map(_row, runs, paths)))], following)
+    return Report(data, [as_table(list(map(_row, runs, paths)))], following)

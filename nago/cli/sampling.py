@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import nago
-from nago import values
-from nago.cli import console
-from nago.cli.command import Report, load_plugins
-from nago.errors import ConfigError
+from nago.cli.command import Report, as_table, load_plugins
+from nago.core import values
+from nago.core.errors import ConfigError
 from nago.settings import CommonSettings, DataSettings, FileSettings, GeneratorSettings
-from nago.settings.checks import mapping, whole
-from nago.settings.schema import Group, setting, unchecked
+from nago.settings.schema import Group, key_values, setting, unchecked, whole
 
 if TYPE_CHECKING:
-    from nago.architecture import Architecture
+    from nago.architecture.network import Architecture
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class SampleSettings(Group):
     channels: int | None = setting(whole(1), "N", "The channels of the images.")
     classes: int | None = setting(whole(1), "N", "The number of classes, labels or numbers.")
     limits: Mapping[str, Any] | None = setting(
-        mapping,
+        key_values,
         "COST=N",
         "Narrow each sample to keep a counted cost, such as flops=1e9. "
         "A study's limits hold unless you lift them, as with flops=none.",
@@ -112,8 +110,8 @@ def sample(
         for path, arch in zip(paths, archs, strict=True)
     ]
     final = Path("runs") / (f"{found.folder.resolve().name}-final" if found else "final")
-    following = console.call("train", *paths[:8], **source, plugin=plugins, output=final)
-    return Report({"architectures": rows}, [console.table(rows)], following)
+    following = values.command_line("train", *paths[:8], **source, plugin=plugins, output=final)
+    return Report({"architectures": rows}, [as_table(rows)], following)
 
 
 def _save(archs: list["Architecture"], output: Path, seed: int) -> list[Path]:

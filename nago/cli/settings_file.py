@@ -4,8 +4,8 @@ from typing import Any
 
 import yaml
 
-from nago import files, values
-from nago.errors import ConfigError, show
+from nago.core import files, values
+from nago.core.errors import ConfigError, show
 from nago.settings.schema import Schema
 
 MAX_BYTES = 2**18

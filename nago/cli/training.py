@@ -1,25 +1,29 @@
-"""nago train, nago eval and nago bench."""
+"""nago train, eval and bench."""
 
 import logging
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import RenderableType
 from rich.progress import Progress
 
 import nago
-from nago import files, targets, values
-from nago.cli import console, scores
-from nago.cli.command import Report, load_plugins
+from nago import targets
+from nago.cli.command import Report, as_table, clock_time, load_plugins, progress_bars, say
 from nago.cli.sampling import SampleChoice, SampleSettings
 from nago.cli.settings_file import read_settings
-from nago.errors import ConfigError
+from nago.core import files, values
+from nago.core.errors import ConfigError
+from nago.reporting import units
 from nago.settings import FIT_MANY, DataSettings, Execution, FileSettings, GeneratorSettings
 from nago.settings.schema import Group, Schema, setting, unchecked
 
+_CLASSES_SHOWN, _MISTAKES_SHOWN = 20, 5
 _CHOICE = [*SampleChoice.settings(), *GeneratorSettings.settings("max_params"), *SampleSettings.settings("limits")]
 TRAIN = Schema("training setting", _CHOICE, FIT_MANY.settings.values())
 EVAL = [
@@ -28,6 +32,44 @@ EVAL = [
     *Execution.settings("device", "precision"),
 ]
 log = logging.getLogger(__name__)
+
+
+def score_sentence(metrics: Mapping[str, Any]) -> str:
+    target = targets.of_metrics(metrics)
+    where = f"on {metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']})"
+    score = target.sentence(metrics, where)
+    if seen := metrics.get("test_seen"):
+        score += f" That leaves out {seen:,} which the network has seen."
+    best = f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else ""
+    return score + best
+
+
+def _by_class(metrics: Mapping[str, Any]) -> list[RenderableType]:
+    """The worst classes' figures, and the confusion matrix where it fits a screen."""
+    target = targets.of_metrics(metrics)
+    if not target.has_classes:
+        outputs = [{target.noun: name} | row for name, row in metrics.get(f"test_per_{target.noun}", {}).items()]
+        worst = sorted(outputs, key=lambda row: row[target.output_figure] or 0)[:_CLASSES_SHOWN]
+        return [as_table(worst), ""] if worst else []
+    figures = metrics.get("test_per_class", {})
+    rows = sorted(({"class": name} | row for name, row in figures.items()), key=lambda row: row["f1"] or 0)
+    shown: list[RenderableType] = [as_table(rows[:_CLASSES_SHOWN]), ""] if rows else []
+    if 0 < len(figures) <= _CLASSES_SHOWN:
+        matrix = zip(figures, metrics["test_confusion_matrix"], strict=True)
+        cells = [{"true \\ predicted": name} | dict(zip(figures, row, strict=True)) for name, row in matrix]
+        shown += [as_table(cells), ""]
+    elif common := units.confusions(list(figures), metrics.get("test_confusion_matrix", []), _MISTAKES_SHOWN):
+        shown += ["The commonest mistakes:", *(f"  {one}" for one in common), ""]
+    return shown
+
+
+def score_details(metrics: Mapping[str, Any]) -> list[RenderableType]:
+    """Class by class, and then the worst mistakes."""
+    worst = metrics.get("test_mistakes", [])[:_MISTAKES_SHOWN]
+    lines = [f"  row {mistake['row']}: {', '.join(units.mistake_lines(mistake))}" for mistake in worst]
+    return _by_class(metrics) + (
+        ["The worst mistakes, which nago report --with-inputs shows:", *lines, ""] if lines else []
+    )
 
 
 def train(
@@ -40,7 +82,7 @@ def train(
     **flags: Any,
 ) -> Report:
     """Train networks, by default into runs/final, and score them on the test split. The command resumes."""
-    from nago.study.manifest import MANIFEST
+    from nago.study.manifest import STUDY_FILE
     from nago.train.spec import is_name
 
     settings = {"output": "runs/final"} | (read_settings(config, TRAIN) if config else {}) | flags
@@ -48,7 +90,7 @@ def train(
     choice = {one.name: settings.pop(one.name) for one in _CHOICE if one.name in settings}
     if not (sources := sources or ([settings["init_from"]] if "init_from" in settings else [])):
         raise ConfigError("Name what to train: an architecture's file, a study, or a baseline such as resnet18.")
-    if len(sources) == 1 and (values.path("architecture", sources[0]) / MANIFEST).is_file():
+    if len(sources) == 1 and (values.path("architecture", sources[0]) / STUDY_FILE).is_file():
         study = nago.load_study(sources[0])
         plugins += study.manifest.plugin_paths(study.path)
         archs, settings = _samples(study, choice, settings)
@@ -56,13 +98,13 @@ def train(
         raise ConfigError(f"{', '.join(choice)} can only choose samples of a study. Leave that out, or give one study.")
     else:
         archs = _load(sources, SampleChoice.among(choice).n, settings)
-    with console.bars() as bars:
+    with progress_bars() as bars:
         display = _Display(bars)
         summary = nago.fit_many(archs, on_epoch=display.on_epoch, on_step=display.on_step, **settings)
     runs = summary["runs"]
-    following = console.call("eval", runs[0]["output"], plugin=plugins)
+    following = values.command_line("eval", runs[0]["output"], plugin=plugins)
     if len(archs) == 1:
-        return Report(runs[0], [scores.sentence(runs[0]), f"The run is in {runs[0]['output']}."], following)
+        return Report(runs[0], [score_sentence(runs[0]), f"The run is in {runs[0]['output']}."], following)
     target = targets.of_metrics(summary)
     first, second, *_ = (f"test_{name}" for name in target.figures)
     rows = [{key: run[key] for key in ("output", first, second, "train_seconds")} for run in runs]
@@ -72,7 +114,7 @@ def train(
         f"split: {summary['split']})."
     )
     failed = [f"{name} failed: {error}" for name, error in summary["failed"].items()]
-    return Report(summary, [console.table(rows), *failed, line], following)
+    return Report(summary, [as_table(rows), *failed, line], following)
 
 
 def _samples(
@@ -105,8 +147,8 @@ def _load(sources: list[str], count: int, settings: dict[str, Any]) -> dict[str,
         elif Run(path).exists:
             if "init_from" not in settings and path != values.path("output", settings["output"]):
                 log.warning(
-                    "Only the architecture of %s is taken, and training starts afresh. To fine-tune its weights, add "
-                    "--init-from %s.",
+                    "Only the architecture of %s is taken, and training starts from scratch. To fine-tune its weights, "
+                    "add --init-from %s.",
                     source,
                     source,
                 )
@@ -129,9 +171,9 @@ class _Display:
     def on_step(self, done: int, total: int) -> None:
         now = time.monotonic()
         first, since = self._first or (done, now)
-        left = console.duration((total - done) * (now - since) / (done - first) if done > first else None)
+        left = clock_time((total - done) * (now - since) / (done - first) if done > first else None)
         self._bars.update(self._bar, completed=done, total=total, note=f"time left {left}")
-        self._first = (first, since) if first <= done < total else None  # The next network starts afresh.
+        self._first = (first, since) if first <= done < total else None  # The next network starts anew.
 
     def on_epoch(self, epoch: dict[str, Any]) -> None:
         words = [f"loss {epoch['train_loss']:.4f}"]
@@ -142,7 +184,7 @@ class _Display:
         elif "val_error" in epoch:
             words.append(f"validation error {epoch['val_error']:.2%}")
         words += [f"{epoch['images_per_second']:,.0f} images/s", self._bars.tasks[0].fields["note"]]
-        console.say(f"Epoch {epoch['epoch']}: {', '.join(words)}")
+        say(f"Epoch {epoch['epoch']}: {', '.join(words)}")
 
 
 def evaluate(runs: Annotated[list[str], typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
@@ -154,8 +196,8 @@ def evaluate(runs: Annotated[list[str], typer.Argument(help="The --output of nag
     first = values.as_typed(Run.all_in(runs)[0].folder, runs[0])
     return Report(
         metrics,
-        [*scores.details(metrics), scores.sentence(metrics)],
-        console.call("info", first, "--latency", plugin=plugins),
+        [*score_details(metrics), score_sentence(metrics)],
+        values.command_line("info", first, "--latency", plugin=plugins),
     )
 
 
@@ -182,7 +224,7 @@ def bench(**settings: Any) -> Report:
     """Time training on this device: plain, tuned, and the convolutions alone as the practical limit."""
 
     def on_row(row: dict[str, Any]) -> None:
-        console.say(f"{row['generator']}, {row['path']}: {row['images_per_second']:.1f} images/s")
+        say(f"{row['generator']}, {row['path']}: {row['images_per_second']:.1f} images/s")
 
     generators, paths = settings.pop("generator", None), settings.pop("path", None)
     result = nago.bench(generators, paths, on_row=on_row, **settings)
@@ -191,4 +233,6 @@ def bench(**settings: Any) -> Report:
     heading = f"{result['device']}, torch {result['torch']}, batch {result['batch_size']}"
     ratios = ", ".join(f"{name} {ratio:.2f}" for name, ratio in result["speedups"].items())
     means = f"Times the plain speed, as geometric means: {ratios}." if ratios else ""
-    return Report(result, [heading, console.table(rows), means], console.call("search", "--dry-run", dataset="cifar10"))
+    return Report(
+        result, [heading, as_table(rows), means], values.command_line("search", "--dry-run", dataset="cifar10")
+    )

@@ -9,16 +9,17 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from nago import seeds, sizes
+from nago.core import seeds, sizes
+from nago.core.errors import ConfigError
+from nago.core.machine import usable_cores
+from nago.core.sizes import Size
 from nago.data import augment
-from nago.data.array_inputs import chunks
-from nago.data.dataset import stored_size, usable_cores, usual_augment
+from nago.data.augment import trivial_augment
+from nago.data.dataset import stored_size, usual_augment
 from nago.data.images import centre, whole
-from nago.data.photos import CROP_DRAWS, Photos, random_window
+from nago.data.listing import CROP_DRAWS, Photos, random_window
 from nago.data.split import Split
-from nago.data.trivial_augment import trivial_augment
-from nago.errors import ConfigError
-from nago.sizes import Size
+from nago.data.splitting import chunks
 
 RESIDENT_BYTES = 2**30
 """Arrays up to this size are held on the device, as uint8 or float32. Larger ones are read batch by batch."""

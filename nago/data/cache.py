@@ -1,28 +1,123 @@
-"""Decode a folder once, into a file of raw pixels in the cache. The folder itself is only read."""
+"""Look at each file of a folder once, for its checksums and its size, and decode the folder once into the cache.
+
+The folder itself is never written to.
+"""
 
 import contextlib
 import hashlib
 import logging
+import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from PIL import Image
 
-from nago import caching, files, sizes
-from nago.data.images import File, decode, decode_deep, decode_reduced, window_for
-from nago.data.listing import BY_CONTENT, Listing, cache_home
-from nago.data.names import NAMED
-from nago.data.photos import Photos, Reduced, Streamed
+from nago.core import files, sizes
+from nago.core.errors import NAMED, ConfigError, printable
+from nago.core.machine import usable_cores
+from nago.core.sizes import Size
+from nago.data import images
+from nago.data.dataset import SMALL_IMAGE
+from nago.data.images import (
+    File,
+    decode,
+    decode_deep,
+    decode_reduced,
+    is_deep_grey,
+    open_image,
+    upright_size,
+    window_for,
+)
+from nago.data.listing import VERSION, Listing, Photos, Reduced, Streamed, cache_home, store_if_possible
 from nago.data.split import Split
-from nago.data.survey import decoding, survey
-from nago.errors import ConfigError, printable
-from nago.sizes import Size
+from nago.data.splitting import BY_CONTENT, checksum, image_key
 
+FACTS = np.dtype([("file", "u8"), ("pixels", "u8"), ("deep_levels", "u2"), ("has_frames", "?")])
+"""The checksum of a file's bytes and the key of its whole image, both 0 if it is broken.
+
+For a file of more than 8 bits, `deep_levels` are those that it spans once it has 8, or if it is flat, reaches.
+"""
+_FEWEST_LEVELS = 65
+"""14 bits in a file of 16 span one less."""
+_CHUNK = 16
+Result = TypeVar("Result")
 EIGHT_BIT, DEEP, PHOTOS = "", "-deep", "-photos"
 log = logging.getLogger(__name__)
+PHOTO_SIZE = 224
+LONG_PHOTO = 1.8
+"""Images that are longer than this keep their proportions. Others are stretched to a square."""
+_SQUARES = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, PHOTO_SIZE)
+_SAMPLED = 512
+_Found = TypeVar("_Found")
+
+
+def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterator[Result | str]:
+    """What `read` gives for each file, or why it is broken. Threads decode in rounds, and so never run far ahead."""
+
+    def attempt(name: str) -> Result | str:
+        try:
+            return read(listing.file(name))
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            return images.why_broken(error)
+
+    with ThreadPoolExecutor(cores := usable_cores()) as pool:
+        for start in range(0, len(listing), step := 4 * cores * _CHUNK):
+            chunks = [listing.names[at : at + _CHUNK] for at in range(start, start + step, _CHUNK)]
+            for results in pool.map(lambda names: list(map(attempt, names)), chunks):
+                yield from results
+
+
+def _examine(path: images.File, strict: bool) -> tuple[int, int, int, bool]:
+    with images.open_image(path) as image:
+        is_deep = images.is_deep(image)
+        shown = images.shown(image, strict)
+        exact = image if images.is_deep_grey(image) else shown
+        pixels = image_key(*shown.size, exact.tobytes())
+        has_frames = images.has_frames(image)
+    with images.open_bytes(path) as file:
+        content = checksum(hashlib.file_digest(file, "sha256").digest())
+    levels = np.asarray(shown) if is_deep else None
+    return content, pixels, 0 if levels is None else int(np.ptp(levels) or levels.max()) + 1, has_frames
+
+
+def survey(listing: Listing, on_file: Callable[[], object] | None = None) -> tuple[np.ndarray, dict[Path, str]]:
+    """Decode every file in full. Gives their FACTS, and why each broken one is."""
+    facts = np.zeros(len(listing), FACTS)
+    broken = {}
+    for row, result in enumerate(decoding(listing, lambda path: _examine(path, listing.is_strict))):
+        if isinstance(result, str):
+            broken[listing.folder / listing.names[row]] = result
+        else:
+            facts[row] = result
+        if on_file:
+            on_file()
+    return facts, broken
+
+
+def losses(listing: Listing, keeps_depth: bool) -> dict[Path, str]:
+    """The files of a surveyed listing that decoding would lose much of, each with the reason and a remedy.
+
+    One dark file says nothing of its depth, so the deep ones are judged together.
+    """
+    assert listing.facts is not None
+    levels = listing.facts["deep_levels"]
+    is_faint = (levels > 0) & (levels < _FEWEST_LEVELS)
+    is_faint &= not keeps_depth and 2 * is_faint.sum() > np.count_nonzero(levels)
+    found = {
+        row: f"it has more than 8 bits, of which {levels[row]} levels would remain. Scale it to its type's full range, "
+        "make all files grey and deep, or give arrays."
+        for row in np.flatnonzero(is_faint).tolist()
+    }
+    frames = "it has several frames or pages. Save each one that matters as a file."
+    found |= dict.fromkeys(np.flatnonzero(listing.facts["has_frames"]).tolist(), frames)
+    return {listing.folder / listing.names[row]: found[row] for row in sorted(found)}
 
 
 class Form(NamedTuple):
@@ -52,7 +147,7 @@ def stem_of(listing: Listing) -> Path:
 @contextlib.contextmanager
 def _filling(stem: Path) -> Iterator[None]:
     """Be the only writer of a listing's files, and drop those of the folder as it was."""
-    with caching.lock(home := stem.parent):
+    with files.cache_lock(home := stem.parent):
         try:
             for stale in home.iterdir():
                 if stale.name != files.LOCK and not stale.name.startswith(stem.name):
@@ -70,13 +165,13 @@ def surveyed(listing: Listing, write: bool) -> Listing:
         return listing
     stem = stem_of(listing)
     path = Path(f"{stem}-facts.npy")
-    if not caching.is_sound(path):
+    if not files.matches_checksum(path):
         if not write:
             return listing
         with _filling(stem):
-            if not caching.is_sound(path):
+            if not files.matches_checksum(path):
                 log.info(printable(f"Reading {len(listing):,} images in {listing.folder}, once."))
-                with caching.storing(path) as partial, partial.open("wb") as out:
+                with files.storing_with_checksum(path) as partial, partial.open("wb") as out:
                     np.save(out, survey(listing)[0])
     return replace(listing, facts=np.load(path))
 
@@ -94,14 +189,14 @@ def _fill(pixels: Path, index: Path, listing: Listing, form: Form) -> None:
     broken = []
     log.info(printable(f"Decoding {len(listing):,} images in {listing.folder}, once."))
     index.unlink(missing_ok=True)
-    with caching.storing(pixels) as partial, partial.open("wb") as out:
+    with files.storing_with_checksum(pixels) as partial, partial.open("wb") as out:
         for row, result in enumerate(decoding(listing, lambda file: form.read(file, listing.is_strict))):
             if isinstance(result, str):
                 broken.append(printable(f"{listing.names[row]}: {result}"))
             else:
                 found[row] = result.shape[:2]
                 out.write(result.tobytes())
-    with caching.storing(index) as partial, partial.open("wb") as out:
+    with files.storing_with_checksum(index) as partial, partial.open("wb") as out:
         np.savez(out, sizes=found, broken=np.array(broken[: NAMED + 1], str))
 
 
@@ -146,9 +241,9 @@ def decoded(listing: Listing, form: Form) -> Split:
     stem = stem_of(listing)
     pixels = Path(f"{stem}-{form}.u8")
     index = pixels.with_suffix(".npz")
-    if not (caching.is_sound(index) and caching.is_sound(pixels)):
+    if not (files.matches_checksum(index) and files.matches_checksum(pixels)):
         with _filling(stem):
-            if not (caching.is_sound(index) and caching.is_sound(pixels)):
+            if not (files.matches_checksum(index) and files.matches_checksum(pixels)):
                 _fill(pixels, index, listing, form)
     with np.load(index) as stored:
         found = stored["sizes"]
@@ -160,3 +255,65 @@ def decoded(listing: Listing, form: Form) -> Split:
     if form.kind == DEEP:  # As for all files, the network sees three channels.
         return _split(np.broadcast_to(np.memmap(pixels, np.float32, "r", shape=(*shape, 1)), (*shape, 3)), listing)
     return _split(np.asarray(np.memmap(pixels, np.uint8, "r", shape=(*shape, 3))), listing)
+
+
+def _headers(listing: Listing, read: Callable[[Image.Image], _Found]) -> Iterator[_Found]:
+    for name in listing.names:
+        with contextlib.suppress(Exception), open_image(listing.file(name)) as image:  # Decoding names these.
+            yield read(image)
+
+
+def _sides(listing: Listing) -> Iterator[tuple[int, int]]:
+    def sides(image: Image.Image) -> tuple[int, int]:
+        is_plain = listing.is_strict or image.width == image.height
+        return (image.size if is_plain else upright_size(image, strict=False))[::-1]
+
+    return _headers(listing, sides)
+
+
+def are_deep(listing: Listing) -> bool:
+    """Whether all files are grey with 16 bits or more, and so keep their values."""
+    found = _headers(listing, is_deep_grey)
+    return listing.version > 1 and next(found, False) and all(found)
+
+
+def _in_proportion(height: float, width: float) -> Size:
+    scale = min(1, PHOTO_SIZE / math.sqrt(height * width), sizes.MAX_IMAGE_SIZE / max(height, width))
+    return sizes.of(max(1, round(scale * height)), max(1, round(scale * width)))
+
+
+def near_their_own(listing: Listing) -> Size:
+    """The images' own size if they have one, and otherwise one just below their median.
+
+    It is at most a photograph's.
+    """
+    found = np.array(list(_sides(listing.sample(_SAMPLED)))).reshape(-1, 2)
+    if not len(found):
+        return PHOTO_SIZE
+    height, width = np.median(found, axis=0).tolist()
+    is_own = (found == found[0]).all() and height * width <= PHOTO_SIZE**2
+    if is_own or max(height, width) > LONG_PHOTO * min(height, width):
+        return _in_proportion(height, width)
+    side = math.sqrt(height * width)
+    return max((square for square in _SQUARES if square <= side), default=round(side))
+
+
+def _size_of_all(height: int, width: int, version: int) -> Size:
+    if version == 1:
+        return min(height, width) if max(height, width) <= SMALL_IMAGE else PHOTO_SIZE
+    if height * width <= SMALL_IMAGE**2:
+        return sizes.of(height, width)
+    return PHOTO_SIZE if max(height, width) <= LONG_PHOTO * min(height, width) else _in_proportion(height, width)
+
+
+def as_published(listing: Listing, write: bool) -> Size:
+    """For published sets and stored work: 224, unless all images are alike, and are small or long."""
+    found = _sides(listing)
+    if (first := next(found, None)) is None or (size := _size_of_all(*first, listing.version)) == PHOTO_SIZE:
+        return PHOTO_SIZE
+    if files.matches_checksum(note := Path(f"{stem_of(listing)}-size.json")):
+        return sizes.checked("image_size", files.unstamp(files.read_json(note), "cache", VERSION, note)["image_size"])
+    size = size if all(other == first for other in found) else PHOTO_SIZE
+    if write:
+        store_if_possible(note, files.stamp("cache", VERSION) | {"image_size": size})
+    return size

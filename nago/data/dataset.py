@@ -2,25 +2,26 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nago import ranks, sizes, targets, values
-from nago.data import holdout, splitting
-from nago.data.array_inputs import chunks
-from nago.data.listing import BY_CONTENT, DATA_VERSION
-from nago.data.names import listed
-from nago.data.ranges import InputRange
-from nago.data.split import Split
-from nago.errors import ConfigError, printable
-from nago.sizes import Size
+from nago import targets
+from nago.core import sizes, values
+from nago.core.errors import ConfigError, listed, printable
+from nago.core.sizes import Size
+from nago.core.values import distinct
+from nago.data import splitting
+from nago.data.arrays import as_array, inputs_by_split, read_groups, read_torch_datasets
+from nago.data.split import InputRange, Split
+from nago.data.splitting import BY_CONTENT, DATA_VERSION, chunks
+from nago.settings.recipe import AUGMENTS
 from nago.targets import CLASSES, Target
-from nago.targets.base import Moments, moments
-from nago.targets.names import distinct
+from nago.targets.base import TRAIN, Moments, Rules, moments
+from nago.targets.cells import Cells
 
 SMALL_IMAGE = 64
 """Up to this size, images are augmented as CIFAR's are, and above it as photographs."""
@@ -29,13 +30,8 @@ OFFICIAL, HELD_OUT = "official", "80/20"
 WHOLE = "all"
 """The split of data that are only scored, and have no test split of their own."""
 NO_KEYS = np.empty(0, np.uint64)
-_MOST_WORKERS = 32
 log = logging.getLogger(__name__)
-
-
-def usable_cores() -> int:
-    """For threads that decode. More than these only wait for each other."""
-    return min(_MOST_WORKERS, ranks.cores())
+GIVEN = "given"
 
 
 def is_photo_size(image_size: Size) -> bool:
@@ -170,12 +166,12 @@ class Dataset:
         if self._maker or self.is_published or version < BY_CONTENT or for_scoring:
             return self if version == self.version else replace(self, version=version)
         parts = {"train": self.train, "val": self.validation, "test": self.test}
-        marks = holdout.are_copies({name: part.keys for name, part in parts.items() if part})
+        marks = splitting.are_copies({name: part.keys for name, part in parts.items() if part})
         train, validation, _ = (part.pick(~marks[name]) if part else None for name, part in parts.items())
         if not (copies := sum(int(found.sum()) for found in marks.values())) and version == self.version:
             return self
         assert train is not None
-        left_out = self.left_out + holdout.copies_note(copies)
+        left_out = self.left_out + splitting.copies_note(copies)
         return replace(self, train=train, validation=validation or None, version=version, left_out=left_out)
 
     @staticmethod
@@ -202,8 +198,6 @@ class Dataset:
         group is divided. `class_names` names the classes that labels index, or the columns. `augment` is the strongest
         augmentation that suits the data: "crop" allows flips.
         """
-        from nago.data.arrays import Arrays
-
         given = {"x_train": x_train, "y_train": y_train, "groups_train": groups}
         given |= {"x_val": x_val, "y_val": y_val, "x_test": x_test, "y_test": y_test}
         return Arrays.read(given, "arrays", layout, target, class_names, augment)()
@@ -225,11 +219,8 @@ class Dataset:
         Each item is read once, into memory, so leave out transforms that augment or normalise. `class_names` is by
         default the `classes` of `train`, if it has those. Those of the other splits are matched to them by name.
         """
-        from nago.data import torch_datasets
-        from nago.data.arrays import Arrays
-
         parts = {"train": train, "val": val, "test": test}
-        given, classes = torch_datasets.read({part: one for part, one in parts.items() if one is not None})
+        given, classes = read_torch_datasets({part: one for part, one in parts.items() if one is not None})
         names = classes if class_names is None and targets.named(target).has_classes else class_names
         return Arrays.read(given | {"groups_train": groups}, "arrays", layout, target, names, augment)()
 
@@ -397,7 +388,9 @@ class Dataset:
         labels = self.train.strata
         if self.version >= BY_CONTENT or len(avoided):
             train = self.train
-            held = holdout.validation_side(train.labels[train.rows], train.keys, train.group_keys, count, seed, avoided)
+            held = splitting.validation_side(
+                train.labels[train.rows], train.keys, train.group_keys, count, seed, avoided
+            )
         elif self.train.groups is not None:
             held = splitting.whole_groups(labels, self.train.groups[self.train.rows], self.train.copies(), count, seed)
         elif self.version == 1:
@@ -431,3 +424,88 @@ def search_sizes(available: int, train_size: int | None, val_size: int | None, v
             "that there are. Lower one of them."
         )
     return train_size, val_size
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The `splits` as they were given. A call divides them as that data version does."""
+
+    splits: Mapping[str, Split]
+    class_names: Sequence[str]
+    name: str
+    layout: str
+    augment: str
+
+    @classmethod
+    def read(
+        cls,
+        given: Mapping[str, Any],
+        name: str = "arrays",
+        layout: str | None = None,
+        target: str | None = None,
+        class_names: Sequence[str] | None = None,
+        augment: str | None = None,
+        rules: Rules | None = None,
+    ) -> "Arrays":
+        """`given` has some of NAMES. `Dataset.from_arrays` describes the rest."""
+        rules = replace(rules or Rules(), is_named=target is not None)
+        augment = "" if augment is None else values.choice("augment", augment, AUGMENTS)
+        kind = targets.named(target)
+        arrays = {key: as_array(key, value) for key, value in given.items() if value is not None}
+        inputs, layout = inputs_by_split(arrays, layout)
+        if TRAIN not in inputs and not rules.for_scoring:
+            raise ConfigError("x_train is missing. Give both x_train and y_train.")
+
+        def cells(array: str, vocabulary: Sequence[str] = ()) -> dict[str, Cells]:
+            keys = {part: key for part in inputs if (key := f"{array}_{part}") in arrays}
+            return {part: Cells.of_array(key, arrays[key], len(inputs[part]), vocabulary) for part, key in keys.items()}
+
+        roles = dict(zip(inputs, [TRAIN, *list(inputs)[1:]], strict=True))
+        named = cells("y", distinct(() if class_names is None else class_names))
+        labels, names = kind.read({roles[part]: found for part, found in named.items()}, rules)
+        splits = {
+            part: Split(x, labels[roles[part]], origin=f"x_{part}", target=kind.name) for part, x in inputs.items()
+        }
+        if TRAIN in (grouped := cells("groups")):
+            groups = read_groups(grouped, rules.is_stored)
+            splits[TRAIN] = replace(splits[TRAIN], groups=groups.indices[TRAIN], group_names=groups.names)
+        return cls(splits, names, name, layout, augment)
+
+    def __call__(self, version: int = DATA_VERSION, for_scoring: bool = False) -> Dataset:
+        splits = dict(self.splits)
+        if "val" in splits and "test" not in splits:
+            splits["test"] = splits.pop("val")
+        split = GIVEN if "test" in splits else WHOLE if for_scoring else HELD_OUT
+        copies = 0
+        if for_scoring:
+            splits = dict.fromkeys((TRAIN, "test"), splits["test" if split == GIVEN else TRAIN])
+        elif split == HELD_OUT:
+            whole = splits[TRAIN]
+            if version >= BY_CONTENT:
+                held = splitting.held_out_side(whole.labels, whole.keys, whole.group_keys)
+            else:
+                held = ~splitting.four_fifths(whole.strata, whole.copies(), whole.groups)
+            splits = {TRAIN: whole.pick(~held), "test": whole.pick(held)}
+        elif version >= BY_CONTENT:
+            marks = splitting.are_copies({part: found.keys for part, found in splits.items()})
+            splits = {part: found.pick(~marks[part]) for part, found in splits.items()}
+            copies = sum(int(found.sum()) for found in marks.values())
+        data = Dataset(
+            splits[TRAIN],
+            splits["test"] or None,
+            self.class_names,
+            self.name,
+            split,
+            augment=self.augment,
+            validation=splits.get("val") or None,
+            version=version,
+            left_out=splitting.copies_note(copies),
+            layout=self.layout,
+        )
+        return data.made_by(self)
+
+
+def held_out(data: Dataset) -> Split:
+    if not data.test:
+        raise ConfigError(f"{data.name} has no images to test on. Add a test folder, or more images to each class.")
+    return data.test

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from nago import sizes
-from nago.sizes import Size
+from nago.core import sizes
+from nago.core.sizes import Size
 
 SUFFIXES = frozenset(
     ".apng .avif .bmp .dib .gif .ico .j2k .jfif .jp2 .jpe .jpeg .jpg .jpx .mpo .pbm .pcx .pgm .png .pnm .ppm .psd "  # noqa: SIM905
@@ -29,7 +29,6 @@ _FORMATS = (
 )
 MAX_ASPECT = 4
 """A reduced copy keeps the middle of a longer panorama."""
-
 File = Path | bytes
 """An image file, or its content."""
 Window = Callable[[int, int], tuple[float, float, float, float]]

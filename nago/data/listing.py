@@ -1,31 +1,31 @@
-"""The image files below a folder of class folders. The index of a large folder is kept in the cache."""
+"""The image files below a folder, and photographs that stay on the disk. The index of a large folder is cached."""
 
 import contextlib
 import hashlib
 import json
 import logging
+import math
 import os
+import threading
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
+from PIL import Image
 
-from nago import caching, files
-from nago.data import keys
-from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES, File
-from nago.data.names import listed
-from nago.errors import ConfigError, printable, show
-from nago.targets.names import match_classes
+from nago.core import files
+from nago.core.errors import ConfigError, listed, printable, show
+from nago.data import images, splitting
+from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES, File, Window
+from nago.data.splitting import BY_CONTENT, DATA_VERSION
+from nago.targets.cells import match_classes
 
-DATA_VERSION = 3
-"""How data are read and split. Stored work keeps the version that it began with, and so its splits."""
-BY_CONTENT = 3
-"""From this data version on, a user's inputs are split by their content, kept whole, and checked more strictly."""
 VERSION = 3
 """The version of the files in the cache."""
 MAX_DEPTH = 32
@@ -33,6 +33,8 @@ INDEXED_FROM = 20_000
 STAMPED_UP_TO = 100_000
 _LITTER = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "lost+found")
 log = logging.getLogger(__name__)
+CROP_DRAWS = 22
+_SAMPLED = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +82,7 @@ class Listing:
 
     @property
     def group_keys(self) -> np.ndarray | None:
-        return None if self.groups is None else keys.of_groups(self.groups, self.group_names)
+        return None if self.groups is None else splitting.of_groups(self.groups, self.group_names)
 
     def take(self, rows: np.ndarray, part: str) -> Self:
         names = [self.names[row] for row in rows.tolist()]
@@ -149,12 +151,16 @@ class Listing:
 
 def cache_home(folder: Path, part: str) -> Path:
     name = hashlib.sha256(os.fsencode(f"{folder.resolve()}\0{part}")).hexdigest()[:16]
-    return caching.folder() / f"images-v{VERSION}" / name
+    return files.cache_folder() / f"images-v{VERSION}" / name
 
 
 def store_if_possible(path: Path, record: Mapping[str, Any], body: bytes = b"") -> None:
     """Cache a line of JSON and a `body`. These only save time, so a cache that cannot be written is no fault."""
-    with contextlib.suppress(ConfigError, OSError), caching.lock(path.parent), caching.storing(path) as partial:
+    with (
+        contextlib.suppress(ConfigError, OSError),
+        files.cache_lock(path.parent),
+        files.storing_with_checksum(path) as partial,
+    ):
         partial.write_bytes(json.dumps(record).encode() + b"\n" + body)
 
 
@@ -246,7 +252,7 @@ def _unchanged(root: Path, stored: Mapping[str, Any]) -> bool:
 def _indexed(root: Path, flat: bool, write: bool, version: int) -> tuple[list[str], Mapping[str, Any]]:
     """The names, and the rest of what a scan finds. The index is a line of JSON and then the names."""
     index = cache_home(root, f"index, flat={flat}, version {version}") / "index"
-    if caching.is_sound(index):
+    if files.matches_checksum(index):
         head, _, body = index.read_bytes().partition(b"\n")
         stored = files.unstamp(json.loads(head), "index", VERSION, index)
         if _unchanged(root, stored):
@@ -289,3 +295,100 @@ def list_images(folder: Path, write: bool, flat: bool = False, version: int = DA
         log.warning("These folders in %s hold no images, so they are not classes: %s.", where, listed(empty))
     labels = np.repeat(np.arange(len(counts)), list(counts.values()))
     return Listing(folder, names, labels, list(counts), "all", skipped, others, version)
+
+
+class Photos(Protocol):
+    crops: bool
+    """Whether evaluation sees the centre of a photograph, and not all of it."""
+
+    def __len__(self) -> int: ...
+
+    def crop(self, row: int, window: Window, side: int) -> np.ndarray | None:
+        """uint8 (side, side, 3), or None for a broken file of stored work. Threads may call this at once."""
+
+
+class Streamed:
+    """Decodes the files themselves, each time."""
+
+    def __init__(self, listing: Listing, crops: bool) -> None:
+        self.crops = crops
+        self._listing = listing
+        self._broken = set[int]()
+
+    def __len__(self) -> int:
+        return len(self._listing)
+
+    def fingerprint(self) -> bytes:
+        """A hash of the files' names, of their sizes unless they are very many, and of an even sample's bytes."""
+        digest = hashlib.sha256(self._listing.digest.encode())
+        if len(self) <= STAMPED_UP_TO:
+            digest.update(self._listing.stamps[:, 0].tobytes())
+        for name in self._listing.sample(_SAMPLED).names:
+            # A broken file is named when it is decoded.
+            with contextlib.suppress(OSError), images.open_bytes(self._listing.file(name)) as file:
+                digest.update(file.read())
+        return digest.digest()
+
+    def crop(self, row: int, window: Window, side: int) -> np.ndarray | None:
+        name = self._listing.names[row]
+        try:
+            return images.decode(self._listing.file(name), side, window, self._listing.is_strict)
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            fault = f"{self._listing.folder / name}: {images.why_broken(error)}"
+            if self._listing.version >= BY_CONTENT:
+                raise ConfigError(
+                    printable(f"Cannot read {fault}. It was sound when it was listed. Restore it.")
+                ) from error
+            if row not in self._broken:
+                log.warning(printable(f"Left out {fault}. nago data check finds all such files."))
+            self._broken.add(row)
+            return None
+
+
+class Reduced:
+    """Reads small copies from one file of raw pixels. It is not mapped, and so takes none of our memory."""
+
+    crops = True
+
+    def __init__(self, path: Path, sizes: np.ndarray) -> None:
+        """`sizes` is (count, 2): heights and widths."""
+        self._sizes, self._starts = sizes, np.concatenate([[0], np.cumsum(3 * sizes.prod(1))]).tolist()
+        self._path = path
+        self._file = path.open("rb")
+        self._turn = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[type, tuple[Path, np.ndarray]]:
+        return Reduced, (self._path, self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def crop(self, row: int, window: Window, side: int) -> np.ndarray:
+        (height, width), start = self._sizes[row].tolist(), self._starts[row]
+        with self._turn:
+            self._file.seek(start)
+            content = self._file.read(self._starts[row + 1] - start)
+        return images.cropped(Image.frombytes("RGB", (width, height), content), window, side)
+
+
+def random_window(draws: list[float]) -> Window:
+    """8% to 100% of the area, at an aspect from 3:4 to 4:3 (Szegedy et al., 2015), from CROP_DRAWS uniform numbers.
+
+    After ten tries that do not fit, it is the largest such window in the middle.
+    """
+
+    def window(width: int, height: int) -> tuple[float, float, float, float]:
+        across, down, *tries = draws
+        for share, turn in zip(tries[::2], tries[1::2], strict=True):
+            area, aspect = width * height * (0.08 + 0.92 * share), (4 / 3) ** (2 * turn - 1)
+            if (wide := math.sqrt(area * aspect)) <= width and (high := math.sqrt(area / aspect)) <= height:
+                break
+        else:
+            wide, high, across, down = min(width, height * 4 / 3), min(height, width * 4 / 3), 0.5, 0.5
+        left, top = across * (width - wide), down * (height - high)
+        return left, top, min(width, left + wide), min(height, top + high)
+
+    return window

@@ -1,10 +1,94 @@
-"""Draw so many rows, seeded and by class: validation splits, subsets, and the fifth of a published set."""
+"""Which side of a split an input lies on.
+
+Each input has a 64-bit key that follows from its content alone, so copies share one. The test split follows from those
+keys, or from groups. Validation splits and subsets are drawn by a seed, class by class.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from nago import seeds
-from nago.errors import ConfigError
+from nago import targets
+from nago.core import seeds
+from nago.core.errors import ConfigError
 from nago.targets.base import Members
+
+DATA_VERSION = 3
+"""How data are read and split. Stored work keeps the version that it began with, and so its splits."""
+BY_CONTENT = 3
+"""From this data version on, a user's inputs are split by their content, kept whole, and checked more strictly."""
+_CHUNK_VALUES = 2**22
+UNKNOWN = 0
+"""The key of a file that is broken, or was never decoded."""
+_FIFTH = np.uint64(2**64 // 5)
+
+
+def chunks(inputs: np.ndarray, share: float = 1) -> Iterator[tuple[int, np.ndarray]]:
+    """Each run of rows, with the number of its first, so that a mapped array is never in memory at once.
+
+    `share` makes them smaller, for work that takes several copies.
+    """
+    step = max(1, int(share * _CHUNK_VALUES) // inputs[0].size)
+    return ((start, inputs[start : start + step]) for start in range(0, len(inputs), step))
+
+
+def checksum(content: bytes) -> int:
+    """64 bits of a hash, by which files and images are told apart."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def image_key(width: int, height: int, pixels: bytes) -> int:
+    return checksum(str((width, height)).encode() + pixels)
+
+
+def _plain_rows(chunk: np.ndarray) -> Iterator[np.ndarray]:
+    """Each row as uint8 if it holds 8-bit levels, whole or divided by 255, and otherwise as float64."""
+    if chunk.dtype == np.uint8:
+        yield from chunk
+        return
+    exact = chunk.astype(np.float64, order="C") + 0.0  # No negative zero.
+    tolerance = max(2e-7, np.finfo(chunk.dtype).eps / 2) if chunk.dtype.kind == "f" else 0
+    for row, low, high in zip(exact, exact.min((1, 2, 3)), exact.max((1, 2, 3)), strict=True):
+        if low >= 0 and high <= 255:
+            scaled = 255 * row if high <= 1 and tolerance else row
+            levels = scaled.round()
+            if (np.abs(scaled - levels) <= (tolerance if scaled is not row else 0) * levels).all():
+                row = levels.astype(np.uint8)
+        yield row
+
+
+def of_array(inputs: np.ndarray) -> np.ndarray:
+    """For (count, height, width, channels). 8-bit images get the keys that they would have as files."""
+    _, height, width, channels = inputs.shape
+    keys = np.empty(len(inputs), np.uint64)
+    for start, chunk in chunks(inputs, share=1 if inputs.dtype == np.uint8 else 1 / 8):
+        for index, row in enumerate(_plain_rows(chunk), start):
+            is_grey = channels == 1 and row.dtype == np.uint8
+            keys[index] = image_key(width, height, (row.repeat(3, 2) if is_grey else row).tobytes())
+    return keys
+
+
+def of_groups(groups: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """For each row the key of its group's name. Without names, the numbers in `groups` are those."""
+    found, places = np.unique(groups, return_inverse=True)
+    spelled = (names[number] if names else str(number) for number in found.tolist())
+    return np.array([checksum(name.encode(errors="surrogatepass")) for name in spelled], np.uint64)[places]
+
+
+class Keys:
+    """Those of all `inputs`, which are computed when they are first asked for, unless they are `known`."""
+
+    def __init__(self, inputs: object, known: np.ndarray | None = None) -> None:
+        self.inputs = inputs
+        self._known = known
+
+    def all(self) -> np.ndarray:
+        if self._known is None:
+            assert isinstance(self.inputs, np.ndarray)
+            self._known = of_array(self.inputs)
+        return self._known
 
 
 def _class_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -81,7 +165,7 @@ def validation_split(labels: np.ndarray, copies: np.ndarray, count: int, seed: i
     return held
 
 
-def joined(groups: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
+def joined_groups(groups: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
     """The groups numbered from 0, with those that hold copies of one image as one."""
     from scipy import sparse
 
@@ -107,7 +191,7 @@ def whole_groups(
     In a seeded order, each group is taken if that brings the classes' counts nearer to their shares. Where none does,
     the one that misses them least is taken.
     """
-    groups = joined(groups, copies)
+    groups = joined_groups(groups, copies)
     sizes = np.bincount(labels)
     shares = (sizes * count / len(labels)).tolist()
     members: list[dict[int, int]] = [{} for _ in range(groups.max() + 1)]
@@ -194,3 +278,122 @@ def _together(labels: np.ndarray, held: np.ndarray, order: np.ndarray, groups: l
     places = np.arange(len(candidates)) - np.repeat(np.cumsum(singles) - singles, singles)
     result[candidates[places < room[labels[candidates]]]] = True
     return result
+
+
+def held_out_side(labels: np.ndarray, keys: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """Marks the inputs whose key lies in the lowest fifth of all possible keys, or else whose group's key does.
+
+    Chance may leave a small class on one side. So each keeps at least half for training, and gets a test input if it
+    can spare one. Only there can one input move another.
+    """
+    from scipy import sparse
+
+    known = np.flatnonzero(keys != UNKNOWN)
+    marks = np.zeros(len(keys), bool)
+    if not len(known):
+        return marks
+    units = _units(keys[known], None if groups is None else groups[known])
+    unit_keys, places = np.unique(units, return_inverse=True)
+    rows, classes = targets.of_labels(labels).members(labels[known])
+    rows = np.concatenate([rows, np.arange(len(known))])
+    classes = np.concatenate([classes + 1, np.zeros(len(known), np.int64)])  # The first column counts all inputs.
+    counts = sparse.csr_array((np.ones(len(rows), np.int64), (places[rows], classes)))
+    held = _balanced(counts, unit_keys < _FIFTH)
+    if groups is not None and not held.any():
+        raise ConfigError(no_group_to_hold(len(unit_keys)))
+    marks[known] = held[places]
+    return marks
+
+
+def _units(keys: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """For each input, the key that decides its side. Groups that share a copy go by the largest of theirs."""
+    if groups is None:
+        return keys
+    joined = joined_groups(groups, keys)
+    largest = np.zeros(joined.max() + 1, np.uint64)
+    np.maximum.at(largest, joined, groups)
+    return np.asarray(largest[joined])
+
+
+def _balanced(counts: Any, held: np.ndarray) -> np.ndarray:
+    """`counts` is a sparse (units, classes), with the units in the order of their keys."""
+    by_unit, by_class = counts.tocsr(), counts.tocsc()
+    totals = by_unit.sum(0)
+    taken = by_unit.T @ held.astype(np.int64)
+
+    def of_unit(unit: int) -> tuple[np.ndarray, np.ndarray]:
+        span = slice(by_unit.indptr[unit], by_unit.indptr[unit + 1])
+        return by_unit.indices[span], by_unit.data[span]
+
+    def of_class(label: int) -> np.ndarray:
+        return np.sort(by_class.indices[by_class.indptr[label] : by_class.indptr[label + 1]])
+
+    def move(unit: int) -> None:
+        classes, inputs = of_unit(unit)
+        taken[classes] += -inputs if held[unit] else inputs
+        held[unit] = not held[unit]
+
+    def take_first(units: np.ndarray, most: np.ndarray) -> None:
+        for unit in units:
+            classes, inputs = of_unit(unit)
+            if (taken[classes] + inputs <= most[classes]).all():
+                return move(unit)
+
+    halves = totals // 2
+    for label in np.flatnonzero(taken > halves).tolist():
+        for unit in of_class(label)[::-1]:
+            if held[unit] and taken[label] > halves[label]:
+                move(unit)
+    for label in np.flatnonzero((taken == 0) & (halves > 0))[::-1].tolist():
+        if not taken[label]:
+            take_first(of_class(label), halves)
+    if not held.any():
+        take_first(of_class(0), totals - 1)
+    return held
+
+
+def are_copies(keys: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Marks the training inputs that val or test holds too, and those of val that test does."""
+    marks = {}
+    scored = np.empty(0, np.uint64)
+    for part in "test", "val", "train":
+        if part in keys:
+            marks[part] = np.isin(keys[part], scored) & (keys[part] != UNKNOWN)
+            scored = scored if part == "train" else np.concatenate([scored, keys[part]])
+    if (marks["train"] | (keys["train"] == UNKNOWN)).all() and marks["train"].any():
+        raise ConfigError(
+            "Every training input is a copy of a test or validation input, so none is left to train on. Give splits "
+            "that differ, or only one, of which a fifth is then held out."
+        )
+    return marks
+
+
+def copies_note(count: int) -> tuple[str, ...]:
+    """For `Dataset.left_out`."""
+    return (f"{count:,} copies of test or validation inputs",) if count else ()
+
+
+def validation_side(
+    labels: np.ndarray, keys: np.ndarray, groups: np.ndarray | None, count: int, seed: int, avoided: np.ndarray
+) -> np.ndarray:
+    """Marks about `count` inputs, none with an `avoided` key. Copies and groups stay whole, and every class trains."""
+    target = targets.of_labels(labels)
+    strata = target.strata(labels)
+    units = keys if groups is None else joined_groups(groups, keys)
+
+    def drawn(allowed: np.ndarray) -> np.ndarray:
+        if groups is not None:
+            return whole_groups(strata, groups, keys, count, seed, allowed)
+        held = allowed.copy()
+        if allowed.sum() > count:
+            held[allowed] = validation_split(strata[allowed], keys[allowed], count, seed)
+        return held
+
+    held = drawn(np.ones(len(keys), bool))
+    if (held & (is_avoided := np.isin(units, units[np.isin(keys, avoided)]))).any():
+        held = ~is_avoided if is_avoided.all() else drawn(~is_avoided)
+    rows, classes = target.members(labels)
+    is_lost = ~np.isin(classes, classes[~held[rows]])
+    held[rows[is_lost][np.unique(classes[is_lost], return_index=True)[1]]] = False
+    is_divided = np.isin(units, units[~held]) & ((keys != UNKNOWN) | (groups is not None))
+    return np.asarray(held & ~is_divided)

@@ -13,11 +13,10 @@ from typing import Any
 
 import distributed
 
-from nago.engines.base import THREAD_SETTINGS, TICK, Job, Outcome
-from nago.engines.board import Board
-from nago.engines.processes import supervise
-from nago.engines.tickets import Ticket, pack
-from nago.errors import ConfigError, SearchError
+from nago.core.errors import ConfigError, SearchError
+from nago.engines.base import THREAD_SETTINGS, TICK, Job, Outcome, Ticket, pack
+from nago.engines.driver import Board
+from nago.engines.local import supervise
 
 CONNECT_SECONDS = 20
 WORKERS_SECONDS = 3

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from nago.engines.detached import main
+from nago.engines.driver import main
 
 if __name__ == "__main__":
     sys.exit(main(Path(sys.argv[1])))

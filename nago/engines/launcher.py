@@ -20,8 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nago.engines.base import GRACE_SECONDS, TICK, WARNINGS
-from nago.engines.tickets import LOG, Ticket
+from nago.engines.base import GRACE_SECONDS, LOG, TICK, WARNINGS, Ticket
 
 
 @dataclass

@@ -1,19 +1,160 @@
-"""Run jobs in processes of their own, spread over this machine's GPUs or cores."""
+"""Run jobs on this machine's GPUs or cores, each in a process of its own that cannot outlive its driver."""
 
+import contextlib
+import json
+import logging
 import os
 import re
+import select
 import shutil
+import signal
 import socket
 import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nago import ranks
-from nago.engines.base import THREAD_SETTINGS, Job, Outcome
-from nago.engines.board import Board
-from nago.engines.processes import Processes
-from nago.engines.sharing import SharedGpu
-from nago.engines.tickets import Ticket, pack
+from nago.core import machine
+from nago.engines.base import GRACE_SECONDS, THREAD_SETTINGS, TICK, Job, Outcome, Ticket, pack
+from nago.engines.driver import Board
+
+CONTROL = "nvidia-cuda-mps-control"
+PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+CLIENT = [sys.executable, "-P", "-c", "import torch; torch.ones(1, device='cuda').item()"]
+"""A service can start and still turn its clients away, as in some containers. So this must succeed before any job."""
+_SECONDS = 60
+log = logging.getLogger(__name__)
+
+
+class Processes:
+    """`timeout` is in seconds. `preload` imports a job's modules once for all, which only suits forks without
+    threads or a GPU.
+    """
+
+    def __init__(self, timeout: float | None, environment: Mapping[str, str], preload: bool) -> None:
+        self._timeout, self._environment, self._preload = timeout, environment, preload
+        self._launcher: subprocess.Popen[bytes] | None = None
+        self._running: set[Ticket] = set()
+        self._unread = b""
+
+    def start(self, ticket: Ticket, environment: Mapping[str, str]) -> None:
+        self._launcher = self._launcher or subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "nago.engines.launcher"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **self._environment},
+            start_new_session=True,  # Ctrl-C is for the driver alone.
+        )
+        request: dict[str, object] = {"folder": str(ticket.folder), "environment": environment}
+        request |= {"timeout": self._timeout, "preload": self._preload}
+        self._running.add(ticket)
+        self.send(request)
+
+    def send(self, request: Mapping[str, object]) -> None:
+        assert self._launcher and self._launcher.stdin
+        with contextlib.suppress(BrokenPipeError):  # `wait` finds that the launcher has died.
+            self._launcher.stdin.write(json.dumps(request).encode() + b"\n")
+
+    def wait(self) -> dict[Ticket, Outcome]:
+        assert self._launcher and self._launcher.stdout
+        if not select.select([self._launcher.stdout], [], [], TICK)[0]:
+            return {}
+        if not (received := self._launcher.stdout.read(2**16)):
+            self.close()
+            ended = dict.fromkeys(self._running, Outcome(error="The process that started it died.", fault="lost"))
+        else:
+            *lines, self._unread = (self._unread + received).split(b"\n")
+            ended = {Ticket(Path(folder)): self._ending(code, hung) for folder, code, hung in map(json.loads, lines)}
+        self._running -= ended.keys()
+        return {ticket: ticket.give_up(outcome) for ticket, outcome in ended.items()}
+
+    def _ending(self, code: int, hung: bool) -> Outcome:
+        if hung:
+            return Outcome(error=f"It ran past the trial_timeout of {self._timeout:g} s.", fault="hung")
+        how = f"ended with status {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        return Outcome(error=f"Its process {how}.", fault="lost")
+
+    def close(self) -> None:
+        if self._launcher:
+            with self._launcher as launcher:
+                assert launcher.stdin
+                launcher.stdin.close()
+                try:
+                    launcher.wait(GRACE_SECONDS + 5)
+                except subprocess.TimeoutExpired:  # It is still importing.
+                    launcher.kill()
+        self._launcher, self._unread = None, b""
+
+
+def supervise(
+    ticket: Ticket,
+    timeout: float | None,
+    is_wanted: Callable[[], bool] = lambda: True,
+    environment: Mapping[str, str] | None = None,
+    signals: Sequence[int] = (),
+) -> Outcome:
+    """Run one ticket to its end. A cluster's worker calls this, and so outlasts the job's crash and ends its hang.
+
+    The caller's handlers may append to `signals`, which are passed on to the job.
+    """
+    passed_on = 0
+    with contextlib.closing(Processes(timeout, environment or {}, preload=False)) as processes:
+        processes.start(ticket, {})
+        while is_wanted():
+            for number in signals[passed_on:]:
+                processes.send({"signal": number})
+                passed_on += 1
+            if ended := processes.wait():
+                return ended[ticket]
+    return Outcome(error="Its driver had gone.", fault="lost")
+
+
+class SharedGpu:
+    """A service of our own for one GPU. `environment` is that of a job on it, also if the service did not start."""
+
+    def __init__(self, gpu: str) -> None:
+        self.environment = {"CUDA_VISIBLE_DEVICES": gpu}
+        self._keeper: subprocess.Popen[str] | None = None
+        if PIPES in os.environ:  # The site runs a service already.
+            return
+        if not shutil.which(CONTROL):
+            log.warning("The jobs on GPU %s take turns, since %s is not on the PATH.", gpu, CONTROL)
+            return
+        command = [sys.executable, "-P", "-c", f"import sys, {__name__} as own; own.keep(sys.argv[1:])", *CLIENT]
+        environment = os.environ | self.environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        pipe = subprocess.PIPE
+        self._keeper = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True
+        )
+        assert self._keeper.stdout
+        if folder := self._keeper.stdout.readline().removesuffix("\n"):
+            # The service sees only that GPU, so its clients know it as the first.
+            self.environment = {"CUDA_VISIBLE_DEVICES": "0", PIPES: folder, machine.SHARED_GPU: gpu}
+        else:
+            log.warning("The jobs on GPU %s take turns, since the service of %s does not work.", gpu, CONTROL)
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.communicate()
+        self._keeper = None
+
+
+def keep(client: list[str]) -> None:
+    """Start the service and print its folder. End it when standard input closes, as it does if the driver is killed."""
+    with tempfile.TemporaryDirectory(prefix="nago-mps-") as folder, contextlib.suppress(subprocess.SubprocessError):
+        environment = os.environ | {PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+        quiet = subprocess.DEVNULL  # The daemon must not hold our pipes open.
+        subprocess.run([CONTROL, "-d"], stdin=quiet, stdout=quiet, env=environment, timeout=_SECONDS, check=True)
+        try:
+            first = environment | {"CUDA_VISIBLE_DEVICES": "0"}
+            subprocess.run(client, stdin=quiet, capture_output=True, env=first, timeout=_SECONDS, check=True)
+            print(folder, flush=True)
+            sys.stdin.read()
+        finally:
+            subprocess.run([CONTROL], input=b"quit\n", stdout=quiet, env=environment, timeout=_SECONDS)
 
 
 def visible_gpus() -> list[str]:
@@ -35,8 +176,8 @@ class Local:
         self._board = board
         self._slots = slots
         self._gpus = {f"GPU {gpu} of {socket.gethostname()}": gpu for gpu in gpus}
-        threads = max(1, ranks.cores() // slots)
-        environment = dict.fromkeys((*THREAD_SETTINGS, ranks.CORES), str(threads))
+        threads = max(1, machine.cores() // slots)
+        environment = dict.fromkeys((*THREAD_SETTINGS, machine.CORES), str(threads))
         self._processes = Processes(timeout, environment, preload=threads == 1 and not gpus)
         self._running: dict[Ticket, tuple[int, str | None]] = {}
         self._shared = {gpu: SharedGpu(gpu) for gpu in gpus[: max(0, slots - len(gpus))]}

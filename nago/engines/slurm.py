@@ -14,12 +14,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nago.engines.base import TICK, Backoff, Job, Outcome
-from nago.engines.board import DRIVER, Board
+from nago.core.errors import ConfigError
+from nago.engines.base import TICK, Backoff, Job, Outcome, Ticket, pack
+from nago.engines.driver import DRIVER, Board
 from nago.engines.slurm_commands import Entry, Full, Queue, Unavailable
 from nago.engines.slurm_job import ENDED_EARLY, fault_of, node_of
-from nago.engines.tickets import Ticket, pack
-from nago.errors import ConfigError
 
 FIRST_SECONDS = 5
 """Between two calls of squeue at the start, and after trouble. They then double, up to the setting."""

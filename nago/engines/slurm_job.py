@@ -8,10 +8,9 @@ import socket
 import sys
 from pathlib import Path
 
-from nago import ranks
-from nago.engines.base import WARNINGS, Outcome
-from nago.engines.processes import supervise
-from nago.engines.tickets import Ticket
+from nago.core import machine
+from nago.engines.base import WARNINGS, Outcome, Ticket
+from nago.engines.local import supervise
 
 ENDED_EARLY = "Its Slurm job ended early: cancelled, pre-empted, or out of time or memory."
 
@@ -35,7 +34,7 @@ def main(ticket: Ticket, timeout: float | None) -> None:
     for number in signal.SIGTERM, *WARNINGS:
         signal.signal(number, lambda number, _: heard.append(number))
     if cores := os.environ.get("SLURM_CPUS_PER_TASK"):
-        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", ranks.CORES), cores))
+        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", machine.CORES), cores))
     if not ticket.is_open:
         return
     node, fault = (ticket.folder / f"{os.environ['SLURM_JOB_ID']}.{kind}" for kind in ("node", "fault"))

@@ -1,25 +1,298 @@
-"""The hierarchical network generator of Ru, Esperança and Carlucci (2020)."""
+"""The hierarchical network generator of Ru, Esperança and Carlucci (2020).
 
+It draws nested graphs, lays them out as a flat list of nodes, and makes that as wide as its limits allow.
+"""
+
+import bisect
+import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from nago import seeds, sizes, values
-from nago.architecture import Architecture
-from nago.architecture import nodes as terms
-from nago.architecture.frame import LARGE_IMAGE, Frame
-from nago.architecture.network import checked_shape, checked_taps
-from nago.errors import ConfigError, show
-from nago.generators.limits import LimitsLike, checked_limits, fit_to_limits
-from nago.generators.registry import GraphModel, build_model, describe_model, split_spec
-from nago.generators.widths import Skeleton, head_width
-from nago.generators.wiring import Level, Weights, Wiring
-from nago.operations import OPERATIONS, in_fixed_order
-from nago.sizes import Size
+from nago.architecture.network import COSTS, Architecture, architecture_costs, checked_shape, checked_taps
+from nago.architecture.plan import (
+    JUNCTION,
+    KERNEL_SIZE,
+    LARGE_IMAGE,
+    MAX_EDGES,
+    MAX_NODES,
+    MAX_PARAMS,
+    MAX_STAGES,
+    MAX_WIDTH,
+    MEAN,
+    MERGES,
+    OPERATIONS,
+    PAPER_DOWNSAMPLES,
+    STEM,
+    Frame,
+    Node,
+    Pooling,
+    has_separable_form,
+    in_fixed_order,
+    operation,
+    plan_node,
+)
+from nago.core import seeds, sizes, values
+from nago.core.errors import ConfigError, show
+from nago.core.sizes import Size
+from nago.generators.graphs import ER, WS, GraphModel, build_model, describe_model, draw_dag, split_spec
 
+Weights = tuple[tuple[str, float], ...]
+"""Names, each drawn with a probability in proportion to its weight."""
+FULL_HEAD = 1280
+LimitsLike = str | Mapping[str, float] | tuple[tuple[str, float], ...] | None
+WANTED_SHARE = 0.85
+"""Until a network uses this much of a limit, its stages may leave their proportions."""
+_NARROWEST_HEAD = 4
 LEVELS = ("top", "mid", "bottom")
 Models = GraphModel | str | Sequence[GraphModel | str] | None
 WeightsLike = str | Mapping[str, float] | Weights
+
+
+@dataclass(frozen=True)
+class Level:
+    models: Sequence[GraphModel]
+    """One a stage."""
+    merge: Weights
+
+
+def split_stages(cells: int, ratios: Sequence[float]) -> list[int]:
+    """The stage of each cell. Every stage gets a cell; with too few cells, the last stages are left out."""
+    ratios = ratios[:cells]
+    found: list[int] = []
+    for stage, total in enumerate(itertools.accumulate(ratios)):
+        end = int(cells * total / sum(ratios) + 0.5)
+        end = min(max(end, len(found) + 1), cells - (len(ratios) - 1 - stage))
+        found += [stage] * (end - len(found))
+    return found
+
+
+class Wiring:
+    """The `nodes` of one network, with its `output`, its `aux_input` and its number of `stages`."""
+
+    def __init__(
+        self, levels: Sequence[Level], stage_ratios: Sequence[float], ops: Weights, separable: float, seed: int
+    ) -> None:
+        self._levels = levels
+        self._ops = ops
+        self._output_ops = tuple(entry for entry in ops if not isinstance(operation(entry[0]), Pooling))
+        self._separable = separable
+        # Two streams, so that a change of probabilities leaves the graphs of a seed as they were.
+        self._graphs, self._choices = seeds.stream(seed, "graphs"), seeds.stream(seed, "choices")
+        self._edges = 0
+        self.nodes: list[Node] = []
+
+        dag = draw_dag(levels[0].models[0], self._graphs)
+        stages, sinks = split_stages(len(dag), stage_ratios), _sinks(dag)
+        self.stages = stages[-1] + 1
+        outputs: list[int] = []
+        for cell, (sources, stage) in enumerate(zip(dag, stages, strict=True)):
+            entry = self._join([outputs[i] for i in sources] or [STEM], levels[0].merge, stage, cell, None)
+            if cell == stages.index(stages[-1]):
+                self.aux_input = entry
+            if len(levels) == 1:
+                outputs.append(self._operation([entry], cell in sinks, stage, cell, 0))
+            else:
+                outputs.append(self._graph(1, entry, stage, cell, 0 if len(levels) == 2 else None))
+        self.output = self._join([outputs[i] for i in sinks], None, stages[-1], None, None)
+
+    def _graph(self, depth: int, entry: int, stage: int, cell: int, block: int | None) -> int:
+        """Wire a cell's blocks, or, given a `block`, that block's operations. Returns the id of the output."""
+        level = self._levels[depth]
+        dag = draw_dag(level.models[stage], self._graphs)
+        sinks = _sinks(dag)
+        outputs: list[int] = []
+        for index, sources in enumerate(dag):
+            inputs = [outputs[i] for i in sources] or [entry]
+            if block is None:
+                joined = self._join(inputs, level.merge, stage, cell, index)
+                outputs.append(self._graph(depth + 1, joined, stage, cell, index))
+            else:
+                outputs.append(self._operation(inputs, index in sinks, stage, cell, block))
+        return self._join([outputs[i] for i in sinks], None, stage, cell, block)
+
+    def _join(self, inputs: list[int], merge: Weights | None, stage: int, cell: int | None, block: int | None) -> int:
+        """Merge by the weights, or by the mean without them. One input of the same stage needs no junction."""
+        if len(inputs) == 1 and stage == (0 if inputs[0] == STEM else self.nodes[inputs[0] - 1].stage):
+            return inputs[0]
+        how = MEAN if merge is None else self._merge(merge, inputs)
+        return self._add(Node(len(self.nodes) + 1, JUNCTION, tuple(inputs), 0, stage, cell, block, how))
+
+    def _operation(self, inputs: list[int], is_output: bool, stage: int, cell: int, block: int) -> int:
+        op = self._pick((self._output_ops or (("conv3x3", 1.0),)) if is_output else self._ops)
+        separable = bool(self._choices.random() < self._separable) and has_separable_form(op)
+        merge = self._merge(self._levels[-1].merge, inputs)
+        return self._add(Node(len(self.nodes) + 1, op, tuple(inputs), 0, stage, cell, block, merge, separable))
+
+    def _merge(self, weights: Weights, inputs: list[int]) -> str:
+        return self._pick(weights) if len(inputs) > 1 else "sum"
+
+    def _pick(self, weights: Weights) -> str:
+        totals = list(itertools.accumulate(weight for _, weight in weights))
+        point = self._choices.random() * totals[-1]
+        return next(name for (name, _), total in zip(weights, totals, strict=True) if point <= total)
+
+    def _add(self, node: Node) -> int:
+        self._edges += len(node.inputs)
+        if node.id > MAX_NODES or self._edges > MAX_EDGES:
+            raise ConfigError(
+                f"The network passes the limit of {MAX_NODES:,} nodes or {MAX_EDGES:,} edges. Use smaller graphs."
+            )
+        self.nodes.append(node)
+        return node.id
+
+
+def _sinks(dag: list[list[int]]) -> list[int]:
+    return sorted(set(range(len(dag))).difference(*dag))
+
+
+def head_width(max_params: int, classes: int) -> int:
+    """1280 from 2 M parameters on, and in proportion below. The classifier gets at most a quarter of the limit."""
+    # In a tiny network a larger share, since dropout on a handful of features would keep it from learning.
+    share = max(FULL_HEAD * max_params // 2_000_000, min(32, max_params // 200))
+    return max(4, min(FULL_HEAD, share, max_params // (4 * classes)))
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """An architecture that still lacks its widths."""
+
+    frame: Frame
+    output: int
+    aux_input: int
+    nodes: Sequence[Node]
+
+    @classmethod
+    def of(cls, arch: Architecture) -> Self:
+        return cls(arch.frame, arch.output, arch.aux_input, arch.nodes)
+
+    def _measure(self, widths: Sequence[int]) -> tuple[dict[int, int], int]:
+        """Each node's width, and the parameters of them all, if the stages had `widths`."""
+        found = {STEM: widths[0]}
+        stages = {STEM: 0}
+        params = 0
+        taps = self.frame.taps
+        for node in self.nodes:
+            sources = tuple([(found[id], node.stage - stages[id]) for id in node.inputs])
+            plan = plan_node(node, widths[node.stage], sources, self.frame.downsample, taps)
+            found[node.id] = plan.width
+            stages[node.id] = node.stage
+            params += plan.params
+        return found, params
+
+    def params(self, widths: Sequence[int]) -> int:
+        found, params = self._measure(widths)
+        return params + self.frame.params(widths[0], found[self.output])
+
+    def widest(self, ratios: Sequence[float], limit: int, step: int = 1) -> tuple[int, ...]:
+        """Multiples of `step` near `ratios` whose parameters come as near `limit` as they can from below."""
+        shares = [ratio / max(ratios) for ratio in ratios]
+
+        def scaled(top: int) -> list[int]:
+            return [step * max(1, round(top * share)) for share in shares]
+
+        # Parameters grow about as the square of the width, which gives a far better guess than the middle does.
+        low = 1
+        high = MAX_WIDTH // step + 1
+        guess = 64
+        while high - low > 1:
+            found = self.params(scaled(guess))
+            if found <= limit:
+                low = guess
+            else:
+                high = guess
+            guess = min(high - 1, max(low + 1, int(guess * math.sqrt(limit / found))))
+
+        widths = scaled(low)
+        if low == 1 and (smallest := self.params(widths)) > limit:
+            raise ConfigError(
+                f"{sum(node.op != JUNCTION for node in self.nodes):,} operations and {self.frame.classes:,} "
+                f"classes need at least {smallest:,} parameters, but max_params is {limit:,}. "
+                "Raise max_params or use smaller graphs."
+            )
+        for stage in sorted(range(len(widths)), key=lambda stage: widths[stage] / shares[stage]):
+            # Stages with one ratio grow together, since unequal widths would need projections between them.
+            wider = [width + step * (ratios[other] == ratios[stage]) for other, width in enumerate(widths)]
+            if wider[stage] <= min(MAX_WIDTH, scaled(low)[stage] + step) and self.params(wider) <= limit:
+                widths = wider
+        return tuple(widths)
+
+    def architecture(self, widths: tuple[int, ...], origin: Mapping[str, Any]) -> Architecture:
+        found, _ = self._measure(widths)
+        nodes = (node if node.width == found[node.id] else replace(node, width=found[node.id]) for node in self.nodes)
+        frame = replace(self.frame, head_width=self.frame.features(found[self.output]))
+        return Architecture(
+            **vars(frame),
+            widths=widths,
+            output=self.output,
+            aux_input=self.aux_input,
+            nodes=tuple(nodes),
+            origin=origin,
+        )
+
+
+def checked_limits(*given: LimitsLike) -> tuple[tuple[str, float], ...]:
+    """The limits of all that are `given`, the later on top, in the order of COSTS."""
+    limits: dict[str, float] = {}
+    for one in given:
+        named = values.keywords("counted cost", values.pairs("limits", one or {}), COSTS)
+        limits |= {cost: values.positive(f"The limit on {cost}", limit) for cost, limit in named.items()}
+    return tuple((cost, limits[cost]) for cost in COSTS if cost in limits)
+
+
+def fit_to_limits(arch: Architecture, limits: Mapping[str, float], step: int = 1) -> Architecture:
+    """`arch` if it keeps the limits, and else the widest narrower form that does. Widths stay multiples of `step`."""
+    if not limits or _share(arch, limits) <= 1:
+        return arch
+    skeleton = Skeleton.of(arch)
+    widest = max(arch.widths)
+
+    def narrowed(widths: tuple[int, ...]) -> Architecture:
+        # The wide head follows the parameters, as it does when a generator is given fewer.
+        head = round(arch.head_width * (max(widths) / widest) ** 2 / step) * step
+        head = min(arch.head_width, max(head, max(widths), _NARROWEST_HEAD))
+        return replace(skeleton, frame=replace(arch.frame, head_width=head)).architecture(widths, arch.origin)
+
+    @functools.cache
+    def share(widths: tuple[int, ...]) -> float:
+        return _share(narrowed(widths), limits)
+
+    def scaled(top: int) -> tuple[int, ...]:
+        return tuple(step * max(1, round(width * top / widest / step)) for width in arch.widths)
+
+    if share(scaled(step)) > 1:
+        raise _impossible(narrowed(scaled(step)), limits)
+    tops = range(step, widest + 1, step)
+    widths = scaled(tops[bisect.bisect_right(tops, 1.0, key=lambda top: share(scaled(top))) - 1])
+    while True:
+        before = widths
+        for stage in sorted(range(len(widths)), key=lambda stage: widths[stage] / arch.widths[stage]):
+            # Stages of one width grow together, since unequal widths would need projections between them.
+            grows = [full == arch.widths[stage] for full in arch.widths]
+            wider = tuple(width + step * grown for width, grown in zip(widths, grows, strict=True))
+            if wider[stage] <= arch.widths[stage] and share(wider) <= 1:
+                widths = wider
+        if widths == before or share(widths) >= WANTED_SHARE:
+            return narrowed(widths)
+
+
+def _share(arch: Architecture, limits: Mapping[str, float]) -> float:
+    """How much of the binding limit the network uses."""
+    costs = architecture_costs(arch)
+    return float(max(getattr(costs, cost) / limit for cost, limit in limits.items()))
+
+
+def _impossible(narrowest: Architecture, limits: Mapping[str, float]) -> ConfigError:
+    costs = vars(architecture_costs(narrowest))
+    cost = max(limits, key=lambda name: costs[name] / limits[name])
+    operations = len(narrowest.operations)
+    return ConfigError(
+        f"At their narrowest, {operations:,} operations have {cost} {costs[cost]:.4g}, which is over the limit of "
+        f"{limits[cost]:.4g}. Raise the limit, or use smaller graphs or a smaller --image-size than "
+        f"{sizes.flag(narrowest.image_size)}."
+    )
 
 
 def default_max_params(image_size: Size) -> int:
@@ -53,7 +326,7 @@ class Generator:
     bottom_merge: WeightsLike = "sum"
     downsample: str = "pool"
     limits: LimitsLike = ()
-    kernel_size: int = terms.KERNEL_SIZE
+    kernel_size: int = KERNEL_SIZE
     dilation: int = 1
 
     def __post_init__(self) -> None:
@@ -75,8 +348,8 @@ class Generator:
             channel_ratios=channel_ratios or tuple(2.0**stage for stage in range(stages)),
             ops=operation_weights(self.ops),
             separable=values.number("separable", separable, 0, 1),
-            **{name: _weights(name, getattr(self, name), terms.MERGES) for name in (f"{x}_merge" for x in LEVELS)},
-            downsample=values.choice("downsample", self.downsample, terms.PAPER_DOWNSAMPLES),
+            **{name: _weights(name, getattr(self, name), MERGES) for name in (f"{x}_merge" for x in LEVELS)},
+            downsample=values.choice("downsample", self.downsample, PAPER_DOWNSAMPLES),
             limits=checked_limits(self.limits),
             **checked_taps(self.kernel_size, self.dilation),
         )
@@ -126,7 +399,7 @@ def generator_record(generator: Any) -> dict[str, Any]:
             record[name] = list(map(describe_model, value)) if isinstance(value, tuple) else describe_model(value)
         elif isinstance(value, tuple):
             record[name] = list(value) if name.endswith("ratios") else dict(value)
-    unwritten = [("limits", {}), ("kernel_size", terms.KERNEL_SIZE), ("dilation", 1)]
+    unwritten = [("limits", {}), ("kernel_size", KERNEL_SIZE), ("dilation", 1)]
     return {name: value for name, value in record.items() if (name, value) not in unwritten}
 
 
@@ -149,12 +422,12 @@ def checked_models(level: str, spec: object, stages: int) -> Any:
 
 
 def checked_max_params(given: object) -> int | None:
-    return None if given is None else int(values.number("max_params", given, 1, terms.MAX_PARAMS))
+    return None if given is None else int(values.number("max_params", given, 1, MAX_PARAMS))
 
 
 def checked_ratios(name: str, given: object) -> tuple[float, ...]:
     listed = [] if given is None else values.items(given, ",:")
-    values.integer(f"The number of stages in {name}", len(listed), 0, terms.MAX_STAGES)
+    values.integer(f"The number of stages in {name}", len(listed), 0, MAX_STAGES)
     return tuple(values.number(f"Each of {name}", ratio, 1e-6, 1e6) for ratio in listed)
 
 
@@ -177,3 +450,14 @@ def _weights(name: str, given: object, known: Sequence[str]) -> Weights:
 def operation_weights(given: object) -> Weights:
     names = [OPERATIONS.resolve(name, "entry of ops") for name in _named_weights("ops", given)]
     return _weights("ops", given, in_fixed_order(names))
+
+
+PRESETS = {"cifar10": Generator(WS(8, 5, 0.6), ER(1, 0.7), WS(5, 4, 0.2))}
+"""The best generators of Ru, Esperança and Carlucci (2020), by the data set that they were found on."""
+
+
+BENCHMARK_GENERATORS = {
+    "paper": PRESETS["cifar10"],  # 40 operations.
+    "median": Generator(WS(6, 4, 0.5), ER(5, 0.5), WS(6, 4, 0.5)),  # 180: typical of a search.
+    "large": Generator(WS(8, 4, 0.5), ER(8, 0.4), WS(8, 4, 0.5)),  # 512.
+}

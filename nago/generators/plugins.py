@@ -1,33 +1,222 @@
-"""Load users' plug-ins, and check them."""
+"""Load and check plug-ins. A generator among them draws one graph of operations, and NAGO makes a network of it."""
 
+import dataclasses
 import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
 import inspect
-import itertools
-import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import cloudpickle
+import networkx as nx
 import numpy as np
 
-from nago import values
-from nago.errors import PluginError
-from nago.generators.dags import draw_dag
-from nago.generators.plugged import GENERATORS, PluggedGenerator
-from nago.generators.registry import GRAPH_MODELS, UNSEEDED, Range, build_model, graph_model, name_of, ranges
-from nago.operations import OPERATIONS, operation
+from nago.architecture.network import Architecture, checked_shape
+from nago.architecture.plan import (
+    DOWNSAMPLES,
+    JUNCTION,
+    MAX_STAGES,
+    MEAN,
+    MERGES,
+    OPERATIONS,
+    STEM,
+    Frame,
+    Node,
+    has_separable_form,
+    operation,
+)
+from nago.core import seeds, values
+from nago.core.errors import ConfigError, PluginError, show
+from nago.core.registry import Registry
+from nago.core.sizes import Size
+from nago.generators.generator import (
+    Generator,
+    LimitsLike,
+    Skeleton,
+    checked_limits,
+    checked_max_params,
+    checked_ratios,
+    default_max_params,
+    fit_to_limits,
+    generator_record,
+    head_width,
+)
+from nago.generators.graphs import (
+    CHECKED_POINTS,
+    CHECKED_SEEDS,
+    GRAPH_MODELS,
+    UNSEEDED,
+    GraphModel,
+    Range,
+    build_model,
+    check_graph_model,
+    declared_ranges,
+    draw_graph,
+    points_to_check,
+    read_fields,
+    sampler_fault,
+)
+from nago.generators.plus import PlusGenerator
 
-_CORNERS = 64
-_SEEDS = 3
-_POINTS = 50
+_Class = TypeVar("_Class", bound=type)
+GENERATORS: Registry[type] = Registry(
+    "generator", "nago.generators", lambda new, _: sampler_fault(new), reserved="none|[hr]nag(-.*)?"
+)
 _OPERATION_SIZES = ((8, 8, 8), (32, 16, 7), (13, 27, 2))
 """The inputs, outputs and side at which `check_loaded` tries an operation."""
+
+
+def register_generator(name: str) -> Callable[[_Class], _Class]:
+    """Make a frozen dataclass with `tunable` fields known as the generator `name`.
+
+    Its `sample(rng)` returns an nx.DiGraph. Each node has an `op` and a `stage` from 0, and perhaps `merge`,
+    `separable` and `residual`. NAGO adds the stem and the head, takes the mean of several sinks, and fits the widths.
+    """
+    return GENERATORS.register(name)
+
+
+def generator_ranges(name: str) -> dict[str, Range]:
+    """The searchable fields of a plugged-in generator."""
+    return declared_ranges(GENERATORS.get(name))
+
+
+def _read_node(label: object, attributes: Mapping[str, Any]) -> Node:
+    """One node of a user's graph, still without its id, inputs and width."""
+    try:
+        if missing := [key for key in ("op", "stage") if key not in attributes]:
+            raise ConfigError(f"It has no {missing[0]}. Write graph.add_node(label, op=..., stage=...).")
+        op = OPERATIONS.resolve(attributes["op"])
+        stage = values.integer("Its stage", attributes["stage"], 0, MAX_STAGES - 1)
+        merge = str(values.choice("merge", attributes.get("merge", "sum"), (*MERGES, MEAN)))
+        separable = values.boolean("separable", str(attributes.get("separable", False))) and has_separable_form(op)
+        residual = values.boolean("residual", str(attributes.get("residual", False)))
+    except ConfigError as error:
+        raise ConfigError(f"returned an unusable node {show(label)}. {error}") from None
+    return Node(0, op, (), 0, stage, merge=merge, separable=separable, residual=residual)
+
+
+def _lay_out(graph: nx.Graph) -> list[Node]:
+    """The nodes in running order: stage by stage, and otherwise by their labels. The last is the output."""
+    if not graph.is_directed():
+        raise ConfigError("returned an undirected graph. sample(rng) must return an nx.DiGraph.")
+    read = {label: _read_node(label, attributes) for label, attributes in graph.nodes.items()}
+    for source, target in graph.edges():
+        if read[source].stage > read[target].stage:
+            raise ConfigError(
+                f"returned the edge {show(source)} -> {show(target)}, whose stage falls. It may only rise."
+            )
+    try:
+        labels = sorted(graph)
+    except TypeError:
+        labels = list(graph)
+    ranks = {label: (read[label].stage, rank) for rank, label in enumerate(labels)}
+    ids = {label: id for id, label in enumerate(nx.lexicographical_topological_sort(graph, ranks.get), 1)}
+    nodes = []
+    for label, id in ids.items():
+        inputs = tuple(sorted(ids[source] for source in graph.predecessors(label))) or (STEM,)
+        merge = read[label].merge if len(inputs) > 1 else "sum"
+        nodes.append(dataclasses.replace(read[label], id=id, inputs=inputs, merge=merge, cell=id, block=0))
+    sinks = tuple(id for label, id in ids.items() if not graph.out_degree(label))
+    if len(sinks) > 1:
+        nodes.append(Node(len(nodes) + 1, JUNCTION, sinks, 0, nodes[-1].stage, merge=MEAN))
+    return nodes
+
+
+@dataclass(frozen=True)
+class PluggedGenerator:
+    """The generator that is registered as `name`, with values for its `fields`. It samples as a `Generator` does.
+
+    The other arguments are as there. Ratios beyond a network's last stage are left out.
+    """
+
+    name: str
+    fields: Mapping[str, Any] = dataclasses.field(hash=False)
+    max_params: float | None = None
+    channel_ratios: Sequence[float] = ()
+    downsample: str = "pool"
+    limits: LimitsLike = ()
+
+    def __post_init__(self) -> None:
+        name = GENERATORS.resolve(self.name)
+        fields = read_fields(GENERATORS.get(name), values.pairs("fields", self.fields), name, name)
+        if not all(isinstance(value, str | int | float | None) for value in fields.values()):
+            raise ConfigError(f"The fields of {name} take text, numbers and booleans, but are {show(fields)}.")
+        values.settle(
+            self,
+            name=name,
+            fields=fields,
+            max_params=checked_max_params(self.max_params),
+            channel_ratios=checked_ratios("channel_ratios", self.channel_ratios),
+            downsample=values.choice("downsample", self.downsample, DOWNSAMPLES),
+            limits=checked_limits(self.limits),
+        )
+        self._instance()
+
+    def _instance(self) -> GraphModel:
+        return build_model(GENERATORS.get(self.name), self.fields, f"Generator {self.name!r}")
+
+    def nodes(self, seed: int) -> list[Node]:
+        """The nodes that `seed` gives, without widths. They are drawn twice, to see that the seed fixes them."""
+        instance = self._instance()
+
+        def draw(rng: np.random.Generator) -> list[Node]:
+            return _lay_out(draw_graph(instance, rng))
+
+        try:
+            nodes = draw(seeds.stream(seed, "graph"))
+            if nodes != draw(seeds.stream(seed, "graph")):
+                raise ConfigError(UNSEEDED)
+        except ConfigError as error:
+            raise PluginError(f"Generator {self.name!r}, as {show(instance)}, {error}") from error.__cause__
+        return nodes
+
+    def sample(
+        self, seed: int = 0, image_size: Size = 32, channels: int = 3, classes: int = 10, *, limits: LimitsLike = None
+    ) -> Architecture:
+        """Draw one network, as wide as `max_params` and the limits allow."""
+        if limits:
+            limited = dataclasses.replace(self, limits=checked_limits(self.limits, limits))
+            return limited.sample(seed, image_size, channels, classes)
+        seed = values.seed(seed)
+        shape = checked_shape(image_size, channels, classes)
+        nodes = self.nodes(seed)
+        stages = nodes[-1].stage + 1
+        ratios = self.channel_ratios or [2.0**stage for stage in range(stages)]
+        if len(ratios) < stages:
+            raise ConfigError(
+                f"{self.name} drew {stages} stages, but channel_ratios has {len(ratios)}. Give one a stage."
+            )
+        limit = int(self.max_params or default_max_params(shape["image_size"]))
+        aux_input = next(node for node in nodes if node.stage == stages - 1).inputs[-1]
+        frame = Frame(**shape, head_width=head_width(limit, shape["classes"]), downsample=self.downsample)
+        skeleton = Skeleton(frame, nodes[-1].id, aux_input, nodes)
+        widths = skeleton.widest(ratios[:stages], limit)
+        arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
+        return fit_to_limits(arch, dict(checked_limits(self.limits)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, which `from_dict` reads."""
+        return generator_record(self) | {"fields": dict(self.fields)}
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**values.keywords("generator setting", record, [spec.name for spec in dataclasses.fields(cls)]))
+
+
+AnyGenerator = Generator | PlusGenerator | PluggedGenerator
+
+
+def generator_from_dict(record: Mapping[str, Any]) -> AnyGenerator:
+    """The generator of any kind whose `to_dict` gave `record`."""
+    if "name" in record:
+        return PluggedGenerator.from_dict(record)
+    return PlusGenerator.from_dict(record) if "stem" in record else Generator.from_dict(record)
 
 
 def plugin_file(plugin: str | os.PathLike[str]) -> Path | None:
@@ -59,45 +248,6 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
         raise PluginError(f"The plug-in {plugin} failed to load: {type(error).__name__}: {error}") from error
 
 
-def _pick(span: Range, rng: np.random.Generator) -> Any:
-    if span.choices:
-        return span.choices[rng.integers(len(span.choices))]
-    if span.integer:
-        return int(rng.integers(math.ceil(span.low), math.floor(span.high), endpoint=True))
-    return float(rng.uniform(span.low, span.high))
-
-
-def check_graph_model(model: type | str, *, points: int = _POINTS, fixed: Mapping[str, Any] | None = None) -> None:
-    """Raise a PluginError unless a graph model is fit for a search.
-
-    It is tried at the corners of its ranges and at `points` random places inside. It must give a usable graph
-    everywhere, and the same one for the same `rng`. `fixed` gives values to fields that have no range.
-    """
-    kind = graph_model(model) if isinstance(model, str) else model
-    if not hasattr(kind, "__dataclass_fields__") or not isinstance(kind, type):
-        raise PluginError(f"check_graph_model takes a frozen dataclass or its registered name, but got {model!r}.")
-    check_ranges(kind, ranges(kind), fixed or {}, points)
-
-
-def _points(spans: Mapping[str, Range], count: int) -> Iterator[dict[str, Any]]:
-    """The corners of the ranges, and `count` random points inside."""
-    rng = np.random.default_rng(0)
-    ends = [span.choices or [span.read(name, end) for end in (span.low, span.high)] for name, span in spans.items()]
-    for corner in itertools.islice(itertools.product(*ends), _CORNERS):
-        yield dict(zip(spans, corner, strict=True))
-    for _ in range(count):
-        yield {name: _pick(span, rng) for name, span in spans.items()}
-
-
-def check_ranges(model: type, spans: Mapping[str, Range], fixed: Mapping[str, Any], points: int) -> None:
-    """`check_graph_model` on the ranges that one search uses."""
-    for point in _points(spans, points):
-        instance = build_model(model, point | dict(fixed))
-        for seed in range(_SEEDS):
-            if draw_dag(instance, np.random.default_rng(seed)) != draw_dag(instance, np.random.default_rng(seed)):
-                raise PluginError(f"Graph model {name_of(model)!r}, as {instance!r}, {UNSEEDED}")
-
-
 def _check_operation(name: str) -> None:
     for inputs, outputs, side in _OPERATION_SIZES:
         for layer in operation(name).layers(inputs, outputs, False):
@@ -109,9 +259,9 @@ def check_generator(name: str, spans: Mapping[str, Range], points: int) -> None:
 
     A pinned field is a Range with one choice.
     """
-    for point in _points(spans, points):
+    for point in points_to_check(spans, points):
         generator = PluggedGenerator(name, point)
-        for seed in range(_SEEDS):
+        for seed in range(CHECKED_SEEDS):
             generator.nodes(seed)
 
 
@@ -121,11 +271,11 @@ def check_loaded() -> list[dict[str, Any]]:
     for registry in GRAPH_MODELS, OPERATIONS, GENERATORS:
         for name in registry.plugged_in():
             entry: Any = registry.get(name)
-            spans = {} if registry is OPERATIONS else ranges(entry)
+            spans = {} if registry is OPERATIONS else declared_ranges(entry)
             if registry is OPERATIONS:
                 _check_operation(name)
             elif registry is GENERATORS:
-                check_generator(name, spans, _POINTS)
+                check_generator(name, spans, CHECKED_POINTS)
             else:
                 check_graph_model(name)
             summary = inspect.cleandoc(entry.__doc__ or "").partition("\n")[0]

@@ -4,29 +4,41 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from nago import seeds, sizes, values
-from nago.architecture import Architecture
-from nago.architecture import nodes as terms
-from nago.architecture.frame import SIGNAL_PATCH, WIDTH_STEP, Frame
-from nago.architecture.network import checked_shape, checked_taps
-from nago.architecture.nodes import JUNCTION, MEAN
-from nago.errors import ConfigError
+from nago.architecture.network import Architecture, checked_shape, checked_taps
+from nago.architecture.plan import (
+    ACTIVATIONS,
+    HEADS,
+    JUNCTION,
+    KERNEL_SIZE,
+    MAX_STEM_HALVINGS,
+    MEAN,
+    SIGNAL_PATCH,
+    WIDENING_DOWNSAMPLES,
+    WIDTH_STEP,
+    Frame,
+)
+from nago.core import seeds, sizes, values
+from nago.core.errors import ConfigError
+from nago.core.sizes import Size
 from nago.generators.generator import (
+    Level,
+    LimitsLike,
     Models,
+    Skeleton,
     WeightsLike,
+    Wiring,
+    checked_limits,
     checked_max_params,
     checked_models,
     checked_ratios,
     default_max_params,
+    fit_to_limits,
     generator_record,
+    head_width,
     operation_weights,
     with_taps,
 )
 from nago.generators.graphs import Chain
-from nago.generators.limits import LimitsLike, checked_limits, fit_to_limits
-from nago.generators.widths import Skeleton, head_width
-from nago.generators.wiring import Level, Wiring
-from nago.sizes import Size
 
 STEMS = ("whiten", "whiten1x1", "conv")
 LARGEST_MAP, LONGEST_MAP = 63, 255
@@ -59,7 +71,7 @@ class PlusGenerator:
     head: str = "max"
     activation: str = "relu"
     limits: LimitsLike = ()
-    kernel_size: int = terms.KERNEL_SIZE
+    kernel_size: int = KERNEL_SIZE
     dilation: int = 1
 
     def __post_init__(self) -> None:
@@ -76,10 +88,10 @@ class PlusGenerator:
             separable=values.number("separable", self.separable, 0, 1),
             residual=values.boolean("residual", self.residual),
             stem=values.choice("stem", self.stem, STEMS),
-            stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, terms.MAX_STEM_HALVINGS),
-            downsample=values.choice("downsample", self.downsample, terms.WIDENING_DOWNSAMPLES),
-            head=values.choice("head", self.head, terms.HEADS),
-            activation=values.choice("activation", self.activation, terms.ACTIVATIONS),
+            stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, MAX_STEM_HALVINGS),
+            downsample=values.choice("downsample", self.downsample, WIDENING_DOWNSAMPLES),
+            head=values.choice("head", self.head, HEADS),
+            activation=values.choice("activation", self.activation, ACTIVATIONS),
             limits=checked_limits(self.limits),
             **checked_taps(self.kernel_size, self.dilation),
         )
@@ -112,7 +124,7 @@ class PlusGenerator:
         else:
             excess = sizes.side(size) // (LARGEST_MAP + 1)
             can_whiten = min(sizes.sides(size)) > 1
-        halvings = min(terms.MAX_STEM_HALVINGS, self.stem_halvings + excess.bit_length())
+        halvings = min(MAX_STEM_HALVINGS, self.stem_halvings + excess.bit_length())
         head = -(-head_width(max_params, shape["classes"]) // WIDTH_STEP) * WIDTH_STEP
         stem = self.stem if can_whiten else "conv"
         frame = Frame(

@@ -1,1 +1,1 @@
-"""Use a network once it exists: export it, time it, and count its costs."""
+"""Use a network once it exists: score it, predict with it, export it and time it."""

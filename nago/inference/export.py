@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nago import files, targets, values
-from nago.errors import ConfigError, need
-from nago.models.copies import input_shape, working_copy
-from nago.train.modules import target_of
+from nago import targets
+from nago.core import files, values
+from nago.core.errors import ConfigError, need
+from nago.models.modules import input_shape, target_of, working_copy
 from nago.train.run import Run
-from nago.train.weights import load_model
+from nago.train.storage import load_model
 
 OPSET = 17
 MAX_PARAMS = 500_000_000

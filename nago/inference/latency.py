@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from nago import values
-from nago.architecture import Architecture
+from nago.architecture.network import Architecture
+from nago.core import values
 from nago.inference.export import trace
-from nago.models.copies import input_shape, working_copy
+from nago.models.modules import input_shape, working_copy
 from nago.models.network import create_model
 from nago.settings import Execution
 from nago.train.device import pick_device

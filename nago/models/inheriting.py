@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nago.architecture import Node
-from nago.architecture.nodes import STEM
+from nago.architecture.plan import STEM, Node
 from nago.models.blocks import NodeModule
 from nago.models.network import Network
 

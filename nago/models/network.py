@@ -1,25 +1,131 @@
-"""The network as an nn.Module."""
+"""The network as an nn.Module, which can recompute its activations to save memory; and our baselines' base."""
 
+import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.fx
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
-from nago import values
-from nago.architecture import Architecture
-from nago.architecture.nodes import STEM
-from nago.errors import ConfigError, show
-from nago.models.blocks import NodeModule, auxiliary_head, build, drop_path_scales
-from nago.models.execution import can_compile, choose_execution
-from nago.models.fused import Fused, Plain, can_fuse
-from nago.models.recomputing import recomputed, segments
+from nago.architecture.modules import BlurredMaxPool, ChannelsFirstAvgPool2d, SqueezeExcite
+from nago.architecture.network import Architecture
+from nago.architecture.plan import STEM
+from nago.core import values
+from nago.core.errors import ConfigError, show
+from nago.core.sizes import Shape
+from nago.models.blocks import (
+    Fused,
+    NodeModule,
+    Plain,
+    auxiliary_head,
+    build,
+    can_compile,
+    can_fuse,
+    choose_execution,
+    drop_path_scales,
+)
 
+Segment = Callable[..., tuple[Tensor, ...]]
+_DETERMINISTIC = {
+    NodeModule,
+    BlurredMaxPool,
+    ChannelsFirstAvgPool2d,
+    SqueezeExcite,
+    nn.ModuleDict,
+    nn.Sequential,
+    nn.Conv2d,
+    nn.BatchNorm2d,
+    nn.ReLU,
+    nn.SiLU,
+    nn.AvgPool2d,
+    nn.MaxPool2d,
+}
+"""Any other module may draw random numbers, which a repeated forward pass must draw again."""
 _POOLED_SCALE = 0.25
 """The maxima of a map are several times its mean, and would make the classifier's steps too large."""
+
+
+def segments(arch: Architecture) -> list[range]:
+    """Runs of positions in `arch.nodes`, cut so that the maps kept between them and those within one are fewest."""
+    sizes = np.array([node.width / 4**node.stage for node in arch.nodes])
+    last_use = np.array([arch.last_use[node.id] for node in arch.nodes])
+    before = np.concatenate([[0], sizes.cumsum()])
+    crossing = before - np.concatenate([[0], np.bincount(last_use, sizes).cumsum()[:-1]])
+
+    def cut(share: float) -> list[range]:
+        """Each ends where the least crosses, within the second half of that share of all maps."""
+        stops = [0]
+        while (end := max(stops[-1] + 1, np.searchsorted(before, before[stops[-1]] + share * before[-1]))) < len(sizes):
+            stops.append(int(end - crossing[end : (stops[-1] + end) // 2 : -1].argmin()))
+        return list(itertools.starmap(range, itertools.pairwise([*stops, len(sizes)])))
+
+    def memory(runs: list[range]) -> float:
+        kept = sum(sizes[run][last_use[run] >= run.stop].sum() for run in runs)
+        return float(kept + 2 * max(sizes[run].sum() for run in runs))  # A node keeps its input and its result.
+
+    return min((cut(factor / math.sqrt(len(sizes))) for factor in (0.5, 0.75, 1, 1.5, 2)), key=memory)
+
+
+class _StatisticsKept:
+    """Lets BatchNorms update copies of their statistics, so that a repeated forward pass counts once.
+
+    It is entered anew by each backward pass.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._kept = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
+
+    def contexts(self) -> tuple[Any, Any]:
+        return contextlib.nullcontext(), self
+
+    def __enter__(self) -> None:
+        for module, name, buffer in self._kept:
+            setattr(module, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for module, name, buffer in self._kept:
+            setattr(module, name, buffer)
+
+
+class _WithoutGraph(torch.autograd.Function):
+    """`tensors` are the segment's `count` inputs, and then its weights."""
+
+    @staticmethod
+    def forward(ctx: Any, segment: Segment, kept: _StatisticsKept, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.segment, ctx.kept, ctx.weights = segment, kept, tensors[count:]
+        ctx.autocast = {"dtype": torch.get_autocast_dtype("cpu"), "enabled": torch.is_autocast_enabled("cpu")}
+        ctx.save_for_backward(*tensors[:count])
+        return segment(*tensors[:count])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
+        with torch.enable_grad(), torch.autocast("cpu", cache_enabled=False, **ctx.autocast), ctx.kept:
+            outputs = ctx.segment(*inputs)
+        return None, None, None, *torch.autograd.grad(outputs, [*inputs, *ctx.weights], grads, allow_unused=True)
+
+
+def recomputed(segment: Segment, inputs: Sequence[Tensor], nodes: Sequence[nn.Module], lean: bool) -> Sequence[Tensor]:
+    """`segment(*inputs)`, which runs `nodes`.
+
+    `lean` suits fused steps on a CPU, which have no second derivatives anyway. It spares what PyTorch's general way
+    costs: a graph of the first pass, and the import of its compiler, which alone takes 70 MiB.
+    """
+    modules = [module for node in nodes for module in node.modules()]
+    draws = any(type(module) not in _DETERMINISTIC for module in modules)
+    kept = _StatisticsKept(modules)
+    if lean and not draws:
+        weights = dict.fromkeys(weight for node in nodes for weight in node.parameters() if weight.requires_grad)
+        return tuple(_WithoutGraph.apply(segment, kept, len(inputs), *inputs, *weights))
+    return tuple(checkpoint(segment, *inputs, use_reentrant=False, preserve_rng_state=draws, context_fn=kept.contexts))
 
 
 def _initialise(module: nn.Module) -> None:
@@ -193,6 +299,8 @@ def _at_least_float32(x: Tensor) -> Tensor:
 
 # torch.fx records a call of each, and does not follow it inside.
 torch.fx.wrap("drop_path_scales")
+
+
 torch.fx.wrap("_at_least_float32")
 
 
@@ -215,3 +323,55 @@ def create_model(
     if not isinstance(arch, Architecture):
         raise ConfigError(f"create_model needs an Architecture, but got {show(arch)}. See Architecture.load.")
     return Network(arch, tuned, aux, drop_path, compile, low_memory)
+
+
+class FusableNetwork(nn.Module):
+    """A classifier whose `nn.Sequential` parts run fused in training. Set `tuned` to False to run them plainly.
+
+    It takes normalised (images, channels, height, width) and gives float32 logits.
+    """
+
+    classifier: nn.Linear
+
+    def __init__(self, shape: Shape, compiled: bool) -> None:
+        super().__init__()
+        self.input_shape = tuple(shape)
+        self.compiled = compiled
+        self.tuned = True
+
+    def is_compiled(self) -> bool:
+        """Whether training runs compiled steps: that was asked for, the model allows it, and they could be built."""
+        return self.tuned and self.compiled and self.can_fuse() and can_compile(self._weight().device)
+
+    def execution(self, images: Tensor) -> Any:
+        """Fused steps serve training. Evaluation, tracing and models that a user has changed run plainly."""
+        if not (self.tuned and self.training):
+            return Plain()
+        return choose_execution(images, self._weight().dtype, self.compiled, self.can_fuse)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if len(self.input_shape) == 2:
+            images = images.unsqueeze(2)
+        run = self.execution(images)
+        if self.tuned:
+            images = images.contiguous(memory_format=torch.channels_last)
+        logits = self._logits(run, images)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def _weight(self) -> Tensor:
+        return next(self.parameters())
+
+    def can_fuse(self) -> bool:
+        return can_fuse(self._sequences(), [], self._weight().dtype)
+
+    def _sequences(self) -> list[nn.Module]:
+        """The parts that `_logits` gives to `run.layers`."""
+        raise NotImplementedError
+
+    def _logits(self, run: Any, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    """A 3x3 convolution for use before a BatchNorm."""
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from nago import operations, sizes
-from nago.architecture import Architecture, count_costs
-from nago.data import DataInfo, Dataset
-from nago.errors import ConfigError, message_of
+from nago.architecture.network import Architecture, architecture_costs
+from nago.architecture.plan import OPERATIONS, plugged_in
+from nago.core import sizes
+from nago.core.errors import ConfigError, message_of
+from nago.core.sizes import Shape
+from nago.data.dataset import DataInfo, Dataset
 from nago.settings import Execution, Recipe
 from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.targets.base import Moments
@@ -16,7 +18,6 @@ from nago.targets.base import Moments
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-Shape = tuple[int, ...]
 BASELINE = "baseline "
 """What comes before the name in the record of a model that is known by name."""
 COMPILE_FROM_MIB = 4_000
@@ -58,7 +59,7 @@ class ModelSpec(ABC):
 
     def check(self, info: DataInfo, dataset: str) -> None:
         """Raise ConfigError unless it fits these data."""
-        from nago.models.custom import check_module
+        from nago.models.modules import check_module
 
         try:
             module = self.untrained(info.input_shape, info.classes)
@@ -108,7 +109,7 @@ class SampledModel(ModelSpec):
         self.image_size = architecture.image_size
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
-        return _received, (self.architecture.to_dict(), operations.plugged_in(self.architecture))
+        return _received, (self.architecture.to_dict(), plugged_in(self.architecture))
 
     def build(self, shape: Shape, outputs: int, **options: Any) -> "nn.Module":
         from nago.models.network import create_model
@@ -141,7 +142,7 @@ class SampledModel(ModelSpec):
         return type(self)(replace(self.architecture, classes=outputs))
 
     def repays_compiling(self, data: Dataset, recipe: Recipe) -> bool:
-        return count_costs(self.architecture).memory * len(data.train) * recipe.epochs >= COMPILE_FROM_MIB
+        return architecture_costs(self.architecture).memory * len(data.train) * recipe.epochs >= COMPILE_FROM_MIB
 
     def create(self, data: Dataset, recipe: Recipe, execution: Execution) -> "nn.Module":
         return self.build(
@@ -165,5 +166,5 @@ class SampledModel(ModelSpec):
 
 
 def _received(record: dict[str, Any], plugged_in: Mapping[str, type]) -> SampledModel:
-    operations.OPERATIONS.entries.update(plugged_in)
+    OPERATIONS.entries.update(plugged_in)
     return SampledModel(Architecture.from_dict(record))

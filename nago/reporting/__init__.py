@@ -1,1 +1,1 @@
-"""What studies found, as a page, figures and tables."""
+"""What studies and runs found, as a page, figures and tables. It draws, and decides nothing."""

@@ -1,26 +1,182 @@
-"""The opening of a report on studies: what was found, how it compares, what that cost, and how sure it is."""
+"""The opening of a report on studies: what was found, how it compares, what that cost, and how sure it is.
+
+Where evidence is lacking, it gives the command that adds it.
+"""
 
 import contextlib
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from nago.errors import ConfigError
-from nago.reporting import checks, rivals, units
-from nago.reporting.parts import CERTAINTY, COST, FOUND, GREY, Answer, Finding, Plot, Section, Series, opening
-from nago.reporting.rivals import Contest
+from nago import targets
+from nago.core.errors import ConfigError
+from nago.core.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
+from nago.core.values import command_line
+from nago.methods.base import is_finite_number
+from nago.methods.registry import REGISTRY
+from nago.models.baselines import SPEEDRUN
+from nago.reporting import units
+from nago.reporting.parts import (
+    AGAINST_BASELINES,
+    AGAINST_RANDOM,
+    CERTAINTY,
+    COST,
+    GREY,
+    WHAT_WAS_FOUND,
+    Answer,
+    Finding,
+    Plot,
+    Section,
+    Series,
+    opening,
+)
 from nago.reporting.subjects import Subject, by_objective, differences
-from nago.reporting.units import counted
-from nago.study.checks import fresh_results, random_study
-from nago.study.estimates import is_finite_number
-from nago.train.run import Run
-from nago.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
+from nago.reporting.units import COSTS, counted, gap_verdict, gap_words
+from nago.study.comparison import Comparison, fresh_folder, fresh_results, random_study
+from nago.study.latency import CUSTOM_FUNCTION
+from nago.study.results import Results
+from nago.study.statistics import FEWEST_RANDOM, deviation
+from nago.train.run import Run, follow
 
+RANDOM_SAMPLES, FRESH_SAMPLES = 8, 3
 _ABOUT_NOISE = (
     "The noise is half a 95% interval, from the number of validation images and, where configs were trained several "
     "times, from their spread. For a lead it is wider, to allow for the winner being the best of many."
 )
+
+
+def obstacle(study: Results) -> str | None:
+    """Why no command can train as the study did, if none can."""
+    manifest = study.manifest
+    if not manifest.trains:
+        return "its trials call a task of your own"
+    if not manifest.dataset:
+        return "it trained on arrays from Python"
+    metrics = {*COSTS, *targets.named(manifest.settings.target).validation_metrics}
+    has_own_metrics = not metrics.issuperset([*study.objectives, *manifest.limits])
+    has_own_timer = manifest.settings.latency == CUSTOM_FUNCTION
+    if has_own_metrics or has_own_timer or manifest.settings.code:
+        return "it ran with a function of your own"
+    places = (follow(reference, study.folder) for reference in (manifest.dataset, manifest.data_dir))
+    if gone := [place for place in places if isinstance(place, Path) and not place.exists()]:
+        return f"its data are no longer at {gone[0]}"
+    return None
+
+
+def resume_command(study: Results, **changes: object) -> str | None:
+    """None for a study that only Python can resume."""
+    has_method = study.manifest.plugins or study.manifest.settings.method in REGISTRY.names()
+    return command_line("search", study.folder.resolve(), **changes) if has_method and not obstacle(study) else None
+
+
+def random_command(study: Results) -> str | None:
+    return None if obstacle(study) else command_line("search", study.folder.resolve(), random_samples=RANDOM_SAMPLES)
+
+
+def fresh_command(study: Results, trial: int) -> str | None:
+    if obstacle(study):
+        return None
+    like_trials = {"epochs": study.trial(trial).budget, "train_size": study.manifest.settings.train_size}
+    words = "train", study.folder.resolve(), "--trial", trial, "-n", FRESH_SAMPLES
+    return command_line(*words, **like_trials, output=fresh_folder(study, trial))
+
+
+@dataclass(frozen=True)
+class Contest(Comparison):
+    """A comparison, with the `subject` that has the words and the units for it."""
+
+    subject: Subject
+
+    @classmethod
+    def of(cls, subject: Subject) -> "Contest":
+        return cls(subject.study, subject.ranking[0], subject)
+
+
+def _without_command(subject: Subject) -> str:
+    reason = obstacle(subject.study) or "its method is a class of your own"
+    return f"No command can add that, since {reason}."
+
+
+def against_baselines(contest: Contest) -> Finding:
+    subject = contest.subject
+    study = subject.study
+    unit = subject.plain_unit(subject.objective)
+    if not study.manifest.trains:
+        return Finding(AGAINST_BASELINES, "Unknown. A search with a task of your own trains no baseline.")
+    if not study.baselines():
+        lack = "Unknown. No network made by hand was trained beside the search."
+        if subject.state == "running":
+            return Finding(AGAINST_BASELINES, f"{lack} Once it has ended, resume it with --baseline {SPEEDRUN}.")
+        command = resume_command(study, baseline=SPEEDRUN)
+        remedy = "This trains one as the trials were trained:" if command else _without_command(subject)
+        return Finding(AGAINST_BASELINES, f"{lack} {remedy}", command)
+    if not contest.is_final:
+        return Finding(
+            AGAINST_BASELINES, "Unknown until a trial has trained from scratch for the largest budget, as they do."
+        )
+    lines = []
+    for one in contest.baselines:
+        costs = " and ".join(
+            f"{subject.plain_unit(name).text(one[name])} {subject.plain_unit(name).name}"
+            for name in ("params", "flops")
+        )
+        over = ", which is over your limits" if one["over_limits"] else ""
+        lines.append(f"{one['name']} reaches {unit.text(one[subject.objective])} with {costs}{over}.")
+        lines.append(f"The winner is {gap_words(contest.baseline_gap(one), unit)}.")
+    lacking = [one for one in study.baselines() if one["state"] != State.DONE]
+    lines += [f"{one['name']} has {'failed' if one['error'] else 'not finished'}." for one in lacking]
+    command = resume_command(study) if lacking and subject.state != "running" else None
+    lines += ["This trains what is missing:"] if command else []
+    return Finding(AGAINST_BASELINES, " ".join(lines) or f"Unknown. The baselines have no {unit.name}.", command)
+
+
+def against_random(contest: Contest) -> Finding:
+    subject = contest.subject
+    unit = subject.plain_unit(subject.objective)
+    found = subject.values(contest.random)
+    if contest.winner.source in FROM_A_PARENT:
+        return Finding(AGAINST_RANDOM, "Unknown. The winner began with a parent's weights, and random samples do not.")
+    random = counted(len(found), f"random {subject.kind}")
+    budget = counted(contest.winner.budget, "epoch")
+    if not contest.random_gap:
+        lack = f"Unknown. The study has {random} with the winner's {budget}, and a comparison takes {FEWEST_RANDOM}."
+        if not contest.is_final:
+            return Finding(AGAINST_RANDOM, f"{lack} Let the search reach its largest budget.")
+        if not subject.study.manifest.trains:
+            return Finding(AGAINST_RANDOM, f'{lack} Search again with method="random", and report on both studies.')
+        command = random_command(subject.study)
+        remedy = f"This trains {RANDOM_SAMPLES} for the next report:" if command else _without_command(subject)
+        return Finding(AGAINST_RANDOM, f"{lack} {remedy}", command)
+    lines = [
+        f"With the same budget, {random} reach {unit.text(statistics.mean(found))} on average, with a standard "
+        f"deviation of {unit.gap(deviation([found]))}."
+    ]
+    if failed := len(contest.drawn) - len(found):
+        lines.append(f"That leaves out {failed:,} that failed or were pruned.")
+    if config_identity(contest.winner.config) in {config_identity(trial.config) for trial in contest.random}:
+        lines.append("The winner is one of them, so the search found nothing better than drawing at random did.")
+    else:
+        best = contest.gap_to(contest.random[0])
+        lines.append(f"The winner is {gap_words(contest.random_gap, unit)}.")
+        lines.append(f"Against the best of them, at {unit.text(found[0])}, it is {gap_words(best, unit)}.")
+    return Finding(AGAINST_RANDOM, " ".join(lines))
+
+
+def verdicts(contest: Contest) -> str:
+    """Both comparisons in a sentence or two."""
+    found = [gap_verdict(contest.baseline_gap(one), f"the baseline {one['name']}") for one in contest.baselines]
+    lacking = [] if found or not contest.subject.study.manifest.trains else ["a baseline"]
+    if not contest.random_gap:
+        lacking.append("random samples")
+    elif contest.is_random_search:
+        found.append(f"is one of {len(contest.random):,} random samples")
+    else:
+        found.append(gap_verdict(contest.random_gap, f"the mean of {len(contest.random):,} random samples"))
+    sentences = [f"It {', and '.join(found)}."] if found else []
+    sentences += [f"It has not been compared with {' or with '.join(lacking)}."] if lacking else []
+    return " ".join(sentences)
 
 
 def _costs(contest: Contest) -> list[str]:
@@ -55,7 +211,7 @@ def _found(contest: Contest) -> Finding:
         lines.append("Its costs are means over its networks.")
     if len(study.objectives) > 1:
         lines.append(f"The Pareto front has {counted(len(study.pareto_front()), subject.kind)} to choose from.")
-    return Finding(FOUND, " ".join(lines))
+    return Finding(WHAT_WAS_FOUND, " ".join(lines))
 
 
 def _device(subject: Subject, trial: Trial) -> str:
@@ -96,8 +252,8 @@ def _fresh(contest: Contest) -> tuple[str, str | None]:
     what = "fresh samples" if subject.searches_generators else "new trainings"
     results = fresh_results(subject.study, contest.winner.id)
     if len(results) < 2:
-        command = checks.fresh_command(subject.study, contest.winner.id) if contest.is_final else None
-        remedy = f"This scores {checks.FRESH_SAMPLES} {what} on the test split, for the next report:"
+        command = fresh_command(subject.study, contest.winner.id) if contest.is_final else None
+        remedy = f"This scores {FRESH_SAMPLES} {what} on the test split, for the next report:"
         return remedy if command else "", command
     metric = subject.target.headline
     found = [result[metric] for result in results]
@@ -171,9 +327,9 @@ def _plot(contest: Contest) -> Plot | None:
 
 def _answer(subject: Subject) -> Answer:
     if not subject.ranking:
-        command = None if subject.state != "stopped" else checks.resume_command(subject.study)
+        command = None if subject.state != "stopped" else resume_command(subject.study)
         lines = ["Nothing yet.", *_unfinished(subject), *(["This goes on with it:"] if command else [])]
-        findings = [Finding(FOUND, " ".join(lines), command), _cost(subject)]
+        findings = [Finding(WHAT_WAS_FOUND, " ".join(lines), command), _cost(subject)]
         return Answer(subject.name, "No trial has a result within the limits.", findings=findings)
     contest = Contest.of(subject)
     unit = subject.unit()
@@ -186,12 +342,12 @@ def _answer(subject: Subject) -> Answer:
     figures["time of all trials"] = units.duration(subject.study.seconds)
     findings = [
         _found(contest),
-        rivals.against_baselines(contest),
-        rivals.against_random(contest),
+        against_baselines(contest),
+        against_random(contest),
         _cost(subject),
         _certainty(contest),
     ]
-    return Answer(subject.name, f"{headline} {rivals.verdicts(contest)}", figures, findings, _plot(contest))
+    return Answer(subject.name, f"{headline} {verdicts(contest)}", figures, findings, _plot(contest))
 
 
 def _standings(subjects: Sequence[Subject]) -> list[str]:

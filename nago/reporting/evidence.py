@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
+from nago.core.trial import FROM_A_PARENT, State, config_key, samples_of
+from nago.methods.base import is_finite_number
 from nago.reporting.parts import Cell, Plot, Section, Series
 from nago.reporting.subjects import Subject, by_objective, label
 from nago.reporting.units import Unit, counted
-from nago.study import estimators
-from nago.study.estimates import is_finite_number
-from nago.trial import FROM_A_PARENT, State, config_key, samples_of
+from nago.study.statistics import Interval, importance, quantiles, rank_correlation, variance_components
 
 FEWEST_PAIRS, FEWEST_REPEATED, FEWEST_CONFIGS, FEWEST_RANDOM = 8, 4, 20, 10
 LOWEST_FIT = 0.1
@@ -27,7 +27,7 @@ def _rounded(value: float) -> Cell:
     return Cell(value, f"{value:.2f}")
 
 
-def _with_interval(name: str, found: estimators.Interval) -> dict[str, Any]:
+def _with_interval(name: str, found: Interval) -> dict[str, Any]:
     return dict(zip((name, "95% from", "95% to"), map(_rounded, found), strict=True))
 
 
@@ -57,7 +57,7 @@ def budgets(subjects: Sequence[Subject]) -> Section:
                 section.notes.append(f"{subject.name} has no ranks, since results at {short} or {long} epochs all tie.")
             else:
                 row = {"study": subject.name, "short": short, "long": long, "configs": len(both)}
-                found = estimators.rank_correlation(x, y)
+                found = rank_correlation(x, y)
                 section.rows.append(row | _with_interval("correlation", found))
                 series = [subject.series(rankdata(x).tolist(), rankdata(y).tolist(), "points", both)]
                 section.plots.append(Plot(f"rank at budget {short}", f"rank at budget {long}", series, subject.name))
@@ -81,7 +81,7 @@ def spread(subjects: Sequence[Subject]) -> Section:
         elif len(set(itertools.chain(*groups))) == 1:
             section.notes.append(f"In {subject.name}, all samples have one result.")
         else:
-            found = estimators.spread(groups)
+            found = variance_components(groups)
             row = {"study": subject.name, "budget": budget, "configs": len(groups), "samples": sum(map(len, groups))}
             for name, value in ("sd within", found.within), ("sd between", found.between):
                 row[name] = Cell(value, subject.unit().gap(value))
@@ -110,7 +110,7 @@ def settings(subjects: Sequence[Subject]) -> Section:
             what = "configs with a result at one budget"
             section.notes.append(_too_few(subject, what, len(scores), FEWEST_CONFIGS))
             continue
-        fit, lost = estimators.importance([score.config for score in scores], subject.losses(scores))
+        fit, lost = importance([score.config for score in scores], subject.losses(scores))
         if fit < LOWEST_FIT:
             section.notes.append(
                 f"Too few trials to tell, or too much noise: in {subject.name}, the settings of {len(scores)} configs "
@@ -162,7 +162,7 @@ def distribution(subjects: Sequence[Subject]) -> Section:
             )
             row = {"study": subject.name, "budget": budget, "configs": len(drawn), "failed": len(drawn) - len(found)}
             figures = {"highest" if maximized else "lowest": found[0]}
-            figures |= zip(("25%", "median", "75%"), estimators.quantiles(found, [0.25, 0.5, 0.75]), strict=True)
+            figures |= zip(("25%", "median", "75%"), quantiles(found, [0.25, 0.5, 0.75]), strict=True)
             section.rows.append(row | {name: Cell(value, objective.text(value)) for name, value in figures.items()})
         y_label = Unit(f"share of configs at or {'above' if maximized else 'below'}", "share")
         section.plots += [Plot(objective, y_label, series)] if series else []

@@ -7,7 +7,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from nago.errors import printable
+from nago.core.errors import printable
 from nago.reporting import units
 from nago.reporting.parts import Matrix, Plot
 

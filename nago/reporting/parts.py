@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nago.architecture import Architecture
-from nago.errors import printable
+from nago.architecture.network import Architecture
+from nago.core.errors import printable
 from nago.reporting.units import Unit
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 """After Okabe and Ito, for readers who are colour-blind."""
 GREY = -1
-FOUND, BASELINES, RANDOM = "What was found", "Against baselines", "Against random samples"
+WHAT_WAS_FOUND, AGAINST_BASELINES, AGAINST_RANDOM = "What was found", "Against baselines", "Against random samples"
 COST, CERTAINTY = "What it cost", "How sure it is"
 """The questions that a report opens with."""
 _HUGE = 1e200

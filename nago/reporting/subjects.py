@@ -1,4 +1,4 @@
-"""A study as a report speaks of it."""
+"""A study or a trained run as a report speaks of it. Nothing here loads PyTorch or the data."""
 
 import contextlib
 import os
@@ -8,19 +8,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nago import sizes, values
-from nago.architecture import count_costs
-from nago.engines.liveness import is_in_use
-from nago.errors import ConfigError, printable
+from nago import targets
+from nago.architecture.network import Architecture, architecture_costs
+from nago.core import sizes, values
+from nago.core.errors import ConfigError, printable
+from nago.core.trial import Trial, samples_of
+from nago.core.values import command_line
+from nago.engines.driver import is_in_use
+from nago.models.spec import BASELINE
 from nago.reporting import units
-from nago.reporting.commands import call
 from nago.reporting.parts import Cell, Series
 from nago.reporting.units import Unit
-from nago.study.estimators import deviation
-from nago.study.manifest import StudySettings
+from nago.study.manifest import STUDY_FILE, StudySettings
 from nago.study.results import Results
+from nago.study.statistics import deviation
 from nago.targets import Target, named
-from nago.trial import Trial, samples_of
+from nago.train.run import ARCHITECTURE, RUN_FILE, SUMMARY, FrozenSettings, Run, RunManifest, RunMetrics
 
 
 def label(value: object) -> str:
@@ -134,13 +137,13 @@ class Subject:
     def _networks(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
         """Each command writes to a place of its own, so that any of them can follow any other."""
         place = self.folder / "samples" / f"trial-{score.id}"
-        fresh = call("sample", self.folder, trial=score.id, output=place / "fresh")
+        fresh = command_line("sample", self.folder, trial=score.id, output=place / "fresh")
         if not self.searches_generators:
             return {"command": Cell(fresh, fresh, "its network")}
-        trained = call("sample", self.folder, "--trial", score.id, "--trained", output=place / "trained.json")
+        trained = command_line("sample", self.folder, "--trial", score.id, "--trained", output=place / "trained.json")
         columns: dict[str, Any] = {}
         with contextlib.suppress(ConfigError):  # The network needs a plug-in.
-            costs = asdict(count_costs(self.study.architecture(score.id)))
+            costs = asdict(architecture_costs(self.study.architecture(score.id)))
             for name in filter(self.is_mean, metrics):
                 unit = self.plain_unit(name)
                 columns[f"trained {name}"] = Cell.of(costs[name], unit.named(f"trained network's {unit.name}"))
@@ -183,3 +186,123 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
     if len(set(traits["data set"])) == 1 and len(contents) > 1:
         found.append(f"the content of their data set {traits['data set'][0]}")
     return found
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A run, finished or not. `colour` tells it from others in a plot."""
+
+    run: Run
+    name: str
+    colour: int = 0
+
+    @cached_property
+    def manifest(self) -> RunManifest:
+        return self.run.manifest()
+
+    @property
+    def settings(self) -> FrozenSettings:
+        return self.manifest.settings
+
+    @cached_property
+    def stored(self) -> RunMetrics:
+        return self.run.metrics()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return self.stored.history
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """Empty until it has finished."""
+        return self.stored.result or {}
+
+    @property
+    def is_tested(self) -> bool:
+        """A trial of a search is only validated."""
+        return "test_images" in self.result
+
+    @property
+    def test_split(self) -> str | None:
+        """A hash of the images that it was tested on. A run of version 1 has none."""
+        return self.run.tested_on()
+
+    @property
+    def state(self) -> str:
+        if self.result:
+            return "finished"
+        return "running" if is_in_use(self.run.folder) else "stopped"
+
+    @property
+    def target(self) -> targets.Target:
+        return targets.named(self.manifest.target)
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        """None for a baseline, a user's module, or a network whose plug-in is not loaded."""
+        if not (self.run.folder / ARCHITECTURE).exists():
+            return None
+        try:
+            return self.run.architecture()
+        except ConfigError:
+            return None
+
+    @property
+    def image_size(self) -> sizes.Size | None:
+        if shape := self.manifest.input_shape:
+            return sizes.of_shape(shape)
+        return self.architecture.image_size if self.architecture else None
+
+    @property
+    def inputs(self) -> str:
+        """The word for one of its data's inputs."""
+        return "signal" if sizes.is_signal(self.image_size or 0) else "image"
+
+    @property
+    def is_baseline(self) -> bool:
+        return str(self.settings.model).startswith(BASELINE)
+
+    @property
+    def network(self) -> str:
+        """Words for what was trained."""
+        if not (model := self.settings.model):
+            return "a sampled network"
+        return f"the {model}" if self.is_baseline else f"a module of your own, {model.split()[0]},"
+
+    @cached_property
+    def costs(self) -> dict[str, float]:
+        """`params` and `flops`, where they are known."""
+        found = vars(architecture_costs(self.architecture)) if self.architecture else self.result
+        return {name: found[name] for name in ("params", "flops") if name in found}
+
+    @property
+    def size(self) -> str:
+        """Its costs in words."""
+        return " and ".join(f"{self.unit(name).text(cost)} {self.unit(name).name}" for name, cost in self.costs.items())
+
+    @property
+    def seconds(self) -> float:
+        return float(sum(epoch["seconds"] for epoch in self.history))
+
+    @property
+    def headline(self) -> str:
+        """The metric that it is judged by, once it has finished."""
+        return self.target.headline if self.is_tested else "val_error"
+
+    def unit(self, metric: str) -> Unit:
+        return units.of_training(metric, self.target)
+
+
+def check_folder(folder: Path) -> None:
+    if not runs_in(folder) and not (folder / STUDY_FILE).is_file():
+        raise ConfigError(
+            f"{folder} is not a study or a run: it has no {STUDY_FILE} and no {RUN_FILE}. Give the --output of "
+            "nago search, train or auto."
+        )
+
+
+def runs_in(folder: Path) -> Sequence[Run]:
+    """The run in a folder, or all that `nago train` has begun there. Other folders have none."""
+    if (folder / SUMMARY).is_file():
+        return [Run(path.parent) for path in sorted(folder.glob(f"*/{RUN_FILE}"))]
+    return [Run(folder)] if Run(folder).exists else []

@@ -1,11 +1,14 @@
-"""The name, unit and spelling of each figure, so that sentences, tables and plots agree."""
+"""The name, unit and spelling of each figure, gap and mistake, so that sentences, tables and plots agree."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from nago import values
-from nago.study.noise import Gap
+from nago.core import values
 from nago.targets import Target
+
+if TYPE_CHECKING:
+    from nago.study.statistics import Gap
 
 ABOUT_COSTS = (
     "Costs are for one input. FLOPs count two for each multiply-add, and k, M and G are thousands, millions and "
@@ -74,7 +77,11 @@ COSTS = {
     "latency": Unit("latency", symbol="ms"),
     "train_seconds": Unit("training time", "time"),
 }
+
+
 _SPLITS = {"train": "training", "val": "validation", "test": "test"}
+
+
 _FIGURES = {
     "accuracy": Unit("accuracy", "share"),
     "top5_accuracy": Unit("top-5 accuracy", "share"),
@@ -103,7 +110,7 @@ def of_training(metric: str, target: Target) -> Unit:
     return COSTS.get(metric, Unit(metric))
 
 
-def gap_words(gap: Gap, unit: Unit) -> str:
+def gap_words(gap: "Gap", unit: Unit) -> str:
     """What follows "The winner is"."""
     if not gap.size:
         return "no different"
@@ -113,7 +120,28 @@ def gap_words(gap: Gap, unit: Unit) -> str:
     return f"{size}, {'within' if gap.outcome == 'level' else 'beyond'} the noise of {unit.gap(gap.margin)}"
 
 
-def gap_verdict(gap: Gap, other: str) -> str:
+def gap_verdict(gap: "Gap", other: str) -> str:
     """What follows "It"."""
     verbs = {"better": "beats", "worse": "loses to", "level": "is not shown to differ from"}
     return f"{verbs.get(gap.outcome, 'is ahead of' if gap.size > 0 else 'is behind')} {other}"
+
+
+def mistake_lines(mistake: Mapping[str, Any]) -> list[str]:
+    """What is true of an entry of `test_mistakes`, and what the network made of it."""
+    if "number" in mistake:
+        true, predicted = (values.text(mistake[key]) for key in ("true", "predicted"))
+        return [f"{mistake['number']} is {true}", f"predicted {predicted}"]
+    if "missed" in mistake:
+        kinds = {"missed": mistake["missed"], "wrongly added": mistake["added"]}
+        return [f"{kind} {', '.join(labels)}" for kind, labels in kinds.items() if labels]
+    return [mistake["true"], f"taken for {mistake['predicted']} ({mistake['probability']:.0%})"]
+
+
+def confusions(names: Sequence[str], matrix: Sequence[Sequence[int]], most: int) -> list[str]:
+    """The commonest cells of a confusion matrix off its diagonal."""
+    cells = [(count, true, taken) for true, row in enumerate(matrix) for taken, count in enumerate(row)]
+    wrong = sorted((cell for cell in cells if cell[0] and cell[1] != cell[2]), key=lambda cell: -cell[0])
+    return [
+        f"{names[true]} taken for {names[taken]} ({count:,} of {sum(matrix[true]):,})"
+        for count, true, taken in wrong[:most]
+    ]

@@ -14,11 +14,11 @@ from nago.settings.search import (
 )
 from nago.settings.training import (
     CommonSettings,
+    CustomCode,
     DataSettings,
     EngineSettings,
     Execution,
     FileSettings,
-    OwnCode,
     RunSettings,
 )
 
@@ -33,13 +33,13 @@ __all__ = [
     "AutoSettings",
     "BudgetSettings",
     "CommonSettings",
+    "CustomCode",
     "DataSettings",
     "EngineSettings",
     "Execution",
     "FileSettings",
     "GeneratorSettings",
     "MethodSettings",
-    "OwnCode",
     "Recipe",
     "RefineSettings",
     "RunSettings",
@@ -47,7 +47,6 @@ __all__ = [
     "SpaceSettings",
     "StopSettings",
 ]
-
 FIT = Schema(
     "training setting",
     CommonSettings.settings(),
@@ -55,7 +54,7 @@ FIT = Schema(
     FileSettings.settings(),
     Recipe.settings(),
     RunSettings.settings(),
-    OwnCode.settings(),
+    CustomCode.settings(),
     Execution.settings(),
 )
 FIT_MANY = Schema("training setting", FIT.settings.values(), EngineSettings.settings())
@@ -72,7 +71,7 @@ SEARCH = Schema(
     StopSettings.settings(),
     MethodSettings.settings(),
     SEARCHABLE.values(),
-    OwnCode.settings(),
+    CustomCode.settings(),
     Execution.settings(),
     EngineSettings.settings(),
 )

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Self
 
-from nago import sizes, values
-from nago.errors import ConfigError, show
-from nago.settings import checks
-from nago.settings.checks import non_negative, one_of, whole
-from nago.settings.schema import Group, setting
-from nago.sizes import Size
+from nago.core import sizes, values
+from nago.core.errors import ConfigError, show
+from nago.core.sizes import Size
+from nago.settings.schema import Group, epoch_count, non_negative, one_of, setting, whole
 
 AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "mask", "warp")
-MIRRORING = ("flip", "light", "crop", "photo", "strong")
+MIRRORING_AUGMENTS = ("flip", "light", "crop", "photo", "strong")
 _DERIVED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
 FAST, PAPER = "fast", "paper"
@@ -36,7 +34,7 @@ class Recipe(Group):
 
     title = "Recipe (defaults suit the data and the run's length; see nago list recipes)"
 
-    epochs: int = setting(checks.epochs, "N", "The length of the run. Default: 600, and 20 for digits.", _DERIVED)
+    epochs: int = setting(epoch_count, "N", "The length of the run. Default: 600, and 20 for digits.", _DERIVED)
     batch_size: int = setting(whole(2), "N", "Images a step. Default: 96, and 64 in a short fast run.", _DERIVED)
     learning_rate: float = setting(values.positive, "X", "The peak learning rate.", _DERIVED)
     warmup_epochs: float = setting(non_negative, "X", "The length of the linear warm-up.", _DERIVED)
@@ -78,7 +76,7 @@ class Recipe(Group):
         is_fast = chosen.setdefault("recipe", FAST) == FAST
         usual_batch = 64 if is_fast and epochs * images < SHORT_RUN_IMAGES else 96
         batch_size = chosen["batch_size"] = min(chosen.get("batch_size", usual_batch), images)
-        augment = chosen.setdefault("augment", _suited_augment(augment, epochs, is_fast))
+        augment = chosen.setdefault("augment", _default_augment(augment, epochs, is_fast))
         is_long = epochs >= 30
         optimizer = optimizer_of(chosen)
         defaults: dict[str, Any] = {
@@ -87,7 +85,7 @@ class Recipe(Group):
             "grad_clip": 5.0,
             "schedule": "cosine",
             "average": 0.0,
-            "cutout": _suited_cutout(augment, image_size, is_long=epochs >= (100 if is_fast else 30)),
+            "cutout": _default_cutout(augment, image_size, is_long=epochs >= (100 if is_fast else 30)),
             "label_smoothing": 0.1 if augment == "photo" and is_long else 0.0,
             "drop_path": 0.2 if epochs >= 100 else 0.0,
             "aux_weight": 0.4 if epochs >= 100 else 0.0,
@@ -111,9 +109,9 @@ class Recipe(Group):
             )
         return recipe
 
-    def check_loss(self, classes: int, is_own: bool) -> None:
+    def check_loss(self, classes: int, is_custom: bool) -> None:
         """Raise ConfigError unless the settings of the loss suit that many classes, or a loss of the user's own."""
-        if is_own and (self.class_weights != "none" or self.label_smoothing):
+        if is_custom and (self.class_weights != "none" or self.label_smoothing):
             raise ConfigError(
                 "class_weights and label_smoothing have no effect on a loss of your own. Put them into it."
             )
@@ -136,7 +134,7 @@ class Recipe(Group):
         return self.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
 
 
-def _suited_augment(usual: str, epochs: int, is_fast: bool) -> str:
+def _default_augment(usual: str, epochs: int, is_fast: bool) -> str:
     """A short run has no time to profit from the data's usual augmentation."""
     if usual == "none":
         return usual
@@ -147,7 +145,7 @@ def _suited_augment(usual: str, epochs: int, is_fast: bool) -> str:
     return "flip" if epochs < 10 else usual
 
 
-def _suited_cutout(augment: str, image_size: Size, is_long: bool) -> int:
+def _default_cutout(augment: str, image_size: Size, is_long: bool) -> int:
     """Half an image's side in a long run. Any augmentation of a signal masks an eighth of it."""
     if sizes.is_signal(image_size):
         return 0 if augment == "none" else sizes.area(image_size) // 8
@@ -157,8 +155,10 @@ def _suited_cutout(augment: str, image_size: Size, is_long: bool) -> int:
 def mirroring(augment: str, image_size: Size) -> list[str]:
     """A sentence on whether that augmentation mirrors the inputs, which may change what they show."""
     if sizes.is_signal(image_size):
-        return [f"Half of the training signals are reversed in time, by augment={augment}."] * (augment in MIRRORING)
-    if augment in MIRRORING:
+        return [f"Half of the training signals are reversed in time, by augment={augment}."] * (
+            augment in MIRRORING_AUGMENTS
+        )
+    if augment in MIRRORING_AUGMENTS:
         return [f"Half of the training images are mirrored, by augment={augment}."]
     return [f"No image is mirrored, by augment={augment}. Where a mirror image has the same target, crop may gain."]
 
@@ -174,5 +174,7 @@ def default_epochs(augment: str) -> int:
 
 WITHOUT_REGULARIZERS = {"drop_path": 0.0, "aux_weight": 0.0}
 """The defaults in a search, and for a module that NAGO did not build."""
+
+
 SEARCHABLE = {one.name: one for one in Recipe.settings() if one.name != "epochs"}
 """The recipe's settings that a config may change."""

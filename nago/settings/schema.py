@@ -1,23 +1,27 @@
-"""How a setting is declared, and what follows from its declaration.
+"""How a setting is declared and checked, and what follows from its declaration.
 
 A setting is a field of a frozen dataclass, its group. Flags, YAML keys, help texts, signatures and the reference page
 all come from those fields.
 """
 
 import inspect
+import math
+import os
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
-from nago import values
-from nago.errors import ConfigError
+from nago.core import values
+from nago.core.errors import ConfigError
 
 Check = Callable[[str, Any], Any]
 """From a setting's name and a user's value, which may be text, to the checked value. It accepts its own results."""
 SWITCH = "switch"
 PYTHON_ONLY = "python only"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+MAX_EPOCHS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -137,3 +141,36 @@ class Schema:
                     lines.append(textwrap.indent(textwrap.fill(f"{one.name}: {one.description}", 110), "    "))
         function.__doc__ = "\n".join(lines)
         return function
+
+
+def whole(low: int, high: float = math.inf) -> Check:
+    return partial(values.integer, low=low, high=high)
+
+
+def one_of(names: Iterable[str]) -> Check:
+    return partial(values.choice, names=names)
+
+
+def or_none(check: Check) -> Check:
+    """For a limit, which "none" lifts. It is then infinite."""
+    return lambda name, value: math.inf if value == math.inf or values.find(value, ["none"]) else check(name, value)
+
+
+def entry_list(name: str, value: object) -> tuple[Any, ...]:
+    """One entry or several. Text is not split at commas, since a path or a line of shell may hold them."""
+    return (value,) if isinstance(value, str | os.PathLike) else tuple(values.items(value))
+
+
+def name_list(name: str, value: object) -> tuple[Any, ...]:
+    """One entry or several, each of which may be text with commas."""
+    return tuple(part for entry in values.items(value) for part in values.items(entry))
+
+
+def key_values(name: str, value: object) -> dict[str, Any]:
+    return values.pairs(name, value or {})
+
+
+epoch_count = whole(1, MAX_EPOCHS)
+
+
+non_negative = partial(values.number, low=0)

@@ -5,13 +5,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from nago import values
-from nago.errors import ConfigError, show
-from nago.objectives import MAXIMIZE, MINIMIZE
-from nago.settings import checks
-from nago.settings.checks import one_of, or_none, whole
+from nago.core import values
+from nago.core.errors import ConfigError, show
+from nago.core.trial import MAXIMIZE, MINIMIZE
 from nago.settings.recipe import AUGMENTS
-from nago.settings.schema import SWITCH, Group, setting, unchecked
+from nago.settings.schema import (
+    SWITCH,
+    Group,
+    entry_list,
+    epoch_count,
+    key_values,
+    name_list,
+    one_of,
+    or_none,
+    setting,
+    unchecked,
+    whole,
+)
 from nago.settings.training import changeable
 
 MAX_TRIALS = 1_000_000
@@ -23,7 +33,7 @@ KNOWN_SIGNALS, NO_SIGNALS = "known", "none"
 
 
 def _objectives(name: str, value: object) -> tuple[str, ...]:
-    names = checks.names(name, value)
+    names = name_list(name, value)
     if not all(isinstance(one, str) for one in names) or not 1 <= len(set(names)) == len(names) <= MAX_OBJECTIVES:
         raise ConfigError(f"{name} must be 1 to {MAX_OBJECTIVES} different names, but is {show(list(names))}.")
     return names
@@ -38,18 +48,18 @@ def _direction(value: object) -> str:
 def _directions(name: str, value: object) -> tuple[str, ...] | dict[str, str]:
     if isinstance(value, Mapping):
         return {key: _direction(entry) for key, entry in value.items()}
-    return tuple(map(_direction, checks.names(name, value)))
+    return tuple(map(_direction, name_list(name, value)))
 
 
 def _budgets(name: str, value: object) -> list[int]:
-    budgets = [checks.epochs(f"Each of {name}", budget) for budget in values.items(value)]
+    budgets = [epoch_count(f"Each of {name}", budget) for budget in values.items(value)]
     if not 1 <= len(budgets) <= MAX_RUNGS or budgets != sorted(set(budgets)):
         raise ConfigError(f"{name} must be 1 to {MAX_RUNGS} rising numbers of epochs, but is {show(budgets)}.")
     return budgets
 
 
 def _limits(name: str, value: object) -> dict[str, float]:
-    given = checks.mapping("limit", value)
+    given = key_values("limit", value)
     return {cost: or_none(values.positive)(f"The limit on {cost}", limit) for cost, limit in given.items()}
 
 
@@ -100,7 +110,7 @@ class SearchSettings(Group):
     )
     repeats: int = setting(whole(1, 1_000), "N", "Score each config by N trials.", 1)
     start_from: tuple[Any, ...] = setting(
-        checks.entries,
+        entry_list,
         "DIR|KEY=VALUE,...",
         "Try these first: a config, or a study's best configs. Its data and the recipe's "
         "settings that it was given carry over.",
@@ -114,7 +124,7 @@ class SearchSettings(Group):
         "nothing, or those and a zero-cost proxy. Default: known, for one objective.",
     )
     baselines: tuple[str, ...] = changeable(
-        checks.names,
+        name_list,
         "NAME",
         "Also train this network made by hand, to compare; see nago list baselines.",
         (),
@@ -138,8 +148,8 @@ class SearchSettings(Group):
 class BudgetSettings(Group):
     title = "Budgets"
 
-    min_epochs: int | None = setting(checks.epochs, "N", "The smallest budget. Default: a quarter of the largest.")
-    max_epochs: int = setting(checks.epochs, "N", "The largest budget.", 120)
+    min_epochs: int | None = setting(epoch_count, "N", "The smallest budget. Default: a quarter of the largest.")
+    max_epochs: int = setting(epoch_count, "N", "The largest budget.", 120)
     eta: float = setting(partial(values.number, low=1.1, high=1e6), "X", "The factor between budgets.", 2)
     budgets: list[int] | None = setting(_budgets, "N,N,...", "The budgets in epochs, in place of the three above.")
 
@@ -164,10 +174,10 @@ class SpaceSettings(Group):
     space: Any = setting(unchecked, "NAME", "What to search; see nago list spaces.", "hnag")
     stages: int | None = setting(whole(1), "N", "The number of stages. Default: 3.")
     pins: Mapping[str, Any] | None = setting(
-        checks.mapping, "KEY=VALUE", "Fix a key of the space, such as mid_n=1.", singular="pin", repeats=True
+        key_values, "KEY=VALUE", "Fix a key of the space, such as mid_n=1.", singular="pin", repeats=True
     )
     ranges: Mapping[str, Any] | None = setting(
-        checks.mapping,
+        key_values,
         "KEY=LOW..HIGH",
         "Change a key's range, such as top_n=3..6, or search a setting of the recipe.",
         singular="range",
@@ -215,7 +225,7 @@ class AutoSettings(Group):
     title = "Auto"
 
     max_hours: float = setting(values.positive, "X", "The time that all of it may take, in hours.")
-    epochs: int | None = setting(checks.epochs, "N", "The length of the final training. Default: to fill the time.")
+    epochs: int | None = setting(epoch_count, "N", "The length of the final training. Default: to fill the time.")
     augment: str | None = setting(
         one_of(AUGMENTS),
         "NAME",
@@ -227,6 +237,6 @@ class AutoSettings(Group):
 class RefineSettings(Group):
     title = "Refinement"
 
-    epochs: int | None = setting(checks.epochs, "N", "Each trial's budget. Default: the study's largest, or else 120.")
+    epochs: int | None = setting(epoch_count, "N", "Each trial's budget. Default: the study's largest, or else 120.")
     trial: int | None = setting(whole(0), "ID", "Take this trial of the study, not the best.")
     pool: int = setting(whole(2, 20_000), "N", "How many samples or variants there are to pick from.", 256)

@@ -8,11 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nago import sizes, values
-from nago.errors import ConfigError, show
-from nago.settings import checks
-from nago.settings.checks import one_of, whole
-from nago.settings.schema import PYTHON_ONLY, SWITCH, Group, setting, unchecked
+from nago.core import sizes, values
+from nago.core.errors import ConfigError, show
+from nago.settings.schema import PYTHON_ONLY, SWITCH, Group, entry_list, name_list, one_of, setting, unchecked, whole
 from nago.targets import TARGETS
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -32,7 +30,7 @@ class CommonSettings(Group):
     output: Path | None = setting(values.path, "DIR", "The folder that holds the work, and from which it resumes.")
     seed: int = setting(whole(0, values.MAX_SEED), "N", "Fixes all randomness.", 0)
     plugins: tuple[str, ...] = changeable(
-        checks.entries, "FILE|MODULE", "Load a plug-in.", (), singular="plugin", repeats=True
+        entry_list, "FILE|MODULE", "Load a plug-in.", (), singular="plugin", repeats=True
     )
 
 
@@ -46,7 +44,7 @@ def _target(name: str, value: object) -> str:
 
 
 def _columns(name: str, value: object) -> tuple[str, ...]:
-    return tuple(map(str, checks.names(name, value)))
+    return tuple(map(str, name_list(name, value)))
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ def _identity(function: Any) -> str:
 
 
 @dataclass(frozen=True)
-class OwnCode(Group):
+class CustomCode(Group):
     """A user's functions within the training loop."""
 
     title = "Code of your own"
@@ -224,7 +222,7 @@ class EngineSettings(Group):
         unchecked, "TIME", "slurm: a job's time limit, in minutes, as 4h, or as Slurm writes it."
     )
     setup: tuple[str, ...] | None = changeable(
-        checks.entries, "LINE", "slurm: a line of shell to run first, such as 'module load cuda'.", repeats=True
+        entry_list, "LINE", "slurm: a line of shell to run first, such as 'module load cuda'.", repeats=True
     )
     sbatch: Any = changeable(unchecked, "OPTION=VALUE", "slurm: any other option, such as qos=long.", repeats=True)
     driver_sbatch: Any = changeable(

@@ -1,1 +1,1 @@
-"""A study as it is stored, and what is read from it."""
+"""A search: starting and resuming it, its stored trials, and what they show."""

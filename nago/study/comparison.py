@@ -1,22 +1,67 @@
-"""A study's winner beside its baselines and beside random samples."""
+"""A study's winner beside its baselines, beside random samples, and beside fresh trainings of itself.
 
+The further trainings that a report asks for lie within the study, where the next report finds them.
+"""
+
+import contextlib
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from nago import targets
-from nago.study import checks, noise
-from nago.study.estimates import is_finite_number
-from nago.study.estimators import deviation
-from nago.study.noise import Gap, Noise
-from nago.study.repeats import merged
+from nago.core.errors import ConfigError
+from nago.core.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
+from nago.methods.base import is_finite_number
+from nago.study.journal import merged
 from nago.study.results import Results
+from nago.study.statistics import Gap, Noise, deviation, interval, noise_of_mean, sampling_error
 from nago.targets import Target
-from nago.trial import FROM_A_PARENT, State, Trial, config_identity, samples_of
+from nago.train.run import RUN_FILE, Run
+
+_CHECKS = "checks"
+_ALIKE = (
+    "dataset",
+    "split",
+    "seed",
+    "shape",
+    "train_size",
+    "val_size",
+    "avoid_seed",
+    "objectives",
+    "directions",
+    "recipe",
+)
+
+
+def random_folder(study: Results) -> Path:
+    return study.folder.resolve() / _CHECKS / "random"
+
+
+def fresh_folder(study: Results, trial: int) -> Path:
+    return study.folder.resolve() / _CHECKS / f"trial-{trial}"
+
+
+def random_study(study: Results) -> Results | None:
+    """The study of random samples, unless the study has begun again with other settings since."""
+    with contextlib.suppress(ConfigError):
+        found = Results(random_folder(study))
+        theirs, ours = (one.manifest.settings.to_dict() for one in (found, study))
+        if all(theirs.get(key) == ours.get(key) for key in _ALIKE):
+            return found
+    return None
+
+
+def fresh_results(study: Results, trial: int) -> list[dict[str, Any]]:
+    """The results of those fresh trainings of a trial that have finished."""
+    with contextlib.suppress(ConfigError):
+        runs = (Run(path.parent) for path in sorted(fresh_folder(study, trial).glob(f"*/{RUN_FILE}")))
+        return [result for run in runs if (result := run.metrics().result)]
+    return []
 
 
 @dataclass(frozen=True)
@@ -59,13 +104,13 @@ class Comparison:
 
     def interval(self, value: float) -> tuple[float, float] | None:
         """From the choice of validation images alone."""
-        return noise.interval(*scoring) if (scoring := self._scoring(value)) else None
+        return interval(*scoring) if (scoring := self._scoring(value)) else None
 
     def noise_of(self, value: float, trainings: int = 1) -> Noise | None:
         """That of the validation images and that of training, as far as the study knows them."""
         if self.objective in self.study.space.costs:
             return Noise()
-        of_images = noise.sampling_error(*scoring) if (scoring := self._scoring(value)) else None
+        of_images = sampling_error(*scoring) if (scoring := self._scoring(value)) else None
         if not self.repeats:
             return None if of_images is None else Noise(of_images)
         return Noise(of_images or 0, self.repeats.measured / math.sqrt(trainings), self.repeats.freedom)
@@ -93,7 +138,7 @@ class Comparison:
         if self.winner.source in FROM_A_PARENT:
             return []
         groups: dict[Hashable, list[Trial]] = {}
-        for source in filter(None, (checks.random_study(study), study)):
+        for source in filter(None, (random_study(study), study)):
             own: dict[Hashable, list[Trial]] = defaultdict(list)
             for trial in source.trials:
                 has_ended = study.counts(trial) or (trial.state in (State.FAILED, State.PRUNED) and not trial.lost)
@@ -113,7 +158,7 @@ class Comparison:
     def random_gap(self) -> Gap | None:
         """The lead over their mean. None if they are too few."""
         found = [float(trial.metrics[self.objective]) for trial in self.random]
-        return self.gap(statistics.mean(found), spread) if (spread := noise.of_mean(found)) else None
+        return self.gap(statistics.mean(found), spread) if (spread := noise_of_mean(found)) else None
 
     def gap_to(self, other: Trial) -> Gap:
         """The lead over another config of the study."""

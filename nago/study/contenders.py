@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from nago import files
-from nago.study import noise
-from nago.study.noise import Figure, Gap
+from nago.core import files
+from nago.study.statistics import Figure, Gap, lead, noise_of_mean
 from nago.targets import Target
 
 VERSION = 1
 RECORD = "auto.json"
-TIMING, AUGMENTING, SEARCH, CONFIRMING, FINAL = "timing", "augmenting", "search", "confirming", "final"
+TIMING, AUGMENTING, SEARCHING, CONFIRMING, FINAL = "timing", "augmenting", "search", "confirming", "final"
 """The steps that have a folder, in their order."""
 MIRRORING = "mirroring"
 CHOICE = "choice"
@@ -65,14 +64,14 @@ def _best_found(contenders: Sequence[Contender], target: Target) -> tuple[Figure
 def lead_over(baseline: Contender, contenders: Sequence[Contender], target: Target) -> Gap:
     """That of the search's best."""
     best, picked_from = _best_found(contenders, target)
-    return noise.lead(best, baseline.figure(target), picked_from)
+    return lead(best, baseline.figure(target), picked_from)
 
 
 def lead_over_random(contenders: Sequence[Contender], target: Target) -> Gap | None:
     """That of the search's best over the mean of the random samples. None if those are too few."""
     best, picked_from = _best_found(contenders, target)
     errors = errors_of(contenders, RANDOM)
-    if not (spread := noise.of_mean(errors)):
+    if not (spread := noise_of_mean(errors)):
         return None
     return Gap(statistics.fmean(errors) - best.value, best.noise + spread, picked_from)
 
@@ -108,7 +107,7 @@ def latest_step(folder: Path) -> Path:
     """The study or run that a folder of `auto` has come to. Any other folder stands for itself."""
     if not (folder / RECORD).is_file():
         return folder
-    steps = (folder / name for name in (FINAL, CONFIRMING, SEARCH, AUGMENTING, TIMING))
+    steps = (folder / name for name in (FINAL, CONFIRMING, SEARCHING, AUGMENTING, TIMING))
     return next((step for step in steps if any(step.glob("*.json"))), folder)
 
 

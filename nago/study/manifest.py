@@ -1,6 +1,10 @@
-"""The settings of a study as they are stored."""
+"""A study's stored settings and baselines, and what further work takes over from them.
+
+Baselines' results lie apart from the journal, so no search method hears of them.
+"""
 
 import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -9,22 +13,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from nago import files, migrations
-from nago.errors import ConfigError
+from nago.core import files, migrations
+from nago.core.errors import ConfigError
+from nago.core.trial import Config, Objectives, Trial, config_key, from_json, to_json
 from nago.generators.plugins import load_plugin, plugin_file
-from nago.methods import REGISTRY, Method, find_method
-from nago.objectives import Objectives
-from nago.refinement.single import SingleNetworks
-from nago.search_spaces import GeneratorSpace, OwnSpace, Space
-from nago.settings import SEARCHABLE, MethodSettings, OwnCode, Recipe
-from nago.trial import Config, Trial, config_key, from_json, to_json
+from nago.methods.registry import REGISTRY, Method, find_method
+from nago.search_spaces.spaces import CustomSpace, GeneratorSpace, SingleNetworks, Space
+from nago.settings import SEARCHABLE, CustomCode, MethodSettings, Recipe
+from nago.settings.recipe import OF_THE_OPTIMIZER, optimizer_of
 
 VERSION = 2
-MANIFEST = "study.json"
-TRAINING, OWN_TASK = "training", "your own"
+STUDY_FILE = "study.json"
+TRAINING, CUSTOM_TASK = "training", "your own"
 DEFAULT_STOP: dict[str, float] = {"trials": 100}
 _PLUGINS = "plugins"
-_SPACES: dict[str, type[Space]] = {"generators": GeneratorSpace, "networks": SingleNetworks, "configspace": OwnSpace}
+_SPACES: dict[str, type[Space]] = {"generators": GeneratorSpace, "networks": SingleNetworks, "configspace": CustomSpace}
+log = logging.getLogger(__name__)
+BASELINES_VERSION = 1
+BASELINES = "baselines"
+_RESULTS = "results.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +77,7 @@ class StudySettings:
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
         rest = dict(record)
         options = {key: rest.pop(key) for key in vars(MethodSettings()) if key in rest}
-        code = {key: rest.pop(key) for key in vars(OwnCode()) if key in rest}
+        code = {key: rest.pop(key) for key in vars(CustomCode()) if key in rest}
         recipe = None
         if rest["task"] == TRAINING:
             recipe = Recipe(rest["budgets"][-1], **{key: rest.pop(key) for key in SEARCHABLE})
@@ -103,9 +110,9 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / MANIFEST
+        path = folder / STUDY_FILE
         if not path.is_file():
-            raise ConfigError(f"{folder} is not a study: it has no {MANIFEST}. Give the --output of nago search.")
+            raise ConfigError(f"{folder} is not a study: it has no {STUDY_FILE}. Give the --output of nago search.")
         with files.intact(path):
             record = migrations.study(files.unstamp(from_json(files.read_json(path)), "study", VERSION, path))
             manifest = cls(StudySettings.from_dict(record.pop("settings")), **record)
@@ -114,7 +121,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         record = asdict(self) | {"settings": self.settings.to_dict()}
-        files.write_json(folder / MANIFEST, files.stamp("study", VERSION) | to_json(record))
+        files.write_json(folder / STUDY_FILE, files.stamp("study", VERSION) | to_json(record))
 
     @property
     def trains(self) -> bool:
@@ -194,3 +201,54 @@ def keep_plugins(folder: Path, plugins: Sequence[str], stored: Manifest | None) 
                 shutil.copyfile(source, partial)
         names.append(name)
     return names
+
+
+def carried_choices(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those settings of the recipe that the user chose for a study, for a search that starts from it."""
+    chosen = manifest.chosen or {}
+    is_same = optimizer_of(chosen | Recipe.checked(given)) == manifest.recipe.optimizer
+    return {key: value for key, value in chosen.items() if is_same or key not in OF_THE_OPTIMIZER}
+
+
+def refuse_without_code(manifest: Manifest, given: Mapping[str, Any]) -> None:
+    """A study cannot store the user's loss or transform, and a training without it would be another."""
+    for key in manifest.settings.code:
+        if key not in given:
+            raise ConfigError(
+                f"The study trained with a {key} of your own. Pass it as {key}= in Python. To train without it, train "
+                "the files of nago sample."
+            )
+
+
+def carried_recipe(manifest: Manifest, searched: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe's name, and the settings that the user chose or the winner has `searched`.
+
+    Rates hold only for the optimizer that they were chosen for, so they stay behind where `given` asks for another.
+    """
+    carried = dict(manifest.chosen or {}) | dict(searched)
+    carried.setdefault("recipe", manifest.recipe.recipe)
+    used = optimizer_of(carried)
+    wanted = optimizer_of(carried | Recipe.checked(given))
+    if wanted != used and (dropped := [key for key in OF_THE_OPTIMIZER if key in carried]):
+        log.warning("The study's %s was for %s, and does not carry over to %s.", " and ".join(dropped), used, wanted)
+        carried = {key: value for key, value in carried.items() if key not in dropped}
+    return carried
+
+
+def baseline_folder(study: Path, name: str) -> Path:
+    return study / BASELINES / name.replace("/", "-")
+
+
+def read_baselines(study: Path) -> dict[str, dict[str, Any]]:
+    """For each baseline that has ended: its `metrics`, or the `error` that it failed with."""
+    path = study / BASELINES / _RESULTS
+    if not path.exists():
+        return {}
+    with files.intact(path):
+        stored = files.unstamp(files.read_json(path), "baselines", BASELINES_VERSION, path)["results"]
+        return {name: {"metrics": dict(one["metrics"]), "error": one["error"]} for name, one in stored.items()}
+
+
+def write_baseline(study: Path, name: str, metrics: dict[str, Any], error: str | None) -> None:
+    results = read_baselines(study) | {name: {"metrics": metrics, "error": error}}
+    files.write_json(study / BASELINES / _RESULTS, files.stamp("baselines", BASELINES_VERSION) | {"results": results})

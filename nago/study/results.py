@@ -1,9 +1,10 @@
-"""Read a study. This takes no lock and runs no plug-in until a generator or a training is asked for."""
+"""Read a study. This takes no lock, and runs no plug-in until a generator or a training is asked for."""
 
 import bisect
 import itertools
 import math
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
@@ -12,42 +13,65 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago import files, sizes, values
-from nago.architecture import COSTS, Architecture
-from nago.architecture.network import checked_shape
-from nago.data import Dataset
-from nago.data.dataset import HELD_OUT
-from nago.data.formats import Source
-from nago.data.sources import find_place
-from nago.engines import board
-from nago.errors import ConfigError, SearchError
-from nago.generators.limits import LimitsLike
-from nago.generators.plugged import AnyGenerator
-from nago.methods import METHODS
-from nago.objectives import Objectives
-from nago.optimizers.rankings import non_dominated
-from nago.optimizers.schedules import Hyperband
-from nago.search_spaces import Space
-from nago.search_spaces.base import Wanted, breach
+from nago.architecture.network import COSTS, Architecture, checked_shape
+from nago.core import files, sizes, values
+from nago.core.errors import ConfigError, SearchError
+from nago.core.trial import FROM_A_PARENT, Config, Objectives, State, Trial, config_identity
+from nago.data.dataset import HELD_OUT, Dataset
+from nago.data.formats.base import Source
+from nago.data.loader import find_place
+from nago.engines.driver import read_board
+from nago.generators.generator import LimitsLike
+from nago.generators.plugins import AnyGenerator
+from nago.methods.base import by_estimate, non_dominated
+from nago.methods.registry import METHODS
+from nago.methods.schedules import Hyperband
+from nago.search_spaces.spaces import OpenRange, Space, Wanted, breach
 from nago.settings import FileSettings, Recipe
 from nago.settings.recipe import default_epochs
 from nago.settings.search import merged_limits
-from nago.study import baselines, journal
-from nago.study.carrying import carried_recipe, refuse_without_code
-from nago.study.edges import edges
-from nago.study.estimates import by_estimate
-from nago.study.manifest import Manifest, load_plugins
-from nago.study.rejections import by_reason
-from nago.study.repeats import merged
+from nago.study import journal
+from nago.study.journal import merged
+from nago.study.manifest import Manifest, carried_recipe, load_plugins, read_baselines, refuse_without_code
 from nago.train.run import ARCHITECTURE, Run, StoredSource, follow, is_same_path, older_splits
 from nago.train.spec import DataSpec
-from nago.trial import FROM_A_PARENT, State, Trial, config_identity
 
 if TYPE_CHECKING:
     import pandas as pd
 
+NEAR = 0.03
+"""The share of a range of real numbers that counts as its edge."""
+_NUMBER = re.compile(r"(?<![\w.])\d[\d,.]*(e[-+]?\d+)?")
 MAX_SAMPLES = 100_000
 TRIALS = "trials"
+
+
+def edges(ranges: Mapping[str, OpenRange], config: Config) -> list[str]:
+    found = []
+    for key, (span, least, most) in ranges.items():
+        if key not in config or span.high - span.low <= (1 if span.integer else 0):  # Of two values, each is an edge.
+            continue
+        value, low, high = (math.log(x) if span.log else x for x in (config[key], span.low, span.high))
+        near = 0 if span.integer else NEAR * (high - low)
+        is_low = value <= low + near and span.low > least
+        if is_low or (value >= high - near and span.high < most):
+            found.append(
+                f"The winner's {key} of {values.text(config[key])} is at the {'low' if is_low else 'high'} end of its "
+                f"range {span}. A search with a wider range may do better."
+            )
+    return found
+
+
+def by_reason(rejections: Iterable[Trial]) -> list[dict[str, Any]]:
+    """For each kind of reason, the commonest first: its `count`, and the `last` one in full.
+
+    Reasons of one kind differ only in their numbers.
+    """
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for proposal in rejections:
+        reason = proposal.error or "no reason was stored"
+        kinds[_NUMBER.sub("", reason)].append(reason)
+    return [{"count": len(found), "last": found[-1]} for found in sorted(kinds.values(), key=len, reverse=True)]
 
 
 def planned(manifest: Manifest) -> list[int] | None:
@@ -88,7 +112,7 @@ class Results:
     def _reset(self, events: Iterable[Trial]) -> None:
         self._trials: dict[int, Trial] = {}
         self.rejections: list[Trial] = []
-        """The proposals that were turned away. `error` says why."""
+        """The proposals that were rejected. `error` says why."""
         self.epochs = 0
         """The sum of all trials' budgets, less what pruning saved."""
         self.seconds = 0.0
@@ -226,7 +250,7 @@ class Results:
 
         `over_limits` has words for a limit of the study that it breaks, or is None.
         """
-        ended = baselines.read(self.folder)
+        ended = read_baselines(self.folder)
         rows = []
         for name in self.manifest.baselines:
             result = ended.get(name, {"metrics": {}, "error": None})
@@ -442,7 +466,7 @@ class Results:
         """A row for each trial, with a column for each field of `Trial`, each `config.KEY` and each `metrics.NAME`."""
         import pandas as pd
 
-        from nago.csv_files import any_text
+        from nago.core.sheets import any_text
 
         own = ["id", "state", "budget", "source", "bracket", "parent", "repeat_of", "seed", "cost", "finished"]
         own += ["predictions", "lost", "error"]
@@ -483,7 +507,7 @@ class Results:
             "baselines": self.baselines(),
             "warnings": self.warnings(),
             "edges": self.edges(),
-            **board.read(self.folder),
+            **read_board(self.folder),
             "pareto_front": [dict(vars(trial)) for trial in self.pareto_front()],
             "trials": [vars(trial) | {"epochs_done": self.epochs_done(trial)} for trial in self.trials],
         }

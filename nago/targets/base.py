@@ -1,15 +1,16 @@
-"""The interface of a kind of target."""
+"""The interface of a kind of target, and the registry of those kinds."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from nago.errors import ConfigError, printable, show
-from nago.targets.cells import Cells
-from nago.targets.names import match_classes
+from nago.core.errors import ConfigError, printable, show
+from nago.core.registry import Registry, subclass_fault
+from nago.targets.cells import Cells, match_classes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +24,11 @@ Moments = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and the deviation of each column or channel."""
 TRAIN = "train"
 DEFAULT = "class"
+_Class = TypeVar("_Class", bound=type)
+MOST_LISTED = 10_000
+"""Up to this many outputs, a result has the figures of each."""
+WORST = 12
+"""How many mistakes a result lists. Each names its `row` in the images that the split was taken from."""
 
 
 def moments(rows: np.ndarray) -> Moments:
@@ -220,3 +226,56 @@ def refuse_untrained(parts: Mapping[str, Cells], read: Read, target: Target) -> 
             first = int(is_new.argmax())
             fault = f"no training row has the {target.noun} {show(read.names[classes[first]])}"
             raise ConfigError(printable(f"{parts[part].row(rows[first])}: {fault}. Check its name, or remove it."))
+
+
+TARGETS: Registry[type] = Registry("target", "nago.targets", lambda new, name: subclass_fault(new, Target))
+
+
+def register_target(name: str) -> Callable[[_Class], _Class]:
+    """Make a subclass of `Target` known as `--target name`. Most subclass `Classes`, `Labels` or `Numbers`."""
+    return TARGETS.register(name)
+
+
+@functools.cache
+def _instance(kind: type, name: str) -> Target:
+    target: Target = kind()
+    target.name = name
+    return target
+
+
+def named(name: str | None) -> Target:
+    found = TARGETS.resolve(name or DEFAULT)
+    return _instance(TARGETS.entries[found], found)
+
+
+def loaded() -> list[Target]:
+    """The built-in targets, and then those of the plug-ins that have been loaded."""
+    return list(map(named, TARGETS.entries))
+
+
+def of_labels(labels: np.ndarray, name: str | None = None) -> Target:
+    """The target whose labels have this shape and type: that of the `name` if it can be, and else the first."""
+    if found := next((target for target in (named(name), *loaded()) if target.holds(labels)), None):
+        return found
+    raise ConfigError(
+        f"labels must be whole numbers, or rows of booleans or floats, not {labels.dtype} {labels.shape}."
+    )
+
+
+def of_metrics(metrics: Mapping[str, Any]) -> Target:
+    """The first target whose headline is among a run's test figures."""
+    return next(target for target in loaded() if target.headline in metrics)
+
+
+def accuracy_in(metrics: Mapping[str, Any]) -> float:
+    if "test_accuracy" not in metrics:
+        target = of_metrics(metrics)
+        raise ConfigError(f"The target {target.name} has no accuracy. See metrics['{target.headline}'].")
+    return float(metrics["test_accuracy"])
+
+
+def worst_mistakes(losses: np.ndarray, is_wrong: np.ndarray, rows: np.ndarray | None) -> list[tuple[int, int]]:
+    """The place and row of the wrong images with the highest loss. Without `rows`, the two are the same."""
+    rows = np.arange(len(losses)) if rows is None else rows
+    order = np.lexsort((rows, -losses))
+    return [(place, int(rows[place])) for place in order[is_wrong[order]][:WORST]]

@@ -1,21 +1,137 @@
 """One class for each input. Labels are (inputs,) indices."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago.errors import ConfigError, printable, show
-from nago.targets.base import TRAIN, Criterion, Moments, Read, Rules, Target, refuse_untrained
+from nago.core.errors import ConfigError, printable, show
+from nago.targets.base import (
+    MOST_LISTED,
+    TRAIN,
+    Criterion,
+    Moments,
+    Read,
+    Rules,
+    Target,
+    refuse_untrained,
+    worst_mistakes,
+)
 from nago.targets.cells import SEPARATORS, Cells, Named, Numbered, listed_in, numbered
-from nago.targets.scores import ClassScores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+MOST_IN_MATRIX = 200
+"""Up to this many classes, it has the confusion matrix."""
 _OTHER_TARGETS = "For measurements give --target number, and for several labels --target labels."
 _FEW_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    """The arrays have an entry an image, and `probabilities` are those of the `predictions`. `top5` counts images.
+
+    What every trial computes needs NumPy alone, since scikit-learn takes a worker a second to import.
+    """
+
+    labels: np.ndarray
+    predictions: np.ndarray
+    top5: float
+    losses: np.ndarray
+    probabilities: np.ndarray
+    rows: np.ndarray | None = None
+
+    def summary(self) -> dict[str, Any]:
+        """Balanced accuracy is the mean recall of the classes that have images."""
+        count = len(self.labels)
+        images = np.bincount(self.labels)
+        hits = np.bincount(self.labels[self.labels == self.predictions], minlength=len(images))
+        return {
+            "accuracy": int(hits.sum()) / count,
+            "balanced_accuracy": float(np.mean(hits[images > 0] / images[images > 0])),
+            "top5_accuracy": self.top5 / count,
+            "loss": float(self.losses.mean(dtype=np.float64)),
+            "images": count,
+        }
+
+    def validation(self) -> dict[str, Any]:
+        found = self.summary()
+        return {
+            "error": 1 - found["accuracy"],
+            "accuracy": found["accuracy"],
+            "balanced_error": 1 - found["balanced_accuracy"],
+            "loss": found["loss"],
+            "predicts_one_class": self.only_class() is not None,
+        }
+
+    def details(self, class_names: Sequence[str]) -> dict[str, Any]:
+        """`per_class` figures, and a `confusion_matrix` whose rows are the true classes. 0 / 0 is None."""
+        from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
+
+        pair = self.labels, self.predictions
+        classes = np.arange(len(class_names))
+        found: dict[str, Any] = {}
+        with warnings.catch_warnings(action="ignore"):  # It takes a small test split for a regression.
+            if len(classes) <= MOST_LISTED:
+                figures = precision_recall_fscore_support(*pair, labels=classes, zero_division=np.nan)
+                precision, recall, f1, images = ([None if np.isnan(x) else x for x in one.tolist()] for one in figures)
+                found["per_class"] = {
+                    name: {"images": int(images[i] or 0), "recall": recall[i], "precision": precision[i], "f1": f1[i]}
+                    for i, name in enumerate(class_names)
+                }
+            if len(classes) <= MOST_IN_MATRIX:
+                found["confusion_matrix"] = confusion_matrix(*pair, labels=classes).tolist()
+        return found
+
+    def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
+        """Those that gave the true class the least probability. A module may have more outputs than names."""
+        names = dict(enumerate(class_names))
+        return [
+            {
+                "row": row,
+                "true": names[self.labels[place]],
+                "predicted": names.get(self.predictions[place], f"output {self.predictions[place]}"),
+                "probability": float(self.probabilities[place]),
+            }
+            for place, row in worst_mistakes(self.losses, self.labels != self.predictions, self.rows)
+        ]
+
+    def doubt(self, class_names: Sequence[str]) -> str | None:
+        if (label := self.only_class()) is None:
+            return None
+        return (
+            f"The network predicts only the class {show(class_names[label] if label < len(class_names) else label)}, "
+            "so its accuracy is just that class's share. Train it for longer, or if that is the commonest class, use "
+            "--class-weights balanced."
+        )
+
+    def only_class(self) -> int | None:
+        """The class that is predicted for nearly every image, even for 98% of the other classes' images."""
+        commonest = int(np.bincount(self.predictions).argmax())
+        others = self.predictions[self.labels != commonest]
+        return commonest if len(others) and np.mean(others == commonest) >= 0.98 else None
+
+
+def cross_entropy(smoothing: float, weights: "Tensor | None" = None) -> Criterion:
+    from torch.nn import functional as F
+
+    def summed(logits: "Tensor", targets: "Tensor") -> "Tensor":
+        def widened(x: "Tensor") -> "Tensor":
+            """A module may have more outputs than there are classes."""
+            return F.pad(x, (0, logits.shape[1] - x.shape[-1]))
+
+        targets = targets if targets.ndim == 1 else widened(targets)
+        weight = None if weights is None else widened(weights)
+        if weight is None or not smoothing:
+            return F.cross_entropy(logits, targets, weight, reduction="sum", label_smoothing=smoothing)
+        # PyTorch would weigh the smoothed share by class too, which pulls every image towards the rare classes.
+        own = weight[targets] if targets.ndim == 1 else targets @ weight
+        return (own * F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)).sum()
+
+    return summed
 
 
 def _one_a_row(cells: Cells) -> Named:
@@ -101,8 +217,6 @@ class Classes(Target):
         return "val_error"
 
     def loss(self, smoothing: float, weights: "Tensor | None") -> Criterion:
-        from nago.targets.losses import cross_entropy
-
         return cross_entropy(smoothing, weights)
 
     def condensed(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":

@@ -3,23 +3,106 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago.errors import ConfigError, printable
-from nago.targets.base import TRAIN, Criterion, Members, Moments, Read, Rules, Target, refuse_untrained
-from nago.targets.cells import MARKS, SEPARATORS, Cells, Named, listed_in, numbered
-from nago.targets.names import MISSING, WHOLE
+from nago.core.errors import ConfigError, printable
+from nago.targets.base import (
+    MOST_LISTED,
+    TRAIN,
+    Criterion,
+    Members,
+    Moments,
+    Read,
+    Rules,
+    Target,
+    refuse_untrained,
+    worst_mistakes,
+)
+from nago.targets.cells import MARKS, MISSING, SEPARATORS, WHOLE, Cells, Named, listed_in, numbered
 from nago.targets.numbers import column_names
-from nago.targets.scores import LabelScores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_LABELS_NAMED = 5
 MAX_ENTRIES = 10**9
 """Rows times labels."""
 _Cell = str | tuple[str, ...]
+
+
+def average_precision(is_present: np.ndarray, scores: np.ndarray) -> float:
+    """The mean precision at each present image's score, with tied scores counted together."""
+    present = np.sort(scores[is_present])
+    hits = len(present) - np.searchsorted(present, present)
+    taken = len(scores) - np.searchsorted(np.sort(scores), present)
+    return float(np.mean(hits / taken))
+
+
+@dataclass(frozen=True)
+class LabelScores:
+    """`labels` and `logits` are (images, labels). A label that no image has is left out of the mean."""
+
+    labels: np.ndarray
+    logits: np.ndarray
+    rows: np.ndarray | None = None
+
+    @cached_property
+    def losses(self) -> np.ndarray:
+        return np.asarray(np.logaddexp(0, np.where(self.labels, -self.logits, self.logits)).sum(1))
+
+    @cached_property
+    def _precisions(self) -> list[float | None]:
+        columns = zip(self.labels.T, self.logits.T, strict=True)
+        return [average_precision(present, scores) if present.any() else None for present, scores in columns]
+
+    def summary(self) -> dict[str, Any]:
+        """F1 counts all labels together, and takes those with a probability above a half."""
+        taken = self.logits > 0
+        return {
+            "mean_ap": statistics.fmean([value for value in self._precisions if value is not None] or [0]),
+            "f1": float(2 * (taken & self.labels).sum() / max(1, taken.sum() + self.labels.sum())),
+            "loss": float(self.losses.mean()),
+            "images": len(self.labels),
+        }
+
+    def validation(self) -> dict[str, Any]:
+        found = self.summary()
+        return {"error": 1 - found["mean_ap"]} | {key: found[key] for key in ("mean_ap", "f1", "loss")}
+
+    def details(self, class_names: Sequence[str]) -> dict[str, Any]:
+        rows = zip(class_names, self.labels.sum(0).tolist(), self._precisions, strict=True)
+        per_label = {name: {"images": images, "average_precision": precision} for name, images, precision in rows}
+        return {"per_label": per_label} if len(class_names) <= MOST_LISTED else {}
+
+    def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
+        """Each has a few of the labels that were `missed`, and of those `added` wrongly. The surest come first."""
+        is_wrong = (self.logits > 0) != self.labels
+
+        def named(place: int, is_present: bool) -> list[str]:
+            order = np.argsort(-abs(self.logits[place]), kind="stable")
+            is_listed = is_wrong[place] & (self.labels[place] == is_present)
+            return [class_names[label] for label in order[is_listed[order]][:_LABELS_NAMED]]
+
+        return [
+            {"row": row, "missed": named(place, True), "added": named(place, False)}
+            for place, row in worst_mistakes(self.losses, np.asarray(is_wrong.any(1)), self.rows)
+        ]
+
+    def doubt(self, class_names: Sequence[str]) -> None:
+        """The mean average precision of a constant is as low as it should be."""
+
+
+def binary_cross_entropy(smoothing: float) -> Criterion:
+    from torch.nn import functional as F
+
+    def summed(logits: "Tensor", targets: "Tensor") -> "Tensor":
+        return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / 2, reduction="sum")
+
+    return summed
 
 
 def _marks(cells: Cells) -> np.ndarray:
@@ -150,8 +233,6 @@ class Labels(Target):
         return "val_mean_ap"
 
     def loss(self, smoothing: float, weights: "Tensor | None") -> Criterion:
-        from nago.targets.losses import binary_cross_entropy
-
         return binary_cross_entropy(smoothing)
 
     def scores(self, labels: np.ndarray, condensed: np.ndarray, rows: np.ndarray, units: Moments | None) -> LabelScores:
@@ -164,9 +245,9 @@ class Labels(Target):
 
     def averaged(self, outputs: "Tensor") -> "Tensor":
         """The logits of the mean probabilities."""
-        from nago.targets.losses import log_sigmoid
+        from torch.nn.functional import logsigmoid
 
-        return log_sigmoid(outputs).logsumexp(0) - log_sigmoid(-outputs).logsumexp(0)
+        return logsigmoid(outputs).logsumexp(0) - logsigmoid(-outputs).logsumexp(0)
 
     def sentence(self, metrics: Mapping[str, Any], where: str) -> str:
         return f"Test mean average precision {metrics['test_mean_ap']:.2%} {where}. F1 {metrics['test_f1']:.2%}."

@@ -2,20 +2,109 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago.errors import ConfigError, printable, show
-from nago.targets.base import TRAIN, Criterion, Moments, Read, Rules, Target, moments
+from nago.core.errors import ConfigError, printable, show
+from nago.targets.base import MOST_LISTED, TRAIN, Criterion, Moments, Read, Rules, Target, moments, worst_mistakes
 from nago.targets.cells import Cells
-from nago.targets.scores import NumberScores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_CALIBRATED, _GROUPS = 4, 10
 _FEWEST_STEPS = 8
 """A type must have this many values within one deviation of a number. Its rounding then costs 0.001 of R²."""
+
+
+def squared_error(outputs: "Tensor", targets: "Tensor") -> "Tensor":
+    """Its mean over the numbers, so that predicting their means costs 1 an image."""
+    return (outputs - targets).square().mean(1).sum()
+
+
+@dataclass(frozen=True)
+class NumberScores:
+    """`numbers` and `predictions` are (images, numbers). `std` has each one's deviation in the training split."""
+
+    numbers: np.ndarray
+    predictions: np.ndarray
+    std: Sequence[float]
+    rows: np.ndarray | None = None
+
+    @cached_property
+    def _squares(self) -> np.ndarray:
+        """In deviations."""
+        return np.asarray(np.square((self.predictions - self.numbers) / self.std))
+
+    @property
+    def losses(self) -> np.ndarray:
+        return np.asarray(self._squares.mean(1))
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        """A constant number has the R2 0."""
+        errors = self.predictions - self.numbers
+        squares = np.square(errors).mean(0)
+        is_varied = np.ptp(self.numbers, axis=0) > 0
+        unexplained = np.divide(squares, self.numbers.var(0), out=np.ones_like(squares), where=is_varied)
+        return {"rmse": np.sqrt(squares), "mae": np.abs(errors).mean(0), "r2": 1 - unexplained}
+
+    def summary(self) -> dict[str, Any]:
+        """RMSE and MAE pool all numbers, in their own units. R2 is the mean of theirs."""
+        columns = self._columns
+        return {
+            "rmse": float(np.sqrt(np.square(columns["rmse"]).mean())),
+            "mae": float(columns["mae"].mean()),
+            "r2": float(columns["r2"].mean()),
+            "loss": float(np.square(columns["rmse"] / self.std).mean()),
+            "images": len(self.numbers),
+        }
+
+    def validation(self) -> dict[str, Any]:
+        """The error is the RMSE in deviations, so that predicting the mean gives about 1."""
+        found = self.summary()
+        return {"error": found["loss"] ** 0.5} | {key: found[key] for key in ("rmse", "mae", "r2", "loss")}
+
+    def details(self, class_names: Sequence[str]) -> dict[str, Any]:
+        per_number = {
+            name: {key: float(column[index]) for key, column in self._columns.items()}
+            for index, name in enumerate(class_names[:MOST_LISTED])
+        }
+        calibration = {name: self._calibration(index) for index, name in enumerate(class_names[:_CALIBRATED])}
+        return ({"per_number": per_number} if len(class_names) <= MOST_LISTED else {}) | {"calibration": calibration}
+
+    def _calibration(self, column: int) -> list[dict[str, float]]:
+        """For each tenth of the images by their true number: its mean, and the predictions' mean, 5% and 95%."""
+        true = self.numbers[:, column]
+        predicted = self.predictions[:, column]
+        return [
+            {
+                "true": float(true[group].mean()),
+                "predicted": float(predicted[group].mean()),
+                "low": float(np.quantile(predicted[group], 0.05)),
+                "high": float(np.quantile(predicted[group], 0.95)),
+            }
+            for group in np.array_split(np.argsort(true, kind="stable"), min(_GROUPS, len(true)))
+        ]
+
+    def mistakes(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
+        """The images that are furthest off, in deviations. Each names the `number` that is furthest off."""
+        columns = self._squares.argmax(1)
+        return [
+            {
+                "row": row,
+                "number": class_names[columns[place]],
+                "true": float(self.numbers[place, columns[place]]),
+                "predicted": float(self.predictions[place, columns[place]]),
+            }
+            for place, row in worst_mistakes(self.losses, self.losses > 0, self.rows)
+        ]
+
+    def doubt(self, class_names: Sequence[str]) -> None:
+        """The R² of a constant is as low as it should be."""
 
 
 def column_names(parts: Mapping[str, Cells], prefix: str) -> list[str]:
@@ -115,8 +204,6 @@ class Numbers(Target):
         return "val_rmse" if outputs == 1 else "val_error"
 
     def loss(self, smoothing: float, weights: "Tensor | None") -> Criterion:
-        from nago.targets.losses import squared_error
-
         return squared_error
 
     def scores(

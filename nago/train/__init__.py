@@ -1,1 +1,1 @@
-"""The training loop, stored runs and evaluation. Only `spec` and `run` load without PyTorch."""
+"""One training and its stored run. `run`, `spec` and `inheritance` load without PyTorch."""

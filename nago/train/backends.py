@@ -1,72 +1,212 @@
-"""Choose how the step runs: by the fastest back end that has passed its trial, and a check on this very model."""
+"""Choose how the step runs: by the fastest back end that passes its self-test and does what the eager step does."""
 
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from nago.baselines.fusable import FusableNetwork
-from nago.errors import message_of
-from nago.models.compared import Compared
-from nago.models.fused import Plain
-from nago.models.kernels import Kernels
-from nago.models.network import Network
+from nago.core.errors import message_of
+from nago.models.blocks import Plain
+from nago.models.kernels.compared import Compared
+from nago.models.kernels.pytorch import Kernels
+from nago.models.network import FusableNetwork, Network
 from nago.models.padded import PaddedSteps
 from nago.settings import Execution
 from nago.settings.training import GRAPH, PLAIN, TRITON
-from nago.train import replay, verdicts
-from nago.train.checking import Effects, Unsound, differing
-from nago.train.device import is_out_of_memory, pick_dtype
+from nago.train import selftest
+from nago.train.device import is_out_of_memory, pick_dtype, seed_torch
+from nago.train.selftest import CPU, EAGER, Outcomes
 from nago.train.step import Step
-from nago.train.verdicts import CPU, EAGER, Verdicts
 
-_TF32_ROUNDING = 2**-10
+Effect = Mapping[str, Tensor]
+LEAST_TOLERANCE = 0.05
+"""As a share of an update's length."""
+_RATE = 0.02
+StepFunction = Callable[[], None]
+Capture = Callable[[StepFunction], StepFunction]
+MOST_TOLERANCE = 0.5
+"""The farthest that a replayed update may lie from the eager one, as a share of its length."""
 log = logging.getLogger(__name__)
+_TF32_ROUNDING = 2**-10
+
+
+class Unsound(Exception):
+    """A faster way to run the step has failed, or has given another result."""
+
+
+class Effects:
+    """Runs steps from one state, at one rate and with one seed, and gives what each changes. The state comes back."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._start = step.state()
+        # At float16's first loss scale the gradients overflow, and a step that is skipped would prove nothing.
+        self._checked = self._start | {
+            "scaler": {name: torch.ones_like(x) for name, x in self._start["scaler"].items()}
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._step.restore(self._start)
+
+    def __call__(self, run: Callable[[], None]) -> Effect:
+        """Weights stand apart from running statistics, which move far more and would hide them."""
+        step = self._step
+        step.restore(self._checked)
+        step.set_rate(_RATE)
+        seed_torch(step.totals.device, 0)
+        run()
+        state, weights = step.state(), dict(step.model.named_parameters(remove_duplicate=False))
+        changes = defaultdict(list)
+        for group in "model", "momentum":
+            for name, x in state[group].items():
+                if x.is_floating_point():
+                    kind = group if group != "model" else "weights" if name in weights else "statistics"
+                    changes[kind].append((x - self._start[group][name]).flatten())
+        loss = step.totals[:1].to("cpu", copy=True)
+        return {kind: torch.cat(parts) for kind, parts in changes.items()} | {"loss": loss}
+
+
+def differing(found: Effect, expected: Effect, disturbed: Effect, most: float) -> str:
+    """The kinds in which `found` lies more than three times as far from `expected` as `disturbed` does.
+
+    That limit stays between LEAST_TOLERANCE and `most` of the expected change's length.
+    """
+    kinds = []
+    for kind, change in expected.items():
+        length = change.norm()
+        limit = (3 * (disturbed[kind] - change).norm()).clamp(LEAST_TOLERANCE * length, most * length)
+        if not (found[kind] - change).norm() <= limit:
+            kinds.append(kind)
+    return ", ".join(kinds)
+
+
+def capture_cuda(run: StepFunction) -> StepFunction:
+    """Warm `run` up on a side stream, as torch.cuda.graph requires, and record it."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            run()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    before = generator.clone_state()
+    try:
+        # A capture that fails can leave its own stream current. The outer block puts the right one back.
+        # In the default mode, a call by another thread, such as NCCL's watchdog, would spoil the capture.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            run()
+    except RuntimeError:
+        generator.graphsafe_set_state(before)  # Older releases leave it capturing, and unusable: pytorch#171263.
+        raise
+    return graph.replay
+
+
+def capture_for(device: torch.device) -> Capture | None:
+    return capture_cuda if device.type == "cuda" else None
+
+
+def warmed(step: Step, images: Tensor, labels: Tensor) -> Step:
+    """`step`, after cuDNN has picked its algorithms for batches of this shape. Its state stays as it is."""
+    start = step.state()
+    step.alone(images, labels)
+    step.restore(start)
+    return step
+
+
+def captured(step: Step, images: Tensor, labels: Tensor, capture: Capture) -> Callable[[Tensor, Tensor], None]:
+    """A stand-in for `step` on batches of this shape. Raises Unsound if there is none. The state stays as it is.
+
+    The check runs at another rate and on another batch than the capture, so it finds values that were baked in.
+    """
+    static_images, static_labels = images.clone(), labels.clone()
+
+    def replay(batch: Tensor, targets: Tensor, is_alone: bool = False) -> None:
+        static_images.copy_(batch)
+        static_labels.copy_(targets)
+        graphs[0]()
+        if step.shared:
+            if not is_alone:
+                step.shared.average()
+            graphs[1]()
+
+    other = -images, labels.roll(1, 0)
+    with Effects(step) as effect:
+        # An error here is no fault of the capture, so it passes.
+        eager, repeated = (effect(lambda: step.alone(*other)) for _ in range(2))
+        try:
+            step.set_rate(0.0)
+            if step.shared:
+                graphs = [capture(lambda: step.backward(static_images, static_labels)), capture(step.update)]
+            else:
+                graphs = [capture(lambda: step.alone(static_images, static_labels))]
+            found = effect(lambda: replay(*other, is_alone=True))
+        except RuntimeError as error:
+            step.release()
+            raise Unsound(f"Capturing a CUDA graph failed ({error})") from error
+    if not eager["weights"].any():
+        raise Unsound("A CUDA graph cannot be checked, since the first step moves no weight")
+    if kinds := differing(found, eager, repeated, MOST_TOLERANCE):  # cuDNN does not repeat exactly.
+        raise Unsound(f"A replayed CUDA graph did not match the eager step in its {kinds}")
+    return replay
+
+
+def replayed(step: Step, images: Tensor, labels: Tensor, capture: Capture) -> Callable[[Tensor, Tensor], None]:
+    """What `captured` gives; or, with a warning, `step` itself."""
+    try:
+        return captured(step, images, labels, capture)
+    except Unsound as reason:
+        log.warning("%s. Training goes on without it, more slowly.", reason)
+        return step
 
 
 @dataclass(frozen=True)
 class Backend:
-    """`run` takes a step on a batch. `verdicts` say how each back end that was tried has fared."""
+    """`run` takes a step on a batch. `selftests` say how each back end that was tried has fared."""
 
     name: str
     run: Callable[[Tensor, Tensor], None]
     is_captured: bool = False
-    verdicts: Verdicts = field(default_factory=dict)
+    selftests: Outcomes = field(default_factory=dict)
 
     def record(self) -> dict[str, Any]:
-        return {"backend": self.name, "cuda_graph": self.is_captured, "backend_verdicts": dict(self.verdicts)}
+        return {"backend": self.name, "cuda_graph": self.is_captured, "backend_verdicts": dict(self.selftests)}
 
 
-def verdicts_for(execution: Execution, device: torch.device) -> Verdicts:
+def selftests_for(execution: Execution, device: torch.device) -> Outcomes:
     """Those of this card's trial, if the choice is left to us and there is one to make."""
-    if execution.backend != "auto" or not execution.fused or not replay.capture_for(device):
+    if execution.backend != "auto" or not execution.fused or not capture_for(device):
         return {}
-    return verdicts.of_card(device, pick_dtype(execution, device))
+    return selftest.of_card(device, pick_dtype(execution, device))
 
 
 def choose(step: Step, images: Tensor, labels: Tensor, execution: Execution) -> Backend:
     """For batches of this shape. One that fails gives way to the next, with a warning. The state stays as it is."""
-    found = dict(verdicts_for(execution, images.device))
+    found = dict(selftests_for(execution, images.device))
     if execution.backend == "auto":
         names = sorted((name for name in found if found[name]["sound"]), key=lambda name: found[name]["seconds"])
         names = [name for name in names if name != TRITON or (can_fuse(step) and execution.compile is not False)]
     else:
         names = {TRITON: [TRITON, GRAPH], GRAPH: [GRAPH], PLAIN: []}[execution.backend]
-    if names[:1] == [TRITON] and not replay.capture_for(images.device):
+    if names[:1] == [TRITON] and not capture_for(images.device):
         names = [TRITON]
     for name in names:
         try:
-            return replace(prepare(name, step, images, labels), verdicts=found)
+            return replace(prepare(name, step, images, labels), selftests=found)
         except Unsound as reason:
             log.warning("The back end %s is not used, so training is slower. %s.", name, reason)
             found[name] = {"sound": False, "reason": str(reason)}
     last = prepare(EAGER, step, images, labels)
-    return replace(last, name=PLAIN if not execution.fused else EAGER if images.is_cuda else CPU, verdicts=found)
+    return replace(last, name=PLAIN if not execution.fused else EAGER if images.is_cuda else CPU, selftests=found)
 
 
 def can_fuse(step: Step) -> bool:
@@ -79,21 +219,21 @@ def can_fuse(step: Step) -> bool:
 def prepare(name: str, step: Step, images: Tensor, labels: Tensor) -> Backend:
     """Raises Unsound if that back end fails, or does not do what the eager step does."""
     step.executor = None
-    capture = replay.capture_for(images.device)
+    capture = capture_for(images.device)
     if name == EAGER:
-        return Backend(name, replay.warmed(step, images, labels) if images.is_cuda else step)
+        return Backend(name, warmed(step, images, labels) if images.is_cuda else step)
     if name == TRITON:
         return _triton(step, images, labels, capture)
     if not capture:
         raise Unsound("It needs a GPU")
-    return Backend(name, replay.captured(step, images, labels, capture), is_captured=True)
+    return Backend(name, captured(step, images, labels, capture), is_captured=True)
 
 
-def _triton(step: Step, images: Tensor, labels: Tensor, capture: replay.Capture | None) -> Backend:
+def _triton(step: Step, images: Tensor, labels: Tensor, capture: Capture | None) -> Backend:
     if not can_fuse(step):
         raise Unsound("It takes only sampled networks, speedrun and CIFAR's ResNets, as NAGO has built them")
     try:
-        from nago.models import triton_steps
+        from nago.models.kernels import triton_steps
 
         if not (images.is_cuda or triton_steps.is_interpreted()):
             raise Unsound("It needs a GPU")
@@ -102,7 +242,7 @@ def _triton(step: Step, images: Tensor, labels: Tensor, capture: replay.Capture 
         if not capture:
             return Backend(TRITON, step)
         streams = [torch.cuda.Stream() for _ in range(steps.lanes - 1)] if images.is_cuda else []
-        run = replay.captured(step, images, labels, functools.partial(_on_streams, capture, steps, streams))
+        run = captured(step, images, labels, functools.partial(_on_streams, capture, steps, streams))
         return Backend(TRITON, run, is_captured=True)
     except Exception as error:  # Triton's compiler and driver raise many kinds.
         step.executor = None
@@ -112,7 +252,7 @@ def _triton(step: Step, images: Tensor, labels: Tensor, capture: replay.Capture 
         raise Unsound(f"It failed with {type(error).__name__}: {message_of(error).rstrip('.')}") from error
 
 
-def _on_streams(capture: replay.Capture, steps: PaddedSteps, streams: list[Any], run: replay.Run) -> replay.Run:
+def _on_streams(capture: Capture, steps: PaddedSteps, streams: list[Any], run: StepFunction) -> StepFunction:
     """Only the graph has several streams. So the eager step that it is checked against can have no race."""
     steps.streams = streams
     try:

@@ -1,38 +1,127 @@
-"""The training loop, for any nn.Module."""
+"""The loops that train and score any nn.Module. Training pauses to be stored when its job is about to end."""
 
 import contextlib
 import gc
 import inspect
+import json
 import logging
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nago import files, memory, ranks, seeds
-from nago.data import Dataset
+from nago.core import files, machine, seeds
+from nago.core.errors import ConfigError, TrainingError
+from nago.core.sizes import Shape
+from nago.data.augment import mixed
 from nago.data.batches import Batches
-from nago.data.mixing import mixed
-from nago.errors import ConfigError, TrainingError
-from nago.settings import Execution, OwnCode, Recipe
+from nago.data.dataset import Dataset
+from nago.data.split import Split
+from nago.models.modules import Units, costs_of, frozen_parts, memory_format, outputs_of, set_units
+from nago.models.network import Network
+from nago.settings import CustomCode, Execution, Recipe
+from nago.targets.base import Scores
 from nago.train import backends
-from nago.train.device import is_out_of_memory, pick_device, pick_dtype, seed_torch
-from nago.train.losses import criterion
-from nago.train.modules import costs_of, frozen_parts, memory_format
-from nago.train.pausing import Pause, Streams
-from nago.train.process_group import ProcessGroup
-from nago.train.step import Step
-from nago.train.units import Units, set_units
+from nago.train.device import ProcessGroup, autocast, is_out_of_memory, pick_device, pick_dtype, seed_torch
+from nago.train.step import Step, criterion
 
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+_AGREE_EVERY = 16
+"""Ranks must store at one step. Agreeing on that makes them wait for each other, so they do it this seldom."""
 Checkpoint = dict[str, Any]
 """All that is needed to go on after an epoch: the `Step`'s state, and the `history` of each epoch's metrics.
 
 One that was stored `within` the next epoch has that epoch's steps, totals, seconds and random streams under that key.
 """
 log = logging.getLogger(__name__)
+Normalisation = tuple[Sequence[float], Sequence[float]]
+_DIVERGED = "Training diverged: the network's outputs are not finite. Lower --learning-rate."
+_UNREADABLE = "No image to score on can be read. Run nago data check."
+
+
+@dataclass
+class Pause:
+    """`heard` has the signals that have come since the last checkpoint. `save` stores one."""
+
+    save: Callable[[dict[str, Any]], None]
+    heard: set[int] = field(default_factory=set)
+
+    def is_asked(self, step: int, group: ProcessGroup) -> bool:
+        if group.size > 1:
+            if step % _AGREE_EVERY:
+                return False
+            agreed = set().union(*group.gathered(set(self.heard)))
+            self.heard |= agreed
+            return bool(agreed)
+        return bool(self.heard)
+
+    def store(self, checkpoint: dict[str, Any]) -> None:
+        """After a warning, training goes on. After SIGTERM, the process ends here."""
+        self.save(checkpoint)
+        self.end_if_told()
+        self.heard.difference_update(number for number in _SIGNALS if number != signal.SIGTERM)
+
+    def end_if_told(self) -> None:
+        if signal.SIGTERM in self.heard:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def listening(save: Callable[[dict[str, Any]], None], is_stored: bool) -> Iterator[Pause | None]:
+    """Hear those of the signals that the program does not handle itself. Only the main thread can."""
+    if not is_stored:
+        yield None
+        return
+    pause = Pause(save)
+    is_main = threading.current_thread() is threading.main_thread()
+    free = {signal.SIG_DFL, signal.SIG_IGN}
+    earlier = {number: signal.getsignal(number) for number in _SIGNALS if is_main and signal.getsignal(number) in free}
+    if earlier.get(signal.SIGTERM) == signal.SIG_IGN:
+        del earlier[signal.SIGTERM]
+    for number in earlier:
+        signal.signal(number, lambda number, _: pause.heard.add(number))
+    try:
+        yield pause
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        pause.end_if_told()
+
+
+@dataclass(frozen=True)
+class Streams:
+    """The random streams that one rank draws from within an epoch."""
+
+    augmenting: torch.Generator
+    mixing: np.random.Generator
+
+    @property
+    def _dropout(self) -> list[torch.Generator]:
+        device = self.augmenting.device
+        on_gpu = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
+        return [torch.default_generator, *on_gpu]
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "torch": [generator.get_state() for generator in (self.augmenting, *self._dropout)],
+            "mixing": json.dumps(self.mixing.bit_generator.state),
+        }
+
+    def restore(self, states: list[dict[str, Any]], group: ProcessGroup) -> None:
+        """`states` has one for each rank. With other ranks or another kind of device, the streams stay as they are."""
+        generators = [self.augmenting, *self._dropout]
+        if len(states) == group.size and len(states[0]["torch"]) == len(generators):
+            for generator, state in zip(generators, states[group.rank]["torch"], strict=True):
+                generator.set_state(state)
+            self.mixing.bit_generator.state = json.loads(states[group.rank]["mixing"])
 
 
 def train(
@@ -43,7 +132,7 @@ def train(
     seed: int,
     checkpoint: Checkpoint | None = None,
     on_step: Callable[[int, int], object] | None = None,
-    own: OwnCode | None = None,
+    own: CustomCode | None = None,
     pause: Pause | None = None,
 ) -> Iterator[Checkpoint]:
     """Train `model` in place, from its present weights or from `checkpoint`. Yields a checkpoint after each epoch.
@@ -61,7 +150,7 @@ def train(
     set_units(model, None)
     standardised = Units(*data.units).standardised(device) if data.units else None
     model.to(device).to(memory_format=layout)
-    own = own or OwnCode()
+    own = own or CustomCode()
     loss_of = criterion(recipe, data, own.loss, device)
     step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.fused, loss_of)
     checkpoint = checkpoint or step.state() | {"history": [], "batch_splits": 1}
@@ -216,8 +305,8 @@ class _OutOfMemory:
 
 def _split_to_fit(step: Step, mib_per_image: float) -> None:
     """Linux kills a process that takes too much memory, and raises no error to react to."""
-    needed = mib_per_image * 2**20 * 2 * step.most_splits * ranks.count(local=True)
-    while needed / step.splits > memory.free_bytes():
+    needed = mib_per_image * 2**20 * 2 * step.most_splits * machine.rank_count(local=True)
+    while needed / step.splits > machine.free_bytes():
         _split_further(step)
 
 
@@ -226,3 +315,42 @@ def _split_further(step: Step) -> None:
         raise TrainingError("Out of memory, even for two images at once. Use --low-memory or a smaller network.")
     step.splits = min(2 * step.splits, step.most_splits)
     log.warning("A batch does not fit in memory. Running it in %d parts.", step.splits)
+
+
+def inference_batch(model: nn.Module, shape: Shape) -> int:
+    """As many images as take about 256 MiB."""
+    return max(1, min(128, int(256 / costs_of(model, shape).peak_memory)))
+
+
+def score(model: nn.Module, data: Dataset, split: Split, normalisation: Normalisation, execution: Execution) -> Scores:
+    """A model's predictions for a split of `data`. Under torchrun, each image is scored by one rank."""
+    device = pick_device(execution.device)
+    group = ProcessGroup.join(device)
+    numbered = replace(split, labels=np.arange(len(split.labels)))  # So a batch says which rows it holds.
+    batches = Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
+    batch_size = inference_batch(model, data.shape)
+    is_fused = isinstance(model, Network) and model.tuned
+    labels = torch.tensor(split.labels, device=device)
+    dtype = torch.float32 if data.units else pick_dtype(execution, device)  # 16 bits would round numbers.
+    model.to(device).eval()
+    parts = []
+    with torch.no_grad():
+        for images, rows in batches.in_order(batch_size):
+            with autocast(device, dtype):
+                outputs = outputs_of(model(images if is_fused else images.contiguous()))[0]
+            parts.append((data.kind.condensed(outputs, labels[rows]).double(), rows))
+    own = [[torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]] if parts else []  # One wait.
+    if not (found := [pair for share in group.gathered(own) for pair in share]):
+        raise ConfigError(_UNREADABLE)
+    condensed, scored = map(np.concatenate, zip(*found, strict=True))
+    if not np.isfinite(condensed).all():
+        raise TrainingError(_DIVERGED)
+    return data.kind.scores(split.labels[scored], condensed, scored, data.deviations)
+
+
+def test_metrics(scores: Scores, class_names: Sequence[str]) -> dict[str, Any]:
+    """All figures on a test split."""
+    if doubt := scores.doubt(class_names):
+        logging.getLogger(__name__).warning("%s", doubt)
+    found = scores.summary() | scores.details(class_names) | {"mistakes": scores.mistakes(class_names)}
+    return {f"test_{name}": value for name, value in found.items()}

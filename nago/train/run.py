@@ -1,28 +1,95 @@
-"""The folder of one training run."""
+"""The folder of one training run: its records, the inputs that it has seen, and what it knows of its data."""
 
+import hashlib
+import io
 import os
+import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from nago import files, migrations, sizes, values
-from nago.architecture import Architecture
-from nago.baselines import find_model
-from nago.data import DATA_VERSION, Dataset
-from nago.data.formats import Source
-from nago.data.ranges import InputRange
-from nago.data.sources import find_place, same_split
-from nago.errors import ConfigError
+import numpy as np
+
+from nago.architecture.network import Architecture
+from nago.core import files, migrations, sizes, values
+from nago.core.errors import ConfigError, printable
+from nago.core.values import distinct
+from nago.data.dataset import Dataset, Scaling
+from nago.data.formats.base import Source
+from nago.data.loader import find_place, same_split
+from nago.data.split import InputRange, Split
+from nago.data.splitting import DATA_VERSION, UNKNOWN
+from nago.models.baselines import find_model
 from nago.models.spec import BASELINE, ModelSpec, SampledModel
-from nago.settings import OwnCode, Recipe
+from nago.settings import CustomCode, Recipe
 from nago.targets.base import Moments
-from nago.targets.names import distinct
 
+if TYPE_CHECKING:
+    from torch import nn
+
+SEEN_VERSION = 1
 VERSION = 3
 SUMMARY = "summary.json"
-MANIFEST, ARCHITECTURE, METRICS = "run.json", "architecture.json", "metrics.json"
+RUN_FILE, ARCHITECTURE, METRICS = "run.json", "architecture.json", "metrics.json"
 CHECKPOINT, WEIGHTS, SEEN = "checkpoint.pt", "weights.safetensors", "seen.npz"
+_NOTE, _MARKS = "nago_provenance", "nago_weights"
+_FARTHEST, _FINEST = 30, 1e-3
+"""New numbers may lie this many of the old deviations away, and vary by this share of one."""
+
+
+def _keys(split: Split | None) -> np.ndarray:
+    return split.keys if split else np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """The keys of the inputs that it `trained` on, and of those that it was `validated` on, and so was chosen by."""
+
+    trained: np.ndarray = field(default_factory=lambda: _keys(None))
+    validated: np.ndarray = field(default_factory=lambda: _keys(None))
+
+    @classmethod
+    def of(cls, data: Dataset) -> Self | None:
+        """For a training on `data`. None if their content is unknown, as that of stored work's streamed files is.
+
+        Published sets and stored work keep their test splits whole, even where those repeat a training image.
+        """
+        if UNKNOWN in data.train.keys:
+            return None
+        trained, validated = (np.setdiff1d(_keys(part), _keys(data.test)) for part in (data.train, data.validation))
+        return cls(trained, validated)
+
+    def __or__(self, other: "Seen") -> "Seen":
+        return Seen(np.union1d(self.trained, other.trained), np.union1d(self.validated, other.validated))
+
+    def unseen(self, split: Split, source: str) -> Split:
+        """The rest of a test split of the data set `source`. Raises ConfigError if nothing is left."""
+        is_seen = np.isin(split.keys, self.trained) | np.isin(split.keys, self.validated)
+        if is_seen.all():
+            raise ConfigError(
+                f"The network has trained or validated on all {len(split):,} inputs that {printable(source)} has to "
+                "score it on, so a score would say nothing. Give data with inputs that it has never seen."
+            )
+        return split.pick(~is_seen) if is_seen.any() else split
+
+    def save(self, path: Path) -> None:
+        content = io.BytesIO()
+        np.savez(content, **files.stamp("seen", SEEN_VERSION), trained=self.trained, validated=self.validated)
+        files.write_bytes(path, content.getvalue())
+
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        if not path.exists():
+            return None
+        try:
+            with np.load(path) as stored:
+                files.unstamp({key: stored[key].item() for key in ("format", "version")}, "seen", SEEN_VERSION, path)
+                return cls(stored["trained"], stored["validated"])
+        except ConfigError:
+            raise
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise ConfigError(f"{path} is damaged ({error}). Restore it from a copy.") from error
 
 
 def refer(source: str | Path | None, folder: Path) -> dict[str, str] | None:
@@ -98,7 +165,7 @@ class FrozenSettings:
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
         rest = dict(record)
         recipe = Recipe(**{one.name: rest.pop(one.name) for one in Recipe.settings()})
-        code = {key: rest.pop(key) for key in vars(OwnCode()) if key in rest}
+        code = {key: rest.pop(key) for key in vars(CustomCode()) if key in rest}
         return cls(recipe=recipe, code=code, **rest)
 
 
@@ -170,17 +237,17 @@ class Run:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "Run":
         folder = values.path("run", path)
-        if not (folder / MANIFEST).is_file():
-            raise ConfigError(f"{folder} is not a run: it has no {MANIFEST}. Give the --output of nago train.")
+        if not (folder / RUN_FILE).is_file():
+            raise ConfigError(f"{folder} is not a run: it has no {RUN_FILE}. Give the --output of nago train.")
         return cls(folder)
 
     @property
     def exists(self) -> bool:
-        return (self.folder / MANIFEST).is_file()
+        return (self.folder / RUN_FILE).is_file()
 
     def manifest(self) -> RunManifest:
         """What the run was started with."""
-        path = self.folder / MANIFEST
+        path = self.folder / RUN_FILE
         with files.intact(path):
             return RunManifest.from_dict(migrations.run(files.unstamp(files.read_json(path), "run", VERSION, path)))
 
@@ -189,7 +256,7 @@ class Run:
     ) -> dict[str, Any]:
         """The arguments of `load_dataset`, by default for the run's own data. Arrays and trials name none."""
         manifest = self.manifest()
-        with files.intact(self.folder / MANIFEST):
+        with files.intact(self.folder / RUN_FILE):
             own, home = (follow(reference, self.folder) for reference in (manifest.dataset, manifest.data_dir))
         stored = StoredSource(own, home, manifest.dataset_name, manifest.settings.split, manifest.reading)
         return stored.settings(dataset, data_dir, split)
@@ -261,7 +328,7 @@ class Run:
             )
             files.refuse_changes(self.folder, old, new)
         else:
-            files.write_json(self.folder / MANIFEST, files.stamp("run", VERSION) | manifest.to_dict())
+            files.write_json(self.folder / RUN_FILE, files.stamp("run", VERSION) | manifest.to_dict())
         if arch is None:
             return
         if not (self.folder / ARCHITECTURE).exists() and not (self.folder / METRICS).exists():
@@ -283,3 +350,113 @@ class Run:
     def drop_weights(self) -> None:
         for name in CHECKPOINT, WEIGHTS, SEEN:
             (self.folder / name).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Provenance:
+    """`seen` is None for an older run, which did not note it. `tested_on` is the fingerprint of its test split."""
+
+    seen: Seen | None
+    tested_on: str | None
+    data_version: int
+    is_cropped: bool
+    is_eight_bit: bool
+    input_range: InputRange
+    scaling: Scaling
+    target: str
+    class_names: tuple[str, ...]
+    folder: Path | None
+
+    @classmethod
+    def of_data(cls, data: Dataset, seen: Seen | None, folder: Path | None) -> Self:
+        return cls(
+            seen,
+            data.test.fingerprint() if data.test else None,
+            data.version,
+            data.centre_crop is not None,
+            data.train.is_eight_bit,
+            data.input_range,
+            Scaling(data.normalisation, data.units),
+            data.target,
+            tuple(data.class_names),
+            folder,
+        )
+
+    @classmethod
+    def of_run(cls, run: Run) -> Self:
+        manifest = run.manifest()
+        with files.intact(run.folder / RUN_FILE):
+            return cls(
+                Seen.load(run.folder / SEEN),
+                run.tested_on(),
+                manifest.settings.data_version,
+                manifest.centre_crop is not None,
+                manifest.is_eight_bit,
+                manifest.input_range or InputRange.estimated(manifest.mean, manifest.std, manifest.is_eight_bit),
+                Scaling((manifest.mean, manifest.std), manifest.units),
+                manifest.target,
+                manifest.class_names,
+                run.folder,
+            )
+
+    @property
+    def run(self) -> Run | None:
+        return Run(self.folder) if self.folder and Run(self.folder).exists else None
+
+    def note(self, model: "nn.Module") -> None:
+        """In plain values, so that a pickled module needs nothing of NAGO's."""
+        record = vars(self) | {
+            "seen": self.seen and (self.seen.trained.tobytes(), self.seen.validated.tobytes()),
+            "input_range": asdict(self.input_range),
+            "scaling": tuple(self.scaling),
+            "folder": self.folder and str(self.folder),
+        }
+        vars(model).update({_NOTE: record, _MARKS: _marks(model)})
+
+    @classmethod
+    def _of_note(cls, record: dict[str, Any]) -> Self:
+        stored: dict[str, Any] = {
+            "seen": record["seen"] and Seen(*(np.frombuffer(keys, np.uint64) for keys in record["seen"])),
+            "input_range": InputRange(**record["input_range"]),
+            "scaling": Scaling(*record["scaling"]),
+            "folder": record["folder"] and Path(record["folder"]),
+        }
+        return cls(**record | stored)
+
+    @classmethod
+    def all_in(cls, model: "nn.Module") -> list[Self]:
+        """That of a trained module, or else those of the trained modules within it, such as an ensemble's."""
+        if _NOTE in vars(model):
+            return [cls._of_note(vars(model)[_NOTE])]
+        return [found for child in model.children() for found in cls.all_in(child)]
+
+    @classmethod
+    def inherited_by(cls, model: "nn.Module") -> list[Self]:
+        """Like `all_in`, less those of modules whose weights have all been replaced since."""
+        if _NOTE in vars(model):
+            return cls.all_in(model) if set(vars(model)[_MARKS]) & set(_marks(model)) else []
+        return [found for child in model.children() for found in cls.inherited_by(child)]
+
+    def shares_outputs(self, data: Dataset) -> bool:
+        """Whether the head serves for `data`: it has the same outputs, and any numbers are in the same units."""
+        if (self.target, self.class_names) != (data.target, tuple(data.class_names)):
+            return False
+        if not self.scaling.outputs or not data.deviations:
+            return True
+        (old_mean, old_std), (mean, std) = np.array(self.scaling.outputs), np.array(data.deviations)
+        return bool((np.hypot(mean - old_mean, std) < _FARTHEST * old_std).all() and (std > _FINEST * old_std).all())
+
+    def scaling_for(self, data: Dataset) -> Scaling:
+        """What its weights expect. Between 8-bit pixels and values of another range, only standardising translates."""
+        is_other_type = self.is_eight_bit != data.train.is_eight_bit and self.input_range.fault(
+            data.train.some_values()
+        )
+        fits = len(self.scaling.inputs[0]) == data.train.channels and not is_other_type
+        outputs = self.scaling.outputs if self.shares_outputs(data) else None
+        return Scaling(self.scaling.inputs if fits else data.normalisation, outputs)
+
+
+def _marks(model: "nn.Module") -> list[str]:
+    """A hash of the start of each matrix and filter, by which it is known again."""
+    starts = (weight.detach().flatten()[:64].float().cpu().numpy() for weight in model.parameters() if weight.ndim > 1)
+    return [hashlib.sha256(start.tobytes()).hexdigest()[:16] for start in starts if np.ptp(start)]

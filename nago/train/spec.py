@@ -1,4 +1,4 @@
-"""One training as a frozen value: all that a worker needs."""
+"""One training as a frozen value, with all that a worker needs; and the one function that resolves its recipe."""
 
 import os
 from collections.abc import Mapping
@@ -9,24 +9,85 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from nago import values
-from nago.architecture import Architecture
-from nago.baselines import MODEL_SOURCES, find_model
-from nago.data import DataInfo, Dataset, locate
-from nago.data.dataset import Scaling
-from nago.data.published import DOWNLOADED
-from nago.data.sources import FORMATS, describe_as, load_as, version_of
-from nago.errors import ConfigError
+from nago.architecture.network import Architecture
+from nago.core import sizes, values
+from nago.core.errors import ConfigError
+from nago.data.dataset import DataInfo, Dataset, Scaling
+from nago.data.formats.published import DOWNLOADED
+from nago.data.loader import FORMATS, describe_as, load_as, locate, version_of
+from nago.models.baselines import MODEL_SOURCES, find_model
 from nago.models.spec import ModelSpec, SampledModel
-from nago.settings import DataSettings, Execution, FileSettings, OwnCode, Recipe
-from nago.settings.recipe import mirroring
+from nago.settings import CustomCode, DataSettings, Execution, FileSettings, Recipe
+from nago.settings.recipe import WITHOUT_REGULARIZERS, mirroring
 from nago.targets import TARGETS
-from nago.train.run import ARCHITECTURE, Run
-from nago.train.seen import Seen
-from nago.train.warm_start import WarmStart
+from nago.train.run import ARCHITECTURE, Run, Seen
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from nago.train.inheritance import WarmStart
+
+FINE_TUNING_RATE = 0.25
+"""The share of the default learning rate that fine-tuning takes."""
+_OF_COLOURS = ("photo", "strong")
+
+
+@dataclass(frozen=True)
+class RecipeChoices:
+    """The settings that were `given` for this training, and those `inherited` from its parent run.
+
+    Work that goes on keeps the name and the augmentation of its `stored` recipe, whatever the defaults are by then.
+    """
+
+    given: Mapping[str, Any]
+    inherited: Mapping[str, Any] = field(default_factory=dict)
+    stored: Recipe | None = None
+    has_custom_loss: bool = False
+    is_fine_tuning: bool = False
+
+    def giving(self, **settings: Any) -> "RecipeChoices":
+        return replace(self, given={**self.given, **settings})
+
+
+def resolve_recipe(
+    choices: RecipeChoices, info: DataInfo, model_defaults: Mapping[str, Any] = WITHOUT_REGULARIZERS
+) -> Recipe:
+    """The one place where a recipe is decided. Raises ConfigError for a setting that these data cannot take."""
+    given = Recipe.checked(choices.given)
+    chosen = {  # Each line overrules those above it.
+        **choices.inherited,
+        **model_defaults,
+        **({"label_smoothing": 0.0} if choices.has_custom_loss else {}),
+        **({"recipe": choices.stored.recipe, "augment": choices.stored.augment} if choices.stored else {}),
+        **given,
+    }
+    target_defaults = info.kind.recipe_defaults(chosen.get("augment"))
+    recipe = Recipe.suited(target_defaults | chosen, info.augment, info.image_size, info.train_images)
+    if choices.is_fine_tuning and "learning_rate" not in given:
+        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * recipe.learning_rate)
+    _check_fit(recipe, info)
+    recipe.check_loss(info.classes, choices.has_custom_loss)
+    return recipe
+
+
+def _check_fit(recipe: Recipe, info: DataInfo) -> None:
+    is_signal = sizes.is_signal(info.image_size)
+    if recipe.augment in ("mask", "warp") and not is_signal:
+        raise ConfigError(f"augment is {recipe.augment}, which is for signals. For images, use shift or crop.")
+    if recipe.augment in _OF_COLOURS and (is_signal or not info.is_eight_bit):
+        raise ConfigError(f"augment is {recipe.augment}, which changes the colours of 8-bit images. Use shift or crop.")
+    for name in info.kind.idle_settings:
+        if getattr(recipe, name) not in (0, "none"):
+            raise ConfigError(f"{name} has no effect on the target {info.target}. Leave it out.")
+
+
+def augments_to_try(info: DataInfo) -> list[str]:
+    """Those that may or may not suit data of an unknown kind, the mildest first. None of them mirrors."""
+    if info.is_known or (info.is_files and info.kind.has_classes):
+        return []
+    if sizes.is_signal(info.image_size):
+        return [*([] if info.kind.has_classes else ["none"]), "mask", "shift", "warp"]
+    return ["none", "shift"]
 
 
 @dataclass(frozen=True)
@@ -164,9 +225,9 @@ def model_spec(model: object) -> ModelSpec:
         if is_name(model):
             return find_model(str(model))
         return SampledModel(Architecture.load(path))
-    from nago.models.custom import GivenModel
+    from nago.models.custom import CustomModule
 
-    return GivenModel(model)
+    return CustomModule(model)
 
 
 @dataclass(frozen=True)
@@ -185,8 +246,8 @@ class TrainingSpec:
     folder: Path | None = None
     tensorboard: bool = False
     keep_best: bool = False
-    warm_start: WarmStart | None = None
-    own: OwnCode = field(default_factory=OwnCode)
+    warm_start: "WarmStart | None" = None
+    code: CustomCode = field(default_factory=CustomCode)
     has_curve: bool = False
     chosen: Mapping[str, Any] = field(default_factory=dict)
 
@@ -203,6 +264,6 @@ class TrainingSpec:
     def describe(self, device: str) -> list[str]:
         """What was understood, for the user to see before any training."""
         start = [f"Initial weights: {self.warm_start}."] if self.warm_start else []
-        recipe = values.text(asdict(self.recipe) | self.own.record())
+        recipe = values.text(asdict(self.recipe) | self.code.record())
         mirrored = mirroring(self.recipe.augment, self.data.chosen.image_size)
         return [*self.data.chosen.describe(), *mirrored, *start, f"Device: {device}.", f"Recipe: {recipe}."]

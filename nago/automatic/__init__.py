@@ -1,1 +1,0 @@
-"""From data and hours to a trained model: `nago auto`."""

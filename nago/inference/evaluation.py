@@ -1,0 +1,154 @@
+"""Score a trained network on inputs that neither it nor an ancestor has seen."""
+
+import contextlib
+import copy
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from nago import targets
+from nago.core import sizes
+from nago.core.errors import ConfigError, message_of, show
+from nago.core.sizes import Size
+from nago.data.dataset import HELD_OUT, OFFICIAL, Dataset, held_out
+from nago.data.formats.base import Loader, Source
+from nago.data.loader import find_place, load_as, load_dataset, split_name
+from nago.data.split import Split
+from nago.data.splitting import DATA_VERSION
+from nago.models.modules import noted, outputs_of, target_of
+from nago.settings import Execution
+from nago.train import inheritance
+from nago.train.device import pick_device, prepared
+from nago.train.loop import score, test_metrics
+from nago.train.run import Provenance, Run, Seen
+from nago.train.storage import Runs, load_model
+
+
+def _source(
+    runs: Sequence[Run], dataset: Any, data_dir: Source | None, split: str | None, reading: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of `load_dataset`, by default for the runs' own data."""
+    splits = {(one.dataset_name, one.settings.split) for one in map(Run.manifest, runs)}
+    if len(splits) > 1 and (dataset is None or len({name for name, _ in splits}) < len(splits)):
+        raise ConfigError(f"The runs trained on different data or splits, {show(sorted(splits))}. Score each alone.")
+    source = runs[0].data_source(dataset, data_dir, split) if runs else {"dataset": dataset, "data_dir": data_dir}
+    if source["dataset"] is None:
+        what = f"{runs[0].folder} was trained on arrays, or in a search" if runs else "A module does not know its data"
+        raise ConfigError(f"{what}. Give the dataset to score it on.")
+    return {"split": split} | source | dict(reading)
+
+
+def _as_new(first: Provenance, source: Mapping[str, Any], size: Size | None) -> Dataset:
+    """Data that are not the network's own: their test split, or else all of them, prepared as its own were."""
+    if isinstance(source["dataset"], Dataset):
+        return load_dataset(**source, image_size=size).remade(DATA_VERSION, for_scoring=True)
+    reading = {key: value for key, value in source.items() if key != "split"}
+    loader = Loader(find_place(**reading), split_name(source["split"]), size, cropped=first.is_cropped)
+    return loader(DATA_VERSION, for_scoring=not source["split"])
+
+
+def _as_trained(first: Provenance, source: Mapping[str, Any], size: Size | None, seen: Seen) -> Dataset | None:
+    """The data as the network's training split them, if they are its own: by their path, or by their test split."""
+    if first.run and first.run.is_own(source["dataset"], source["data_dir"]):
+        return load_as(first.data_version, **source, image_size=size)
+    if not first.run or isinstance(source["dataset"], Dataset):
+        with contextlib.suppress(ConfigError):
+            data = load_as(first.data_version, **source, image_size=size)
+            return data if seen.unseen(held_out(data), data.name).fingerprint() == first.tested_on else None
+    return None
+
+
+def data_to_score(
+    provenances: Sequence[Provenance],
+    dataset: Any = None,
+    data_dir: Source | None = None,
+    split: str | None = None,
+    size: Size | None = None,
+    **reading: Any,
+) -> tuple[Dataset, int]:
+    """Data whose `test` is to be scored, and how many inputs are left out of it for having been seen."""
+    runs = [run for one in provenances if (run := one.run)]
+    source = _source(runs, dataset, data_dir, split, reading)
+    if not provenances:
+        return load_dataset(**source, image_size=size), 0
+    first = provenances[0]
+    recalled = [inheritance.recall_seen(one, source) for one in provenances]
+    seen = functools.reduce(operator.or_, (one.seen for one in recalled if one.seen), Seen())
+    own = recalled[0].own or _as_trained(first, source, size, seen)
+    data = own or _as_new(first, source, size)
+    for run in runs[:1]:
+        name, used = run.manifest().dataset_name, run.manifest().settings.split
+        if data.name == name and {data.split, used} == {OFFICIAL, HELD_OUT}:
+            raise ConfigError(f"The run trained on the {used} split, which holds test images of the {data.split} one.")
+    test = held_out(data)
+    for provenance, one in zip(provenances, recalled, strict=True):
+        if not one.seen and not one.own:
+            inheritance.refuse_if_risky(provenance, data)
+        if not own and not (provenance.is_eight_bit and test.is_eight_bit):
+            provenance.input_range.check(data.name, test.some_values(), provenance.is_eight_bit)
+    unseen = seen.unseen(test, data.name)
+    return replace(data, test=unseen, train=unseen if data.train is test else data.train), len(test) - len(unseen)
+
+
+def evaluate(
+    run: Runs | nn.Module,
+    dataset: Source | Dataset | None = None,
+    *,
+    data_dir: Source | None = None,
+    split: str | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    **reading: Any,
+) -> dict[str, Any]:
+    """Score a run, or any nn.Module, on inputs that it and its ancestors never saw. `test_seen` counts those left out.
+
+    By default that is the test split of the run's own data. Of another `dataset` it is the test split, or without one
+    all inputs. Classes match by name. A module that `fit` did not train is scored on the test split, with the classes
+    and the scaling of the data set. It is left as it was. Several runs, or their folder, are scored as an ensemble.
+    `reading` is `layout`, `target` and the names of columns, as in `load_dataset`.
+    """
+    execution = Execution(device, precision)
+    where = pick_device(execution.device)
+    model = copy.deepcopy(run) if isinstance(run, nn.Module) else load_model(run)
+    size = sizes.of_shape(shape) if (shape := noted(model, "input_shape")) else None
+    target = target_of(model)
+    if targets.named(target).stored_name and not isinstance(dataset, Dataset):
+        reading = {"target": target} | reading
+    data, seen = data_to_score(Provenance.all_in(model), dataset, data_dir, split, size, **reading)
+    if target not in (None, data.target):
+        raise ConfigError(f"The network's target is {target}, but that of {data.name} is {data.target}.")
+    known = noted(model, "class_names") or data.class_names
+    places = data.kind.places(data.class_names, known, data.name)
+
+    def relabelled(part: Split) -> Split:
+        return replace(part, labels=data.kind.relabelled(part.labels, places, len(known)))
+
+    test = relabelled(held_out(data))
+    _check_outputs(model, data, len(known))
+    mean, std = noted(model, "mean"), noted(model, "std")
+    train = test if data.train is data.test else relabelled(data.train)
+    data = replace(data, train=train, test=test, validation=None, class_names=known)
+    with prepared(where, fused=True):
+        found = score(model, data, test, (mean, std) if mean and std else data.normalisation, execution)
+    return (
+        test_metrics(found, known) | {"dataset": data.name, "split": data.split} | ({"test_seen": seen} if seen else {})
+    )
+
+
+def _check_outputs(model: nn.Module, data: Dataset, classes: int) -> None:
+    images = torch.zeros(2, *data.shape)
+    try:
+        with torch.no_grad():
+            shape = tuple(outputs_of(model.cpu().eval()(images))[0].shape)
+    except Exception as error:  # A user's module raises what it likes.
+        raise ConfigError(
+            f"The network cannot take the images of {data.name}, which have {data.train.channels} channels and "
+            f"{sizes.text(data.image_size)}: {message_of(error)}. Choose another --dataset."
+        ) from error
+    if len(shape) != 2 or shape[1] < classes or (not data.kind.has_classes and shape[1] > classes):
+        raise ConfigError(f"The network gives {shape} for 2 images, but there are {classes} classes.")

@@ -1,1 +1,0 @@
-"""Trainings as jobs for an engine."""

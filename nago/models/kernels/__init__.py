@@ -1,0 +1,1 @@
+"""The steps of fused execution: in PyTorch, in C++ for CPUs, and in Triton for GPUs."""

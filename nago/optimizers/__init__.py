@@ -1,5 +1,0 @@
-"""What to try next, and for how long."""
-
-from nago.optimizers.base import Optimizer
-
-__all__ = ["Optimizer"]

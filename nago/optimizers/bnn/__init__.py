@@ -1,1 +1,0 @@
-"""Proposals from a Bayesian neural network with a noise head, as in the paper's MOBO."""

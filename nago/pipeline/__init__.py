@@ -1,0 +1,1 @@
+"""Several studies and runs as one piece of work: `auto` and `fit_many`."""

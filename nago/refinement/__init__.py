@@ -1,1 +1,0 @@
-"""Search among single networks: arch2vec, Delta-NAS, edits and zero-cost proxies."""

@@ -1,1 +1,0 @@
-"""Start, resume and plan a search."""

@@ -1,1 +1,0 @@
-"""Tasks that look their results up in a CSV file."""

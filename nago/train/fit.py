@@ -1,0 +1,273 @@
+"""`fit`: the training loop with its checks, its stored run and its final score."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+import torch
+from torch import nn
+
+from nago import targets
+from nago.architecture.network import Architecture, architecture_costs
+from nago.core import files, machine, seeds
+from nago.core.errors import ConfigError, TrainingError, announce
+from nago.data.dataset import Dataset, held_out
+from nago.data.formats.base import Source
+from nago.generators.plugins import load_plugin
+from nago.models.modules import describe_inputs, describe_outputs, measure_costs
+from nago.models.spec import ModelSpec
+from nago.settings import FIT, CommonSettings, CustomCode, Execution, Recipe, RunSettings
+from nago.settings.training import TRITON
+from nago.train import backends, inheritance
+from nago.train.device import (
+    describe_execution,
+    device_name,
+    is_out_of_memory,
+    pick_device,
+    pick_dtype,
+    prepared,
+    seed_torch,
+    training_device,
+)
+from nago.train.inheritance import WarmStart
+from nago.train.loop import Checkpoint, listening, score, test_metrics, train, weights_of
+from nago.train.run import RUN_FILE, Provenance, Run
+from nago.train.spec import DataSpec, RecipeChoices, TrainingSpec, model_spec, resolve_recipe
+from nago.train.step import criterion
+from nago.train.storage import Progress, Storage
+
+if TYPE_CHECKING:
+    from nago.settings.keywords import FitKeywords
+
+OnEpoch = Callable[[dict[str, Any]], object]
+OnStep = Callable[[int, int], object]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished training. `metrics` describe `model`, which is on the CPU, and `history` has an entry an epoch."""
+
+    model: Any = field(repr=False)
+    metrics: dict[str, Any]
+    history: list[dict[str, Any]] = field(repr=False)
+    output: Path | None
+
+    @property
+    def test_accuracy(self) -> float:
+        return targets.accuracy_in(self.metrics)
+
+    @property
+    def test_images(self) -> int:
+        return int(self.metrics["test_images"])
+
+
+@FIT.document
+def fit(
+    arch: Architecture | nn.Module | str | os.PathLike[str],
+    dataset: Source | Dataset | None = None,
+    *,
+    on_epoch: OnEpoch | None = None,
+    on_step: OnStep | None = None,
+    **settings: Unpack["FitKeywords"],
+) -> Result:
+    """Train a network on the training split, and score its last epoch on the test split.
+
+    `arch` is an Architecture, its file, a baseline's name, or any nn.Module from images to logits, which is trained in
+    place. `dataset` is by default that of the run which `arch` or `init_from` names, or else the digits.
+    With `val_size`, every epoch is validated, and `keep_best` scores the best one in place of the last.
+    With `output`, every epoch is checkpointed there, and the same call again resumes. `on_epoch` gets each epoch's
+    metrics once they are stored, and `on_step` the steps done and the steps in all. Under torchrun, all ranks train the
+    one network, and `batch_size` is that of all together. Raises TrainingError if the run diverges or cannot fit in
+    memory.
+
+    >>> nago.fit(torchvision.models.resnet18(num_classes=10), "cifar10", epochs=5).test_accuracy
+    """
+    given = FIT.read({**settings, "dataset": dataset})
+    for plugin in given.get("plugins", ()):
+        load_plugin(plugin)
+    spec = plan_training(model_spec(arch), given, inheritance.parent_run([arch], given))
+    announce([f"Training {spec.model}.", *spec.describe(describe_execution(spec.execution))])
+    return run_training(spec, on_epoch, on_step)
+
+
+def plan_training(
+    model: ModelSpec,
+    given: Mapping[str, Any],
+    parent: Run | None = None,
+    sibling: Run | None = None,
+    loaded: DataSpec | None = None,
+) -> TrainingSpec:
+    """Check what a training is given, and load its data unless `loaded` has them. Nothing is written.
+
+    What is not given is as in the run that resumes, or else as in a `sibling` in its folder, or as in the `parent` run.
+    """
+    common = CommonSettings.among(given)
+    execution = Execution.among(given)
+    training_device(execution.device)
+    code = CustomCode.among(given)
+    run = RunSettings.among(given)
+    if common.output:
+        files.refuse_foreign(common.output, RUN_FILE)
+    elif run.tensorboard:
+        raise ConfigError("tensorboard writes into the run's folder. Give an output.")
+    stored = Run(common.output) if common.output and Run(common.output).exists else sibling
+    defaults: dict[str, Any] = {"image_size": model.image_size} if model.image_size else {}
+    defaults |= stored.splits() if stored else {}
+    data = DataSpec.of(inheritance.with_data_of(parent, defaults | dict(given)), common.seed)
+    if loaded and loaded.has_inputs_of(data):
+        data = loaded.changed(seed=common.seed, seen=None, scaling=None)
+    elif data.is_downloaded and not run.init_from:
+        model.check(data.describe(), str(data.source))
+    data = inheritance.descended_from(_ancestors(model, run.init_from, common.output), data).scaled_for(model)
+    info = data.chosen.info
+    if run.init_from:
+        model = model.with_outputs(info.classes)
+    model.check(info, data.chosen.name)
+    held_out(data.chosen)
+    choices = RecipeChoices(
+        Recipe.checked(given),
+        inheritance.chosen_before(parent, data.chosen, given),
+        stored.manifest().settings.recipe if stored else None,
+        has_custom_loss=code.loss is not None,
+        is_fine_tuning=run.init_from is not None,
+    )
+    recipe = resolve_recipe(choices, info, model.recipe_defaults())
+    if recipe.batch_size < 2 * machine.rank_count():
+        raise ConfigError(
+            f"batch_size is {recipe.batch_size} for {machine.rank_count()} ranks, and each needs 2. Raise it."
+        )
+    model.check_recipe(recipe, data.chosen.shape)
+    criterion(recipe, data.chosen, code.loss, torch.device("cpu"))
+    spec = TrainingSpec(
+        model, data, recipe, execution, common.seed, common.output, run.tensorboard, run.keep_best, code=code
+    )
+    spec = replace(spec, chosen={**choices.inherited, **choices.given})
+    return replace(spec, warm_start=_warm_start(spec, run.init_from)) if run.init_from else spec
+
+
+def _ancestors(model: ModelSpec, init_from: Path | None, output: Path | None) -> list[Provenance]:
+    """The trainings that the initial weights come from. A run that began before runs knew of those goes on without."""
+    if output and Run(output).exists and not Run(output).manifest().input_range:
+        return []
+    if init_from:
+        return [Provenance.of_run(Run.existing(init_from))]
+    return [] if model.module is None else Provenance.inherited_by(model.module)
+
+
+def _warm_start(spec: TrainingSpec, source: Path) -> WarmStart:
+    """The weights of a run, once they are seen to fit."""
+    if spec.folder and spec.folder.resolve() == source.resolve():
+        raise ConfigError(f"{source} cannot hold its own fine-tuning. Choose another --output.")
+    start = WarmStart.of(source, spec.data.whole)
+    with torch.random.fork_rng([]):
+        start.load_into(copy.deepcopy(spec.create_model()))
+    return start
+
+
+def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: OnStep | None = None) -> Result:
+    """Train and score, from the start or from the run's checkpoint. A finished run is only scored, if it must be."""
+    device = training_device(spec.execution.device)
+    backends.selftests_for(spec.execution, device)  # Now, since a GPU in exclusive mode admits one process at a time.
+    try:
+        with contextlib.closing(Storage(spec, device)) as storage, prepared(device, spec.execution.fused):
+            stored = storage.open()
+            if stored.result is None:
+                stored = _train(spec, storage, stored.checkpoint, on_epoch, on_step)
+            data = spec.data.chosen
+            weights = stored.checkpoint["model"]
+            model = spec.model.restored(weights, data.shape, len(data.class_names), spec.execution.fused).eval()
+            mean, std = data.normalisation
+            describe_inputs(model, class_names=tuple(data.class_names), mean=mean, std=std, input_shape=data.shape)
+            describe_outputs(model, data.target, data.units)
+            Provenance.of_data(data, spec.data.seen_after, spec.folder).note(model)
+            metrics, history = dict(stored.result or {}), stored.checkpoint["history"]
+            if not stored.is_scored:
+                metrics, history = storage.finish(model, metrics | _scores(model, spec), history)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            name = device_name(device)
+            raise TrainingError(f"Out of memory on {name}. Use --low-memory or a smaller network.") from error
+        raise
+    return Result(model.cpu(), metrics, history, spec.folder)
+
+
+def _train(
+    spec: TrainingSpec, storage: Storage, start: Checkpoint, on_epoch: OnEpoch | None, on_step: OnStep | None
+) -> Progress:
+    """The last checkpoint, and how it came about. The training's memory on the device is free afterwards."""
+    device = pick_device(spec.execution.device)
+    seed_torch(device, seeds.derive(spec.seed, "weights"))
+    model = spec.create_model()
+    if spec.warm_start and not start:
+        spec.warm_start.load_into(model)
+    data = spec.data.chosen
+    validator = copy.deepcopy(model) if data.validation and (spec.has_curve or not spec.data.for_search) else None
+    if validator is not None:
+        describe_outputs(validator, data.target, data.units)
+    checkpoint = start
+    best = start.get("best")
+
+    def save(checkpoint: Checkpoint) -> None:
+        storage.save(checkpoint | {"best": best})
+
+    with listening(save, is_stored=spec.folder is not None) as pause:
+        for checkpoint in train(model, data, spec.recipe, spec.execution, spec.seed, start, on_step, spec.code, pause):
+            metrics = checkpoint["history"][-1]
+            if validator is not None:
+                validator.load_state_dict(weights_of(checkpoint), strict=False)
+                metrics |= _validation(validator, spec)
+            if spec.keep_best and (best is None or _rank(metrics, spec) < best["rank"]):
+                best = {"rank": _rank(metrics, spec), "epoch": metrics["epoch"], "model": weights_of(checkpoint)}
+            save(checkpoint)
+            if pause:
+                pause.end_if_told()
+            if on_epoch:
+                on_epoch(dict(metrics))
+    result = {
+        "epochs": spec.recipe.epochs,
+        "train_loss": checkpoint["history"][-1]["train_loss"],
+        "train_seconds": sum(epoch["seconds"] for epoch in checkpoint["history"]),
+        "batch_splits": checkpoint["batch_splits"],
+        "device": device_name(device),
+        "torch": str(torch.__version__),
+        "precision": str(pick_dtype(spec.execution, device)).removeprefix("torch."),
+        "compiled": bool(getattr(model, "is_compiled", bool)()) or checkpoint.get("backend") == TRITON,
+        "backend": checkpoint.get("backend"),
+        "backend_verdicts": checkpoint.get("backend_verdicts", {}),
+        "cuda_graph": checkpoint.get("cuda_graph", False),
+        "ranks": machine.rank_count(),
+    }
+    if best:
+        result["best_epoch"] = best["epoch"]
+    return Progress(
+        {"model": best["model"] if best else weights_of(checkpoint), "history": checkpoint["history"]}, result
+    )
+
+
+def _rank(metrics: Mapping[str, Any], spec: TrainingSpec) -> list[float]:
+    """Lower is better. With class weights, the balanced error counts."""
+    error = "val_error" if spec.recipe.class_weights == "none" else "val_balanced_error"
+    return [metrics[error], metrics["val_loss"]]
+
+
+def _validation(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
+    data = spec.data.chosen
+    if not data.validation:
+        return {}
+    scores = score(model, data, data.validation, data.normalisation, spec.execution)
+    return {f"val_{name}": value for name, value in scores.validation().items()}
+
+
+def _scores(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
+    data = spec.data.chosen
+    metrics = _validation(model, spec)
+    if data.test:
+        scores = score(model, data, data.test, data.normalisation, spec.execution)
+        metrics |= test_metrics(scores, data.class_names)
+    arch = spec.model.architecture
+    costs = architecture_costs(arch) if arch else measure_costs(model, data.shape)
+    return metrics | {"dataset": data.name, "split": data.split, "params": costs.params, "flops": costs.flops}

@@ -1,0 +1,74 @@
+"""Each folder in fixtures/ was stored by the release with that format version, and never changes."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import FIXTURES
+
+import nago
+
+VERSIONS = sorted(FIXTURES.iterdir())
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def expected(request):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_stored_architecture_and_run_give_their_logits(expected):
+    model = nago.load_model("run")
+    assert model.arch == nago.Architecture.load("architecture.json")
+    assert model.class_names == tuple("0123456789")
+    logits = model(torch.linspace(-1, 1, 64).view(1, 1, 8, 8))[0]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    assert nago.evaluate("run", precision="float32")["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-4)
+
+
+def test_a_stored_checkpoint_resumes_to_the_same_result(expected):
+    epochs = []
+    result = nago.fit("architecture.json", output="stopped-run", on_epoch=epochs.append, **expected["fit"])
+    assert [epoch["epoch"] for epoch in epochs] == [2]
+    assert result.metrics["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-2)
+
+
+def test_a_stored_study_opens_whole_and_goes_on(expected):
+    stored = nago.load_study("study")
+    assert [[trial.state, trial.metrics.get("val_loss")] for trial in stored.trials] == expected["trials"]
+    assert stored.best_generator().to_dict()["bottom"]["model"] == "fading"
+    assert {row["name"]: row["val_error"] for row in stored.baselines()} == expected.get("baselines", {})
+    resumed = nago.resume("study", compile=False).trials
+    assert (resumed[:2], [trial.state for trial in resumed]) == (stored.trials[:2], ["done"] * 3)
+
+
+@pytest.mark.parametrize("file", ["architecture.json", "run/run.json", "study/study.json", "study/trials.jsonl"])
+def test_a_later_version_is_refused_by_name(expected, file):
+    Path(file).write_text(re.sub(r'"version": \d', '"version": 99', Path(file).read_text(), count=1))
+    with pytest.raises(nago.ConfigError, match=rf"{file}.* version 99"):
+        nago.Architecture.load("architecture.json"), nago.load_model("run"), nago.load_study("study")
+
+
+@pytest.mark.parametrize("name", ["delta-nas", "arch2vec-bo"])
+def test_a_stored_refinement_opens_whole_and_goes_on(expected, name):
+    stored = nago.load_study(name)
+    assert [trial.config for trial in stored.trials] == expected[name]
+    assert stored.best_architecture() == nago.Architecture.load(f"{name}/architecture.json")
+    resumed = nago.resume(name, trials=6, compile=False).trials
+    assert (resumed[:5], resumed[5].state, resumed[5].source) == (stored.trials, "done", "model")
+
+
+def test_a_stored_run_on_signals_gives_its_numbers_and_one_that_was_paused_goes_on():
+    shutil.copytree(VERSIONS[1] / "signals", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    found = [row["numbers"]["y"] for row in nago.predict("run", "data.npz")]
+    assert found == pytest.approx(expected["numbers"], rel=1e-4)
+    assert nago.evaluate("run")["test_rmse"] == pytest.approx(expected["test_rmse"], rel=1e-4)
+    steps = []
+    resumed = nago.fit(
+        "run", "data.npz", output="paused", on_step=lambda done, _: steps.append(done), **expected["fit"]
+    )
+    assert (steps, resumed.metrics["test_rmse"]) == ([3, 4], pytest.approx(expected["test_rmse"], rel=1e-2))

@@ -1,0 +1,63 @@
+"""Jobs that share a GPU. A script stands in for NVIDIA's control daemon."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import plane, wait_until
+
+import nago
+from nago.engines.local import CONTROL, PIPES
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """Each call of the daemon, as its GPU, its folder and its command."""
+    script = tmp_path / "bin" / CONTROL
+    script.parent.mkdir()
+    script.write_text(
+        f'#!/bin/sh\necho $CUDA_VISIBLE_DEVICES ${PIPES} ${{1:-$(cat)}} >> "{tmp_path}/calls"\nexit $STATUS\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{script.parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setattr("nago.engines.local.CLIENT", ["true"])
+    monkeypatch.delenv(PIPES, raising=False)
+    (tmp_path / "calls").touch()
+    return lambda: [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
+
+
+def places(per_gpu):
+    def task(config, budget, seed):
+        return {"error": 0, "place": f"{os.environ['CUDA_VISIBLE_DEVICES']} {os.environ.get(PIPES)}"}
+
+    study = nago.search(space=plane(), task=task, method="random", trials=4, engine="local", per_gpu=per_gpu)
+    return {trial.metrics["place"] for trial in study.trials}
+
+
+def test_each_shared_gpu_gets_a_service_that_ends_with_the_search(calls):
+    found = places(per_gpu=2)
+    assert [(gpu, command) for gpu, _, command in calls()] == [("3", "-d"), ("5", "-d"), ("3", "quit"), ("5", "quit")]
+    assert found == {f"0 {folder}" for _, folder, _ in calls()}
+    assert not any(Path(folder).exists() for _, folder, _ in calls())
+
+
+def test_jobs_with_a_gpu_each_need_none(calls):
+    assert places(per_gpu=1) == {"3 None", "5 None"}
+    assert calls() == []
+
+
+@pytest.mark.parametrize(("status", "client"), [("1", "true"), ("0", "false")])
+def test_jobs_take_turns_if_the_service_fails_or_refuses_clients(calls, status, client, monkeypatch, caplog):
+    monkeypatch.setenv("STATUS", status)
+    monkeypatch.setattr("nago.engines.local.CLIENT", [client])
+    assert places(per_gpu=2) == {"3 None", "5 None"}
+    assert caplog.text.count("take turns") == 2
+
+
+def test_the_service_ends_when_its_driver_is_killed(calls):
+    code = "import os, nago.engines.local as s; s.CLIENT = ['true']; held = s.SharedGpu('3'); os.kill(os.getpid(), 9)"
+    subprocess.run([sys.executable, "-c", code])
+    wait_until(lambda: [command for *_, command in calls()] == ["-d", "quit"])

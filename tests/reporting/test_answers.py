@@ -1,0 +1,157 @@
+"""What a report on a study says first, and how it spells its figures."""
+
+import html
+import json
+import re
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+import ConfigSpace as CS
+import numpy as np
+import pytest
+from helpers import SMALL_SEARCH, plane
+from scipy import stats
+from test_values import plots
+
+import nago
+from nago.reporting import units
+from nago.study import statistics as study_statistics
+from nago.study.results import Results
+from nago.study.statistics import Gap, Noise
+from nago.targets import CLASSES
+
+
+def findings(report):
+    return dict(report.tables["answer"][["question", "answer"]].values)
+
+
+def rewritten(monkeypatch, change):
+    """Each trial is read as `change` makes it."""
+    reset = Results._reset
+    monkeypatch.setattr(Results, "_reset", lambda self, events: reset(self, map(change, events)))
+
+
+def told(errors, method="random", budgets=(1,)):
+    with nago.create_study(space=plane(), method=method, budgets=budgets, output="s") as study:
+        for error in errors:
+            study.tell(study.ask(), error)
+    return study
+
+
+RANDOM = [0.5, 0.52, 0.48, 0.55, 0.47, 0.51]
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.1, "is ahead of the mean of 6"), (0.6, "is one of")])
+def test_the_winner_is_set_against_the_random_configs_alone(monkeypatch, error, verdict):
+    told([*RANDOM, error, 0.9])
+    rewritten(monkeypatch, lambda trial: replace(trial, source="model") if trial.id >= 6 else trial)
+    found = findings(nago.report("s"))
+    assert verdict in found["In short"]
+    mean, deviation = statistics.mean(RANDOM), statistics.stdev(RANDOM)
+    assert (
+        f"reach {mean:.4g} on average, with a standard deviation of {deviation:.4g}" in found["Against random samples"]
+    )
+    assert ("found nothing better" in found["Against random samples"]) == (error > 0.5)
+    assert "the luck of a trial is not measured" in found["How sure it is"]
+
+
+def test_trials_from_a_parents_weights_are_no_random_samples_and_no_short_trials(monkeypatch):
+    told([*RANDOM, *[0.01] * 20], "hyperband", [1, 2])
+
+    def heir(trial):
+        if trial.id < 6:
+            return replace(trial, source="random", budget=2, config={"x": trial.id / 10, "y": 0.0})
+        source = "control" if trial.id % 2 else "inherited"
+        return replace(trial, source=source, budget=1, config={"x": trial.id % 10 / 10, "y": 0.0})
+
+    rewritten(monkeypatch, heir)
+    report = nago.report("s")
+    assert "has error 0.47" in findings(report)["In short"]
+    assert "6 random configs" in findings(report)["Against random samples"]
+    assert any("leaves out 20 trials that began with a parent's weights" in note for note in report.notes)
+    assert any("results at both 1 and 2 epochs, and s has 0" in note for note in report.notes)
+    assert 0.01 not in [y for plot in plots(report, "progress") for trace in plot["data"] for y in trace["y"]]
+
+
+def test_intervals_agree_with_scipys():
+    wilson = stats.binomtest(7, 50).proportion_ci(method="wilson")
+    assert study_statistics.interval("val_error", 0.14, 50, CLASSES) == pytest.approx(tuple(wilson))
+    a, b = np.random.default_rng(0).normal(size=(2, 6))
+    low, high = stats.ttest_1samp(a, 0).confidence_interval()
+    assert Noise(0, stats.sem(a), 5).margin() == pytest.approx((high - low) / 2)
+    low, high = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
+    assert (Noise(0, stats.sem(a), 5) + Noise(0, stats.sem(b), 5)).margin() >= (high - low) / 2
+
+
+def test_the_luckiest_of_many_equal_networks_is_rarely_said_to_beat_another():
+    errors = np.random.default_rng(0).binomial(500, 0.2, (400, 31)) / 500
+
+    def is_claimed(baseline, others, picked_from):
+        first, second = (
+            Noise(study_statistics.sampling_error("val_error", x, 500, CLASSES)) for x in (baseline, min(others))
+        )
+        return Gap(baseline - min(others), first + second, picked_from).outcome == "better"
+
+    assert np.mean([is_claimed(row[0], row[1:], 30) for row in errors]) < 0.03
+    assert np.mean([is_claimed(row[0], row[1:], 1) for row in errors]) > 0.15
+    assert np.mean([is_claimed(row[0] + 0.15, row[1:], 30) for row in errors]) > 0.95
+
+
+def test_a_trained_study_opens_with_its_figures_and_each_has_one_spelling_and_a_unit():
+    settings = {"objectives": ["val_error", "memory", "latency"], "method": "random", "compile": False}
+    study = nago.search(budgets=[1], trials=2, baselines=["speedrun"], output="s", **SMALL_SEARCH | settings)
+    report = nago.report(study)
+    best, [baseline] = study.best().metrics, study.baselines()
+    found = findings(report)
+    assert f"reaches {best['val_error']:.2%} validation error" in found["In short"]
+    assert f"speedrun reaches {baseline['val_error']:.2%}" in found["Against baselines"]
+    low, high = stats.binomtest(round(50 * best["val_error"]), 50).proportion_ci(method="wilson")
+    assert f"{low:.2%} to {high:.2%}" in found["How sure it is"]
+
+    text = html.unescape(report.files[0].read_text().partition("<script>")[0])
+    assert text.index("What was found") < text.index("<nav>") < text.index("Pareto front</h2>")
+    assert "FLOPs count two for each multiply-add" in text
+    cells = dict(re.findall(r'data-label="([^"]*)">([^<]*)', text.partition('id="winner"')[2].partition("</tr>\n")[0]))
+    assert cells["validation error"] == f"{best['val_error']:.2%}"
+    assert (cells["mean memory"], cells["latency"]) == (f"{best['memory']:.4g} MiB", f"{best['latency']:.4g} ms")
+    axes = {plot["layout"][axis]["title"]["text"] for plot in plots(report, "front") for axis in ("xaxis", "yaxis")}
+    assert axes == {"validation error", "mean memory (MiB)", "latency (ms)"}
+    assert f"validation error: {cells['validation error']}" in json.dumps(plots(report, "front"))
+    assert plots(report, "progress")[1]["layout"]["xaxis"]["title"]["text"] == "time of all trials so far (s)"
+
+
+@pytest.mark.parametrize(
+    ("found", "text"),
+    [(units.count(999_990), "1M"), (units.count(36_754_000), "36.75M"), (units.duration(9000), "2.5 h")],
+)
+def test_large_figures_are_short(found, text):
+    assert found == text
+
+
+def test_studies_with_different_costs_share_each_plot_and_the_page_says_how_they_differ():
+    settings = {"space": "hnag-small", "task": lambda config, *_: config["top_p"], "method": "random", "trials": 3}
+    for cost, budget in ("flops", 1), ("params", 2):
+        nago.search(objectives=["error", cost], budgets=[budget], output=cost, **settings)
+    report = nago.report(["flops", "params"])
+    shown = plots(report, "front")
+    assert [plot["layout"]["xaxis"]["title"]["text"] for plot in shown] == ["mean FLOPs", "mean parameters"]
+    assert all({trace["name"] for trace in plot["data"]} == {"flops", "params"} for plot in shown)
+    assert "These studies differ in their largest budget (flops: 1 epoch, params: 2 epochs), so" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fails", "shared"),
+    [
+        (lambda config: config["act"] == "tanh", r"act=tanh \(in 0 of"),
+        (lambda config: config["x"] > 0.6, r"x of 0.6\d* or"),
+    ],
+)
+def test_failures_show_their_configs_and_what_those_share(fails, shared):
+    space = CS.ConfigurationSpace({"x": (0.0, 1.0), "act": ["relu", "tanh", "silu"]})
+    settings = {"method": "random", "budgets": [1], "trials": 24, "output": "s"}
+    study = nago.search(space=space, task=lambda config, *_: 1 / (not fails(config)), **settings)
+    [row] = nago.report(study).tables["failures"].to_dict("records")
+    assert re.match(shared, row["in common"])
+    last = [trial for trial in study.trials if trial.state == "failed"][-1]
+    assert f"trial {last.id}: act={last.config['act']} x={last.config['x']:.4g}" in Path("s/report.html").read_text()
