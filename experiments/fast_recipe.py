@@ -85,7 +85,7 @@ def _optimizer_share(arch: nago.Architecture, data: nago.Dataset) -> float:
 def optimizer(args: argparse.Namespace) -> dict[str, Any]:
     images = np.random.default_rng(0).integers(256, size=(4 * 96, 32, 32, 3), dtype=np.uint8)
     labels = np.arange(len(images)) % 10
-    data = nago.Dataset(nago.Split(images, labels), nago.Split(images[:2], labels[:2]), list("0123456789"))
+    data = nago.Dataset(nago.Split(images, labels), nago.Split(255 - images[:2], labels[:2]), list("0123456789"))
     return {
         name: spread([_optimizer_share(generator.sample(seed), data) for seed in SEEDS])
         for name, generator in nago.BENCHMARK_GENERATORS.items()

@@ -66,7 +66,7 @@ def epoch(name: str, batch: int, steps: int, settings: dict[str, Any]) -> dict[s
     rng = np.random.default_rng(0)
     images = rng.integers(256, size=(batch * (WARM_UP + steps), 32, 32, 3), dtype=np.uint8)
     labels = np.arange(len(images)) % 10
-    data = nago.Dataset(nago.Split(images, labels), nago.Split(images[:2], labels[:2]), list("0123456789"))
+    data = nago.Dataset(nago.Split(images, labels), nago.Split(255 - images[:2], labels[:2]), list("0123456789"))
     times = []
 
     def on_step(done: int, total: int) -> None:

@@ -64,7 +64,7 @@ def precision_name(dtype: str, device: torch.device) -> str:
 def _training(arch: Architecture, batch_size: int, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
     rng, count = np.random.default_rng(0), batch_size * (WARM_UP + steps)
     images, labels = rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), np.arange(count) % arch.classes
-    data = Dataset(Split(images, labels), Split(images[:2], labels[:2]), list(map(str, range(arch.classes))))
+    data = Dataset(Split(images, labels), Split(255 - images[:2], labels[:2]), list(map(str, range(arch.classes))))
     device = pick_device(settings["device"])
     meter = _Meter(device)
     recipe: dict[str, Any] = {"recipe": "paper", "epochs": 1, "learning_rate": 0.01, "augment": "crop", "cutout": 16}

@@ -58,7 +58,7 @@ class Encoder(nn.Module):
             for inputs in [sum(self._counts), *[width] * (LAYERS - 1)]
         )
         # At a weight of 1, two joined nodes with the same other neighbours would get one sum, whatever their labels.
-        self.code_weights, self.edge_bias = nn.Parameter(torch.full([LAYERS], 3.0)), nn.Parameter(torch.zeros(()))
+        self.own_weights, self.edge_bias = nn.Parameter(torch.full([LAYERS], 3.0)), nn.Parameter(torch.zeros(()))
         self.heads, self.labels = nn.Linear(width, 2 * LATENT), nn.Linear(LATENT, sum(self._counts))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -66,7 +66,7 @@ class Encoder(nn.Module):
         columns = torch.from_numpy(batch.labels + np.cumsum([0, *self._counts[:-1]]))
         x = torch.zeros(len(columns), sum(self._counts)).scatter_(1, columns, 1)
         sources, targets = torch.from_numpy(np.concatenate([batch.edges, batch.edges[:, ::-1]]).T.copy())
-        for own_weight, layer in zip(self.code_weights, self.layers, strict=True):
+        for own_weight, layer in zip(self.own_weights, self.layers, strict=True):
             x = layer((own_weight * x).index_add_(0, targets, x.index_select(0, sources)))
         mean, log_deviation = self.heads(x).chunk(2, 1)
         return mean, log_deviation.clamp(max=4)

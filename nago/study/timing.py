@@ -29,7 +29,7 @@ def _image_seconds(arch: Architecture, batch_size: int, optimizer: str, executio
     count, times = batch_size * STEPS, list[float]()
     images = np.random.default_rng(0).integers(256, size=(count, *sizes.sides(arch.image_size), arch.channels))
     split = Split(images.astype(np.uint8), np.arange(count) % arch.classes)
-    data = Dataset(split, Split(split.array[:1], split.labels[:1]), list(map(str, range(arch.classes))))
+    data = Dataset(split, Split(255 - split.array[:1], split.labels[:1]), list(map(str, range(arch.classes))))
 
     def tick(*_: int) -> None:
         if execution.device.startswith("cuda"):

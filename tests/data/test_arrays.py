@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nago
-from nago.data import arrays as data_arrays
-from nago.data import batches
+from nago.data import batches, splitting
 from nago.data.formats import arrays
 
 X = np.random.default_rng(0).integers(256, size=(10, 6, 6, 3), dtype=np.uint8)
@@ -124,7 +123,7 @@ def test_large_arrays_are_mapped_and_never_held_whole(source, order, monkeypatch
     np.save("x_train.npy", x)
     np.save("y_train.npy", y)
     expected = served(nago.Dataset.from_arrays(x, y))
-    for module, name in (arrays, "MAPPED_FROM"), (data_arrays, "_CHUNK_VALUES"), (batches, "RESIDENT_BYTES"):
+    for module, name in (arrays, "MAPPED_FROM"), (splitting, "_CHUNK_VALUES"), (batches, "RESIDENT_BYTES"):
         monkeypatch.setattr(module, name, 10**5)
     torch.testing.assert_close(served(nago.load_dataset(source)), expected, rtol=0, atol=0)
     monkeypatch.setattr(nago.data.split, "_STATISTICS_PIXELS", 10**4)

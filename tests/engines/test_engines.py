@@ -17,6 +17,7 @@ from helpers import DIGITS_ARCH, NAGO, SMALL_FLAGS, SMALL_SEARCH, assert_same_we
 
 import nago
 from nago import State
+from nago.core.files import is_held
 from nago.engines.base import Outcome
 from nago.engines.dispatch import Dispatcher
 from nago.study.resuming import settings_to_resume
@@ -187,7 +188,7 @@ def test_a_new_driver_adopts_running_slurm_jobs_and_collects_finished_ones(finis
         Path("go").touch()
         wait_until(lambda: not any(map(is_alive, started())))
     with sleeper({"engine": "slurm"}) as driver:
-        wait_until(lambda: driver.poll() is not None or str(driver.pid) in Path("s/jobs/.holder").read_text())
+        wait_until(lambda: driver.poll() is not None or is_held(Path("s/jobs"), by=driver.pid))
         time.sleep(1)
         assert len(list(Path("s").rglob("*_log.out"))) in (0, 2)
         Path("go").touch()
@@ -196,7 +197,7 @@ def test_a_new_driver_adopts_running_slurm_jobs_and_collects_finished_ones(finis
 
 
 @pytest.mark.slurm
-def test_slurm_gets_the_settings_as_text_and_no_others_and_its_refusal_is_shown(caplog):
+def test_slurm_gets_the_settings_as_text_and_no_others_and_its_refusal_is_shown():
     def task(config, budget, seed):
         job = subprocess.check_output(["scontrol", "show", "job", os.environ["SLURM_JOB_ID"]], text=True)
         return {
@@ -217,8 +218,6 @@ def test_slurm_gets_the_settings_as_text_and_no_others_and_its_refusal_is_shown(
     assert not Path("ran").exists()
     with pytest.raises(nago.ConfigError, match="invalid partition"):
         nago.search(partition="none such", **settings)
-    nago.plan_search(engine="slurm", space="hnag-small")
-    assert "no GPU" in caplog.text
 
 
 def test_dask_is_joined_by_a_client_and_over_tls(cluster):

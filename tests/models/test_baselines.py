@@ -30,7 +30,7 @@ def parameters(model):
 
 
 def test_our_names_are_found_without_torch():
-    code = "import sys, nago.baselines as b; print(b.find_model('ResNet-20'), 'torch' in sys.modules)"
+    code = "import sys, nago.models.baselines as b; print(b.find_model('ResNet-20'), 'torch' in sys.modules)"
     root = Path(nago.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split() == ["resnet20", "False"]
 

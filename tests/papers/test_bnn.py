@@ -115,7 +115,8 @@ def test_the_radius_is_the_possible_change_over_the_slope():
 
 def test_a_batch_shares_one_fit_and_the_penalty_spreads_it(monkeypatch):
     fits = []
-    monkeypatch.setattr(bnn, "sample_posterior", lambda *args: fits.append(1) or bnn.sample_posterior(*args))
+    sample = bnn.sample_posterior
+    monkeypatch.setattr(bnn, "sample_posterior", lambda *args: fits.append(1) or sample(*args))
     penalised = batch_after(10, 8)
     assert len(fits) == 1
     monkeypatch.setattr(bnn, "log_penalty", lambda points, *_: np.zeros(len(points)))

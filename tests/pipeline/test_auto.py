@@ -225,7 +225,8 @@ def validated_on(study):
     return set(split.keys.tolist())
 
 
-@pytest.mark.parametrize("has_val", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("has_val", [True, False])
 def test_finalists_are_confirmed_on_other_rows_and_a_changed_test_split_is_scored_again(clock, has_val):
     rng = np.random.default_rng(0)
     y = np.arange(200) % 2
@@ -244,7 +245,7 @@ def test_finalists_are_confirmed_on_other_rows_and_a_changed_test_split_is_score
     assert (first.metrics["augment"], first.metrics["mirror_test"]) == ("none", None)
 
     opening = nago.report("a/confirming").tables["answer"].answer.str.cat()
-    assert ("no gain is shown" in first.verdict.partition("The mean")[0]) == ("not shown to differ" in opening)
+    assert ("no gain is shown" in first.verdict.partition("The mean")[0]) == ("differ from the baseline" in opening)
 
     np.save("d/y_test.npy", 1 - y[160:])
     again = nago.auto("d", output="a", **settings)

@@ -151,7 +151,7 @@ def test_every_command_on_a_runs_page_runs_and_its_pictures_show(browser, cli, w
     arch = nago.Generator(nago.WS(3, 2, 0.5), None, None, max_params=4000).sample(0, image_size=12, classes=3)
     nago.fit(arch, images, epochs=1, device="cpu", output=AWKWARD)
     run_all_commands(browser, nago.report(AWKWARD), width, cli)
-    report = nago.report(AWKWARD)
+    report = nago.report(AWKWARD, with_inputs=True)
     assert "speedrun, which is made by hand, reaches" in findings(report)["Against baselines"]
     with opened(browser, report, width) as page:
         pictures = page.locator("#mistakes img").evaluate_all("all => all.map(image => image.naturalWidth)")

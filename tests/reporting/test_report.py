@@ -142,7 +142,7 @@ def test_the_page_renders_offline_and_keeps_markup_as_text():
 
     image_folder(Path("images"))
     Path("images/red").rename(Path("images") / MARKUP)
-    small = SMALL_SEARCH | {"train_size": 12, "val_size": 4, "max_epochs": 2, "trials": 4, "compile": False}
+    small = SMALL_SEARCH | {"train_size": 10, "val_size": 4, "max_epochs": 2, "trials": 4, "compile": False}
     [page_file] = nago.report([nago.search("images", output="trained", **small), searched(MARKUP)]).files
     with sync_playwright() as playwright:
         page, requests, errors = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), [], []

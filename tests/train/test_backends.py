@@ -72,13 +72,13 @@ import os, sys, torch, nago
 sys.path.insert(0, {str(ROOT / "tests")!r})
 from helpers import DIGITS_ARCH
 from stand_ins import capture_on_tape
-from nago.train import replay
+from nago.train import backends
 def fit(backend):
     return nago.fit(DIGITS_ARCH, backend=backend, drop_path=0.2, **{SHORT!r})
 eager = fit("auto")
 for capturing in "01", "0":
     captures = os.environ["RANK"] in capturing
-    replay.capture_for = lambda device: capture_on_tape if captures else lambda run: lambda: None
+    backends.capture_for = lambda device: capture_on_tape if captures else lambda run: lambda: None
     found = fit("graph")
     assert found.metrics["cuda_graph"] and found.metrics["ranks"] == 2  # These are the first rank's.
     torch.testing.assert_close(found.model.state_dict(), eager.model.state_dict(), rtol=0, atol=0)
