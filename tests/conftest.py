@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from hypothesis import settings
 from typer.testing import CliRunner
 
@@ -16,7 +17,13 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
 
+
+def has_weights():
+    return isinstance(try_to_load_from_cache("timm/mobilenetv3_small_100.lamb_in1k", "model.safetensors"), str)
+
+
 NEEDS = {
+    "pretrained": (has_weights, "the weights of timm/mobilenetv3_small_100.lamb_in1k have not been downloaded"),
     "triton": (lambda: importlib.util.find_spec("triton"), "Triton is not installed"),
     "gpu": (torch.cuda.is_available, "no CUDA device"),
     "cifar": (lambda: os.path.isdir(os.environ.get("NAGO_CIFAR10", "")), "NAGO_CIFAR10 names no folder"),

@@ -41,7 +41,8 @@ def score_sentence(metrics: Mapping[str, Any]) -> str:
     if seen := metrics.get("test_seen"):
         score += f" That leaves out {seen:,} which the network has seen."
     best = f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else ""
-    return score + best
+    weights = f" It began with the pretrained {metrics['pretrained']}." if "pretrained" in metrics else ""
+    return score + best + weights
 
 
 def _by_class(metrics: Mapping[str, Any]) -> list[RenderableType]:
@@ -136,6 +137,7 @@ def _samples(
 
 def _load(sources: list[str], count: int, settings: dict[str, Any]) -> dict[str, Any]:
     """The networks as `fit` takes them, each under a name for its run. A baseline is trained `count` times."""
+    from nago.models.pretrained import holds_weights
     from nago.train.run import ARCHITECTURE, Run
     from nago.train.spec import is_name
 
@@ -144,6 +146,8 @@ def _load(sources: list[str], count: int, settings: dict[str, Any]) -> dict[str,
         path = values.path("architecture", source)
         if is_name(source):
             found += [(source.replace("/", "-"), source)] * count
+        elif holds_weights(path):
+            found += [(path.resolve().name, path)] * count
         elif Run(path).exists:
             if "init_from" not in settings and path != values.path("output", settings["output"]):
                 log.warning(

@@ -30,6 +30,7 @@ _RUN_BEFORE_VERSION_3: Record = {
     "layout": None,
     "is_files": None,
     "initial_weights": None,
+    "pretrained": None,
 }
 _FRAME_OF_VERSION_1 = {"stem": "paper", "stem_halvings": 0, "head": "wide", "activation": "relu"}
 _STOP_OF_VERSION_1 = {"trials": 100}

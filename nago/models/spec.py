@@ -18,6 +18,8 @@ from nago.targets.base import Moments
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from nago.models.pretrained import Weights
+
 BASELINE = "baseline "
 """What comes before the name in the record of a model that is known by name."""
 COMPILE_FROM_MIB = 4_000
@@ -37,9 +39,19 @@ class ModelSpec(ABC):
     """The network as data, if it is a sampled one."""
     module: "nn.Module | None" = None
     """The user's own, if that is what is trained."""
+    pretrained: "Weights | None" = None
+    is_slow_in_bfloat16 = False
+    """On a CPU, where oneDNN's backward pass of a depthwise convolution takes several times as long as in float32."""
+    initial_weights: str | None = None
+    """Words for those, where a user might expect others."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    @classmethod
+    def named(cls, name: str) -> "ModelSpec":
+        """The model that a source has under that name."""
+        return cls(name)
 
     def __str__(self) -> str:
         return self.name
@@ -52,6 +64,16 @@ class ModelSpec(ABC):
         """The settings of the recipe that it takes unless the user gives others."""
         return WITHOUT_REGULARIZERS
 
+    def size_for(self, dataset: object) -> sizes.Size | None:
+        """The size to load the data at. A Dataset is loaded already, and keeps its own."""
+        return None if isinstance(dataset, Dataset) else self.image_size
+
+    def normalisation_for(self, info: DataInfo) -> Moments | None:
+        return self.normalisation
+
+    def initialise(self, module: "nn.Module", shape: Shape, outputs: int) -> None:  # noqa: B027
+        """Load any pretrained weights into a new module."""
+
     @property
     def record(self) -> str | None:
         """What a run stores to tell it from other models, beside any architecture."""
@@ -63,6 +85,8 @@ class ModelSpec(ABC):
 
         try:
             module = self.untrained(info.input_shape, info.classes)
+        except ConfigError:
+            raise
         except Exception as error:  # A user's code raises what it likes.
             raise ConfigError(f"{self} cannot be built: {type(error).__name__}: {message_of(error)}") from error
         check_module(module, self.name, info, dataset)

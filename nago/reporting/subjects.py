@@ -15,6 +15,7 @@ from nago.core.errors import ConfigError, printable
 from nago.core.trial import Trial, samples_of
 from nago.core.values import command_line
 from nago.engines.driver import is_in_use
+from nago.models.pretrained import PRETRAINED
 from nago.models.spec import BASELINE
 from nago.reporting import units
 from nago.reporting.parts import Cell, Series
@@ -260,11 +261,13 @@ class Trained:
 
     @property
     def is_baseline(self) -> bool:
-        return str(self.settings.model).startswith(BASELINE)
+        return str(self.settings.model).startswith((BASELINE, PRETRAINED))
 
     @property
     def network(self) -> str:
         """Words for what was trained."""
+        if self.manifest.pretrained:
+            return f"the pretrained {self.manifest.pretrained}"
         if not (model := self.settings.model):
             return "a sampled network"
         return f"the {model}" if self.is_baseline else f"a module of your own, {model.split()[0]},"

@@ -14,7 +14,8 @@ AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "mask",
 MIRRORING_AUGMENTS = ("flip", "light", "crop", "photo", "strong")
 _DERIVED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
-FAST, PAPER = "fast", "paper"
+FAST, PAPER, FINETUNE = "fast", "paper", "finetune"
+FINETUNE_EPOCHS = 20
 SHORT_RUN_IMAGES = 128_000
 """A run that sees fewer images than this gains more from more steps than from larger ones."""
 OF_THE_OPTIMIZER = ("learning_rate", "momentum", "weight_decay")
@@ -34,7 +35,9 @@ class Recipe(Group):
 
     title = "Recipe (defaults suit the data and the run's length; see nago list recipes)"
 
-    epochs: int = setting(epoch_count, "N", "The length of the run. Default: 600, and 20 for digits.", _DERIVED)
+    epochs: int = setting(
+        epoch_count, "N", "The length of the run. Default: 600, and 20 for digits or to fine-tune.", _DERIVED
+    )
     batch_size: int = setting(whole(2), "N", "Images a step. Default: 96, and 64 in a short fast run.", _DERIVED)
     learning_rate: float = setting(values.positive, "X", "The peak learning rate.", _DERIVED)
     warmup_epochs: float = setting(non_negative, "X", "The length of the linear warm-up.", _DERIVED)
@@ -53,7 +56,12 @@ class Recipe(Group):
     )
     drop_path: float = setting(values.rate, "X", "The rate that DropPath rises to.", _DERIVED)
     aux_weight: float = setting(non_negative, "X", "The weight of the auxiliary head's loss.", _DERIVED)
-    recipe: str = setting(one_of((FAST, PAPER)), "NAME", "The set of defaults: fast (the default), or paper.", _DERIVED)
+    recipe: str = setting(
+        one_of((FAST, PAPER, FINETUNE)),
+        "NAME",
+        "The set of defaults: fast (the default), paper, or for pretrained weights finetune.",
+        _DERIVED,
+    )
     optimizer: str = setting(one_of(("sgd", "adamw", "muon")), "NAME", "sgd, adamw or muon.", _DERIVED)
     schedule: str = setting(one_of(("cosine", "linear")), "NAME", "How the rate decays: cosine or linear.", _DERIVED)
     average: float = setting(
@@ -72,9 +80,10 @@ class Recipe(Group):
         The defaults are those of the recipe that `given` names, or else of `fast`.
         """
         chosen = cls.checked(given)
-        epochs = chosen.setdefault("epochs", default_epochs(augment))
-        is_fast = chosen.setdefault("recipe", FAST) == FAST
-        usual_batch = 64 if is_fast and epochs * images < SHORT_RUN_IMAGES else 96
+        is_fast = chosen.setdefault("recipe", FAST) != PAPER
+        is_finetune = chosen["recipe"] == FINETUNE
+        epochs = chosen.setdefault("epochs", FINETUNE_EPOCHS if is_finetune else default_epochs(augment))
+        usual_batch = 32 if is_finetune else 64 if is_fast and epochs * images < SHORT_RUN_IMAGES else 96
         batch_size = chosen["batch_size"] = min(chosen.get("batch_size", usual_batch), images)
         augment = chosen.setdefault("augment", _default_augment(augment, epochs, is_fast))
         is_long = epochs >= 30
@@ -92,10 +101,14 @@ class Recipe(Group):
         }
         if is_fast:
             defaults |= {"schedule": "linear", "label_smoothing": 0.1, "average": 0.05}
+        if is_finetune:
+            defaults |= {"warmup_epochs": 0.1 * epochs, "average": 0.0, "drop_path": 0.0, "aux_weight": 0.0}
         if optimizer == "muon":
             steps = epochs * (images // batch_size)
             rate = 0.12 * min(1, math.sqrt(500 / steps))
             defaults |= {"learning_rate": rate, "momentum": 0.6, "weight_decay": 3e-4}
+        elif optimizer == "adamw" and is_finetune:
+            defaults |= {"learning_rate": 4e-4 * math.sqrt(batch_size / 32), "momentum": 0.9, "weight_decay": 0.02}
         elif optimizer == "adamw":
             rate = (0.002 if is_long else 0.01) * math.sqrt(batch_size / 96)
             defaults |= {"learning_rate": rate, "momentum": 0.9, "weight_decay": 0.05}
@@ -165,7 +178,7 @@ def mirroring(augment: str, image_size: Size) -> list[str]:
 
 def optimizer_of(given: Mapping[str, Any]) -> str:
     """The optimizer that these checked settings name or imply."""
-    return str(given.get("optimizer") or ("sgd" if given.get("recipe") == PAPER else "muon"))
+    return str(given.get("optimizer") or {PAPER: "sgd", FINETUNE: "adamw"}.get(given.get("recipe", FAST), "muon"))
 
 
 def default_epochs(augment: str) -> int:

@@ -23,6 +23,7 @@ from nago.models.baselines import find_model
 from nago.models.spec import ModelSpec
 from nago.search_spaces.spaces import breach
 from nago.settings import SEARCH
+from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.settings.search import MAX_TRIALS
 from nago.study import journal
 from nago.study.functions import Function, FunctionTask, TableTask
@@ -42,6 +43,7 @@ from nago.study.results import TRIALS
 from nago.study.study import Known, Study
 from nago.study.tasks import OnStep, Task, TrainingTask, TrialJob
 from nago.train.run import ARCHITECTURE, Run, refer
+from nago.train.spec import RecipeChoices, TrainingSpec, resolve_recipe
 
 if TYPE_CHECKING:
     from nago.settings.keywords import SearchKeywords
@@ -129,29 +131,40 @@ class Baselines:
         names = [name for name in task.study.manifest.baselines if name not in ended or ended[name]["error"]]
         ids = {name: 2 * MAX_TRIALS + index for index, name in enumerate(task.study.manifest.baselines)}
         self._waiting = [(ids[name], name) for name in names]
-        self.running: dict[int, str] = {}
+        self.running: dict[int, tuple[str, TrainingSpec]] = {}
 
     def start(self, jobs: Dispatcher) -> None:
         """Start as many as the engine has room for."""
         while self._waiting and jobs.has_room:
             id, name = self._waiting.pop(0)
-            self.running[id] = name
+            spec = self._spec(name)
+            self.running[id] = name, spec
             log.info("Training the baseline %s.", name)
-            jobs.start(id, self._job(name, jobs.check_wanted), f"{name} {self._task.study.manifest.digest}")
+            on_step = (lambda *_: jobs.check_wanted()) if self._task.engine.is_in_process else None
+            jobs.start(id, BaselineJob(spec, on_step=on_step), f"{name} {self._task.study.manifest.digest}")
 
-    def _job(self, name: str, check_wanted: Callable[[], None]) -> BaselineJob:
+    def _spec(self, name: str) -> TrainingSpec:
+        """As the trials train, unless the model has a size, a scaling or a recipe of its own."""
         task = self._task
+        model = find_model(name)
+        data = task.data
+        if size := model.size_for(data.settings.dataset):
+            data = replace(data, settings=replace(data.settings, image_size=size))
+        data = data.scaled_for(model)
         recipe = replace(task.recipe({}), drop_path=0.0, aux_weight=0.0)
+        if model.recipe_defaults() != WITHOUT_REGULARIZERS:
+            shared = {key: getattr(recipe, key) for key in ("epochs", "augment", "class_weights")}
+            choices = RecipeChoices(shared, has_custom_loss=task.code.loss is not None)
+            recipe = resolve_recipe(choices, data.chosen.info, model.recipe_defaults())
         seed = task.study.manifest.settings.seed
-        spec = task.spec(find_model(name), recipe, seed, baseline_folder(self._folder, name))
-        return BaselineJob(spec, on_step=(lambda *_: check_wanted()) if task.engine.is_in_process else None)
+        return replace(task.spec(model, recipe, seed, baseline_folder(self._folder, name)), data=data)
 
     def tell(self, id: int, outcome: Outcome) -> None:
-        name = self.running.pop(id)
+        name, spec = self.running.pop(id)
         metrics = outcome.value if isinstance(outcome.value, dict) else {}
         run = Run(baseline_folder(self._folder, name))
         if self._timer and not outcome.error:
-            metrics[LATENCY] = self._timer.of_model(_untrained(find_model(name), self._task.data.chosen))
+            metrics[LATENCY] = self._timer.of_model(_untrained(spec.model, spec.data.chosen))
         write_baseline(self._folder, name, metrics, outcome.error)
         self._task.tidy_run(run)
         if outcome.error:

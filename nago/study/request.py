@@ -366,7 +366,8 @@ class Request:
         """The stored ones, and then those that this call adds."""
         models = list(map(find_model, self.search.baselines))
         for model in models:
-            model.check(info, str(self.data.source))
+            size = model.size_for(self.data.settings.dataset)
+            model.check(replace(info, image_size=size or info.image_size), str(self.data.source))
         names = [model.name for model in models]
         return list(dict.fromkeys([*(self.resumed.baselines if self.resumed else []), *names]))
 

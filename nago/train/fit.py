@@ -24,6 +24,7 @@ from nago.settings import FIT, CommonSettings, CustomCode, Execution, Recipe, Ru
 from nago.settings.training import TRITON
 from nago.train import backends, inheritance
 from nago.train.device import (
+    ProcessGroup,
     describe_execution,
     device_name,
     is_out_of_memory,
@@ -35,6 +36,8 @@ from nago.train.device import (
 )
 from nago.train.inheritance import WarmStart
 from nago.train.loop import Checkpoint, listening, score, test_metrics, train, weights_of
+from nago.models.modules import ProbeHead
+from nago.train.probe import fit_head
 from nago.train.run import RUN_FILE, Provenance, Run
 from nago.train.spec import DataSpec, RecipeChoices, TrainingSpec, model_spec, resolve_recipe
 from nago.train.step import criterion
@@ -76,13 +79,13 @@ def fit(
 ) -> Result:
     """Train a network on the training split, and score its last epoch on the test split.
 
-    `arch` is an Architecture, its file, a baseline's name, or any nn.Module from images to logits, which is trained in
-    place. `dataset` is by default that of the run which `arch` or `init_from` names, or else the digits.
-    With `val_size`, every epoch is validated, and `keep_best` scores the best one in place of the last.
-    With `output`, every epoch is checkpointed there, and the same call again resumes. `on_epoch` gets each epoch's
-    metrics once they are stored, and `on_step` the steps done and the steps in all. Under torchrun, all ranks train the
-    one network, and `batch_size` is that of all together. Raises TrainingError if the run diverges or cannot fit in
-    memory.
+    `arch` is an Architecture, its file, a baseline's name, timm/NAME.TAG or a folder of pretrained weights, or any
+    nn.Module from images to logits, which is trained in place. `dataset` is by default that of the run which `arch` or
+    `init_from` names, or else the digits. With `val_size`, every epoch is validated, and `keep_best` scores the best
+    one in place of the last. With `output`, every epoch is checkpointed there, and the same call again resumes.
+    `on_epoch` gets each epoch's metrics once they are stored, and `on_step` the steps done and the steps in all. Under
+    torchrun, all ranks train the one network, and `batch_size` is that of all together. Raises TrainingError if the run
+    diverges or cannot fit in memory.
 
     >>> nago.fit(torchvision.models.resnet18(num_classes=10), "cifar10", epochs=5).test_accuracy
     """
@@ -115,7 +118,7 @@ def plan_training(
     elif run.tensorboard:
         raise ConfigError("tensorboard writes into the run's folder. Give an output.")
     stored = Run(common.output) if common.output and Run(common.output).exists else sibling
-    defaults: dict[str, Any] = {"image_size": model.image_size} if model.image_size else {}
+    defaults: dict[str, Any] = {"image_size": size} if (size := model.size_for(given.get("dataset"))) else {}
     defaults |= stored.splits() if stored else {}
     data = DataSpec.of(inheritance.with_data_of(parent, defaults | dict(given)), common.seed)
     if loaded and loaded.has_inputs_of(data):
@@ -200,10 +203,12 @@ def _train(
 ) -> Progress:
     """The last checkpoint, and how it came about. The training's memory on the device is free afterwards."""
     device = pick_device(spec.execution.device)
+    if spec.model.is_slow_in_bfloat16 and (device.type, spec.execution.precision) == ("cpu", "auto"):
+        spec = replace(spec, execution=replace(spec.execution, precision="float32"))
     seed_torch(device, seeds.derive(spec.seed, "weights"))
     model = spec.create_model()
-    if spec.warm_start and not start:
-        spec.warm_start.load_into(model)
+    if not start:
+        _initialise(model, spec, device)
     data = spec.data.chosen
     validator = copy.deepcopy(model) if data.validation and (spec.has_curve or not spec.data.for_search) else None
     if validator is not None:
@@ -248,6 +253,22 @@ def _train(
     )
 
 
+def _initialise(model: nn.Module, spec: TrainingSpec, device: torch.device) -> None:
+    """Give a new module the weights of an earlier run, or any pretrained ones."""
+    data = spec.data.chosen
+    if spec.warm_start:
+        spec.warm_start.load_into(model)
+        return
+    spec.model.initialise(model, data.shape, len(data.class_names))
+    if spec.model.pretrained and (head := next((x for x in model.modules() if isinstance(x, ProbeHead)), None)):
+
+        def probed() -> dict[str, torch.Tensor]:
+            fit_head(model, head, spec, device)
+            return dict(model.cpu().state_dict())
+
+        model.load_state_dict(ProcessGroup.join(device).by_leader(probed))
+
+
 def _rank(metrics: Mapping[str, Any], spec: TrainingSpec) -> list[float]:
     """Lower is better. With class weights, the balanced error counts."""
     error = "val_error" if spec.recipe.class_weights == "none" else "val_balanced_error"
@@ -270,4 +291,5 @@ def _scores(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
         metrics |= test_metrics(scores, data.class_names)
     arch = spec.model.architecture
     costs = architecture_costs(arch) if arch else measure_costs(model, data.shape)
+    metrics |= {"pretrained": weights.name} if (weights := spec.model.pretrained) else {}
     return metrics | {"dataset": data.name, "split": data.split, "params": costs.params, "flops": costs.flops}

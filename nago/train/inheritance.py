@@ -15,7 +15,7 @@ from nago.core.errors import ConfigError, printable, show
 from nago.data.dataset import HELD_OUT, OFFICIAL, WHOLE, Dataset
 from nago.data.loader import find_place, load_as
 from nago.settings import FileSettings, Recipe
-from nago.settings.recipe import MIRRORING_AUGMENTS, OF_THE_OPTIMIZER, optimizer_of
+from nago.settings.recipe import FINETUNE, MIRRORING_AUGMENTS, OF_THE_OPTIMIZER, optimizer_of
 from nago.train.run import ARCHITECTURE, WEIGHTS, FrozenSettings, Provenance, Run, Seen
 from nago.train.spec import DataSpec
 
@@ -133,7 +133,10 @@ def chosen_before(parent: Run | None, data: Dataset, given: Mapping[str, Any]) -
             *data.kind.idle_settings,
             *(["augment"] * (chosen.get("augment") in MIRRORING_AUGMENTS)),
         ]
-    if optimizer_of(chosen | Recipe.checked(given)) != manifest.settings.recipe.optimizer:
+    if (
+        optimizer_of(({"recipe": FINETUNE} if manifest.pretrained else {}) | chosen | Recipe.checked(given))
+        != manifest.settings.recipe.optimizer
+    ):
         dropped += OF_THE_OPTIMIZER
     return {key: value for key, value in chosen.items() if key not in dropped}
 

@@ -21,6 +21,7 @@ from nago.data.loader import find_place, same_split
 from nago.data.split import InputRange, Split
 from nago.data.splitting import DATA_VERSION, UNKNOWN
 from nago.models.baselines import find_model
+from nago.models.pretrained import PretrainedModel, Weights
 from nago.models.spec import BASELINE, ModelSpec, SampledModel
 from nago.settings import CustomCode, Recipe
 from nago.targets.base import Moments
@@ -195,6 +196,7 @@ class RunManifest:
     is_files: bool | None
     chosen: Mapping[str, Any]
     initial_weights: str | None
+    pretrained: Weights | None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"settings": self.settings.to_dict()}
@@ -210,6 +212,7 @@ class RunManifest:
             "mean": tuple(record["mean"]),
             "std": tuple(record["std"]),
             "input_shape": record["input_shape"] and tuple(record["input_shape"]),
+            "pretrained": record["pretrained"] and Weights(**record["pretrained"]),
             "input_range": record["input_range"] and InputRange(**record["input_range"]),
         }
         return cls(**{**record, **typed})
@@ -303,6 +306,8 @@ class Run:
         """What it has trained, unless that is a module of the user's."""
         if (self.folder / ARCHITECTURE).exists() or not self.manifest().settings.model:
             return SampledModel(self.architecture())
+        if weights := self.manifest().pretrained:
+            return PretrainedModel(weights, self.image_size())
         model = str(self.manifest().settings.model)
         if not model.startswith(BASELINE):
             raise ConfigError(

@@ -16,9 +16,10 @@ from nago.data.dataset import DataInfo, Dataset, Scaling
 from nago.data.formats.published import DOWNLOADED
 from nago.data.loader import FORMATS, describe_as, load_as, locate, version_of
 from nago.models.baselines import MODEL_SOURCES, find_model
+from nago.models.pretrained import holds_weights
 from nago.models.spec import ModelSpec, SampledModel
 from nago.settings import CustomCode, DataSettings, Execution, FileSettings, Recipe
-from nago.settings.recipe import WITHOUT_REGULARIZERS, mirroring
+from nago.settings.recipe import OF_THE_OPTIMIZER, WITHOUT_REGULARIZERS, mirroring, optimizer_of
 from nago.targets import TARGETS
 from nago.train.run import ARCHITECTURE, Run, Seen
 
@@ -54,9 +55,12 @@ def resolve_recipe(
 ) -> Recipe:
     """The one place where a recipe is decided. Raises ConfigError for a setting that these data cannot take."""
     given = Recipe.checked(choices.given)
+    if optimizer_of({**model_defaults, **given}) != optimizer_of(model_defaults):
+        model_defaults = {key: value for key, value in model_defaults.items() if key not in OF_THE_OPTIMIZER}
     chosen = {  # Each line overrules those above it.
-        **choices.inherited,
         **model_defaults,
+        **choices.inherited,
+        **{key: model_defaults[key] for key in WITHOUT_REGULARIZERS if key in model_defaults},  # It lacks the parts.
         **({"label_smoothing": 0.0} if choices.has_custom_loss else {}),
         **({"recipe": choices.stored.recipe, "augment": choices.stored.augment} if choices.stored else {}),
         **given,
@@ -135,9 +139,9 @@ class DataSpec:
 
     def scaled_for(self, model: ModelSpec) -> Self:
         """Standardised as the model asks, unless earlier weights have decided that."""
-        if self.scaling or not model.normalisation:
+        if self.scaling or not (moments := model.normalisation_for(self.whole.info)):
             return self
-        return self.changed(scaling=Scaling(model.normalisation, None))
+        return self.changed(scaling=Scaling(moments, None))
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         sent = {spec.name: getattr(self, spec.name) for spec in fields(self)}
@@ -213,7 +217,10 @@ def is_name(model: object) -> bool:
 
 
 def model_spec(model: object) -> ModelSpec:
-    """For an Architecture, its file, a run, a baseline's name, or an nn.Module. A path that exists beats a name."""
+    """For an Architecture, its file, a run, a model's name, a folder of weights, or an nn.Module.
+
+    A path that exists beats a name.
+    """
     if isinstance(model, Architecture):
         return SampledModel(model)
     if isinstance(model, str | os.PathLike):
@@ -222,7 +229,7 @@ def model_spec(model: object) -> ModelSpec:
             return SampledModel(Architecture.load(path / ARCHITECTURE))
         if Run(path).exists:
             return Run(path).model()
-        if is_name(model):
+        if is_name(model) or holds_weights(path):
             return find_model(str(model))
         return SampledModel(Architecture.load(path))
     from nago.models.custom import CustomModule
@@ -263,7 +270,8 @@ class TrainingSpec:
 
     def describe(self, device: str) -> list[str]:
         """What was understood, for the user to see before any training."""
-        start = [f"Initial weights: {self.warm_start}."] if self.warm_start else []
+        weights = self.warm_start or self.model.initial_weights
+        start = [f"Initial weights: {weights}."] if weights else []
         recipe = values.text(asdict(self.recipe) | self.code.record())
         mirrored = mirroring(self.recipe.augment, self.data.chosen.image_size)
         return [*self.data.chosen.describe(), *mirrored, *start, f"Device: {device}.", f"Recipe: {recipe}."]

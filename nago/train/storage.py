@@ -244,6 +244,7 @@ class Storage:
             is_files=data.is_files,
             chosen=dict(spec.chosen),
             initial_weights=None if spec.model.module is None else _digest(spec.model.module),
+            pretrained=spec.model.pretrained,
         )
 
     def open(self) -> Progress:

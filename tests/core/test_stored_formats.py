@@ -14,6 +14,10 @@ import nago
 VERSIONS = sorted(FIXTURES.iterdir())
 
 
+with_studies = pytest.mark.parametrize("expected", VERSIONS[:2], ids=lambda path: path.name, indirect=True)
+"""Version 3 is of runs alone."""
+
+
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
 def expected(request):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
@@ -36,6 +40,7 @@ def test_a_stored_checkpoint_resumes_to_the_same_result(expected):
     assert result.metrics["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-2)
 
 
+@with_studies
 def test_a_stored_study_opens_whole_and_goes_on(expected):
     stored = nago.load_study("study")
     assert [[trial.state, trial.metrics.get("val_loss")] for trial in stored.trials] == expected["trials"]
@@ -46,6 +51,7 @@ def test_a_stored_study_opens_whole_and_goes_on(expected):
 
 
 @pytest.mark.parametrize("file", ["architecture.json", "run/run.json", "study/study.json", "study/trials.jsonl"])
+@with_studies
 def test_a_later_version_is_refused_by_name(expected, file):
     Path(file).write_text(re.sub(r'"version": \d', '"version": 99', Path(file).read_text(), count=1))
     with pytest.raises(nago.ConfigError, match=rf"{file}.* version 99"):
@@ -53,6 +59,7 @@ def test_a_later_version_is_refused_by_name(expected, file):
 
 
 @pytest.mark.parametrize("name", ["delta-nas", "arch2vec-bo"])
+@with_studies
 def test_a_stored_refinement_opens_whole_and_goes_on(expected, name):
     stored = nago.load_study(name)
     assert [trial.config for trial in stored.trials] == expected[name]
@@ -72,3 +79,10 @@ def test_a_stored_run_on_signals_gives_its_numbers_and_one_that_was_paused_goes_
         "run", "data.npz", output="paused", on_step=lambda done, _: steps.append(done), **expected["fit"]
     )
     assert (steps, resumed.metrics["test_rmse"]) == ([3, 4], pytest.approx(expected["test_rmse"], rel=1e-2))
+
+
+def test_a_run_of_version_3_remembers_what_it_has_seen():
+    shutil.copytree(VERSIONS[2], ".", dirs_exist_ok=True)
+    digits = nago.load_dataset("digits").train
+    mixed = nago.Dataset.from_arrays(digits.images, digits.labels)
+    assert nago.evaluate("run", mixed)["test_seen"] == 200

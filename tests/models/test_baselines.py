@@ -44,7 +44,7 @@ def test_names_are_listed_and_wrong_ones_explained(monkeypatch):
         ("speedrnu", "Did you mean 'speedrun'"),
         ("timm/resnet18", "timm is not installed"),
         ("resnet10t", "timm is not installed"),
-        ("timm/hf-hub:someone/model", "never downloaded"),
+        ("timm/hf-hub:someone/model", "Give timm/NAME.TAG"),
         (None, "Unknown baseline"),
     ]:
         with pytest.raises(ConfigError, match=message):

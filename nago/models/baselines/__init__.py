@@ -1,6 +1,7 @@
 """Models by name: our baselines, torchvision's, timm's and those of plug-ins. PyTorch is imported only to build one."""
 
 import importlib.util
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -10,6 +11,7 @@ from nago.core.errors import ConfigError, show, unknown
 from nago.core.registry import Registry, subclass_fault
 from nago.core.sizes import Shape
 from nago.data.dataset import DataInfo, Dataset
+from nago.models.pretrained import TIMM, PretrainedModel, Weights, holds_weights
 from nago.models.spec import ModelSpec
 from nago.settings import Execution, Recipe
 
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 SPEEDRUN = "speedrun"
 INCEPTION_TIME = "inceptiontime"
 RESNET_DEPTHS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
-TIMM = "timm/"
 COMPILE_FROM_PIXELS = 10_000_000
 """The pixels that a run sees, from which compiling on a CPU is the default."""
 _SAMPLE_PIXELS = 2**20
@@ -28,7 +29,7 @@ _OWN = {
     **{name: f"CIFAR's ResNet of {depth} layers (He et al., 2016)." for name, depth in RESNET_DEPTHS.items()},
     INCEPTION_TIME: "For signals: one network of InceptionTime's five (Ismail Fawaz et al., 2020).",
 }
-_NO_TIMM = "timm is not installed. For its models, run: pip install timm"
+_NO_TIMM = "timm is not installed. For its models, install NAGO's extra 'pretrained'"
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -86,13 +87,18 @@ class TorchvisionModel(ModelSpec):
 
 
 class TimmModel(TorchvisionModel):
-    """Any model of timm, with a finer stem for small images."""
+    """Any model of timm: with a .TAG pretrained, and without one random, with a finer stem for small images."""
 
     def __init__(self, name: str) -> None:
         if not _has_timm():
             raise ConfigError(f"The baseline {show(name)} cannot be built: {_NO_TIMM}")
         remedy = "timm.list_models() gives them all."
         super().__init__(TIMM + values.choice("timm model", name.removeprefix(TIMM), _timm_names(), remedy))
+        self.initial_weights = f"random. For pretrained ones add a tag, as in {self.name}.TAG"
+
+    @classmethod
+    def named(cls, name: str) -> ModelSpec:
+        return PretrainedModel(Weights.on_hub(name)) if "." in name and _has_timm() else cls(name)
 
     def build(self, shape: Shape, outputs: int) -> "nn.Module":
         from nago.models.baselines import libraries
@@ -128,19 +134,24 @@ def _timm_names() -> list[str]:
 
 
 def find_model(name: str) -> ModelSpec:
-    """`source/...` is a model of that source. A bare name is ours, or else torchvision's, or else timm's."""
+    """`source/...` is a model of that source. A bare name is ours, or else torchvision's, or else timm's.
+
+    A folder of pretrained weights comes before any name.
+    """
+    if isinstance(name, str | os.PathLike) and holds_weights(folder := values.path("model", name)):
+        return PretrainedModel(Weights.in_folder(folder))
     if found := values.find(name, _OWN):
         return HandMade(found)
     if isinstance(name, str):
         if name.lower().removeprefix(TIMM).startswith(("hf-hub:", "hf_hub:", "local-dir:")):
             raise ConfigError(
-                f"The baseline {show(name)} names a stored model, but baselines are never downloaded or loaded. "
-                "Name its architecture, such as timm/resnet50."
+                f"The baseline {show(name)} names a stored model in timm's own way. Give timm/NAME.TAG, or the path "
+                "of a folder of weights."
             )
         prefix, slash, rest = name.partition("/")
         if slash:
             source = MODEL_SOURCES.resolve(prefix)
-            model: ModelSpec = MODEL_SOURCES.entries[source](f"{source}/{rest}")
+            model: ModelSpec = MODEL_SOURCES.entries[source].named(f"{source}/{rest}")  # type: ignore[attr-defined]
             return model
     if found := values.find(name, _torchvision_names()):
         return TorchvisionModel(found)

@@ -1,0 +1,75 @@
+"""Fine-tune MobileNetV3-Small at 128 px by `nago train`, against a plain script that is given twice the time.
+
+DATA has train/<class>/ and test/<class>/. RIVAL is run as `RIVAL finetune FOLDER --seconds S --seed N [--no-flip]`, and
+prints JSON with its `test_accuracy`. Both get one thread and the same images. NAGO's epochs are as many as fit its
+seconds by a timed epoch, with its probe counted. Finished runs are not repeated.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import record, recorded
+
+import nago
+
+MODEL, SIZE, SECONDS = "timm/mobilenetv3_small_100.lamb_in1k", 128, 75
+TEST_IMAGES = 200
+
+
+def link_first(source: Path, folder: Path, count: int | None) -> None:
+    for path in source.glob("[!.]*/"):
+        (folder / path.name).mkdir(parents=True)
+        for file in sorted(path.glob("[!.]*"))[:count]:
+            (folder / path.name / file.name).symlink_to(file.resolve())
+
+
+def timed(data: nago.Dataset, **settings: Any) -> tuple[nago.Result, float]:
+    """The result, and the seconds from the call to the last step."""
+    steps = [time.process_time()]
+    result = nago.fit(MODEL, data, on_step=lambda *_: steps.append(time.process_time()), **settings)
+    return result, steps[-1] - steps[0]
+
+
+def ours(folder: Path, augment: str, seed: int) -> dict[str, Any]:
+    data = nago.load_dataset(folder, image_size=SIZE)
+    short, seconds = timed(data, augment=augment, epochs=1, train_size=min(len(data.train), 1000))
+    epoch_seconds = len(data.train) / short.history[0]["images_per_second"]
+    start_seconds = (seconds - short.metrics["train_seconds"]) * min(len(data.train), 3000) / 1000
+    epochs = max(1, int((SECONDS - start_seconds) / epoch_seconds))
+    result, seconds = timed(data, augment=augment, epochs=epochs, seed=seed)
+    return {key: result.metrics[key] for key in ("test_accuracy", "epochs", "flops")} | {"seconds": seconds}
+
+
+def theirs(rival: Path, folder: Path, mirrors: bool, seed: int) -> dict[str, Any]:
+    flags = ["--seconds", str(2 * SECONDS), "--seed", str(seed), "--flip" if mirrors else "--no-flip"]
+    done = subprocess.run([sys.executable, rival, "finetune", folder, *flags], check=True, stdout=subprocess.PIPE)
+    return dict(json.loads(done.stdout))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name")
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--rival", type=Path, required=True)
+    parser.add_argument("--per-class", type=int)
+    parser.add_argument("--flip", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    runs = recorded(f"pretrained_{args.name}").get("runs", [])
+    with tempfile.TemporaryDirectory() as scratch:
+        for split, count in ("train", args.per_class), ("test", TEST_IMAGES):
+            link_first(args.data / split, Path(scratch, split), count)
+        for seed in range(len(runs), args.seeds):
+            found = ours(Path(scratch), "light" if args.flip else "shift", seed)
+            runs.append({"nago": found, "rival": theirs(args.rival, Path(scratch), args.flip, seed)})
+            record(f"pretrained_{args.name}", {"runs": runs})
