@@ -18,7 +18,7 @@ from nago.core.errors import ConfigError, TrainingError, announce
 from nago.data.dataset import Dataset, held_out
 from nago.data.formats.base import Source
 from nago.generators.plugins import load_plugin
-from nago.models.modules import describe_inputs, describe_outputs, measure_costs
+from nago.models.modules import ProbeHead, describe_inputs, describe_outputs, measure_costs
 from nago.models.spec import ModelSpec
 from nago.settings import FIT, CommonSettings, CustomCode, Execution, Recipe, RunSettings
 from nago.settings.training import TRITON
@@ -36,7 +36,6 @@ from nago.train.device import (
 )
 from nago.train.inheritance import WarmStart
 from nago.train.loop import Checkpoint, listening, score, test_metrics, train, weights_of
-from nago.models.modules import ProbeHead
 from nago.train.probe import fit_head
 from nago.train.run import RUN_FILE, Provenance, Run
 from nago.train.spec import DataSpec, RecipeChoices, TrainingSpec, model_spec, resolve_recipe
