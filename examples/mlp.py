@@ -15,5 +15,5 @@ class Mlp(nago.ModelSpec):
         width = int(self.name.removeprefix("mlp/"))
         return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), width), nn.ReLU(), nn.Linear(width, outputs))
 
-    def recipe_defaults(self):
-        return super().recipe_defaults() | {"optimizer": "adamw"}
+    def recipe_defaults(self, info):
+        return super().recipe_defaults(info) | {"optimizer": "adamw"}

@@ -1,10 +1,12 @@
 """What the experiments share."""
 
+import contextlib
 import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,18 @@ def nago_json(*words: object) -> Any:
 def published(dataset: object) -> dict[str, Any]:
     """The settings that give a folder with a copy of CIFAR-10 that set's own recipe, with flips. A name stays one."""
     return {"dataset": "cifar10", "data_dir": dataset} if Path(str(dataset)).is_dir() else {"dataset": dataset}
+
+
+@contextlib.contextmanager
+def first_images(data: Path, per_class: int | None) -> Iterator[Path]:
+    """A folder of links to the first training images of each class, and to its first 200 test images."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for split, count in ("train", per_class), ("test", 200):
+            for source in (data / split).glob("[!.]*/"):
+                (folder := Path(scratch, split, source.name)).mkdir(parents=True)
+                for file in sorted(source.glob("[!.]*"))[:count]:
+                    (folder / file.name).symlink_to(file.resolve())
+        yield Path(scratch)
 
 
 def as_flags(settings: Mapping[str, Any]) -> list[str]:

@@ -2,7 +2,7 @@
 
 DATA has train/<class>/ and test/<class>/. RIVAL is run as `RIVAL finetune FOLDER --seconds S --seed N [--no-flip]`, and
 prints JSON with its `test_accuracy`. Both get one thread and the same images. NAGO's epochs are as many as fit its
-seconds by a timed epoch, with its probe counted. Finished runs are not repeated.
+seconds by a timed epoch, with its probe counted. Finished runs are not repeated, and the two arms may run apart.
 """
 
 import argparse
@@ -10,25 +10,16 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from common import record, recorded
+from common import first_images, record, recorded
 
 import nago
 
 MODEL, SIZE, SECONDS = "timm/mobilenetv3_small_100.lamb_in1k", 128, 75
-TEST_IMAGES = 200
-
-
-def link_first(source: Path, folder: Path, count: int | None) -> None:
-    for path in source.glob("[!.]*/"):
-        (folder / path.name).mkdir(parents=True)
-        for file in sorted(path.glob("[!.]*"))[:count]:
-            (folder / path.name / file.name).symlink_to(file.resolve())
 
 
 def timed(data: nago.Dataset, **settings: Any) -> tuple[nago.Result, float]:
@@ -62,14 +53,17 @@ if __name__ == "__main__":
     parser.add_argument("--per-class", type=int)
     parser.add_argument("--flip", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--arm", choices=["nago", "rival"], action="append")
     args = parser.parse_args()
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
-    runs = recorded(f"pretrained_{args.name}").get("runs", [])
-    with tempfile.TemporaryDirectory() as scratch:
-        for split, count in ("train", args.per_class), ("test", TEST_IMAGES):
-            link_first(args.data / split, Path(scratch, split), count)
-        for seed in range(len(runs), args.seeds):
-            found = ours(Path(scratch), "light" if args.flip else "shift", seed)
-            runs.append({"nago": found, "rival": theirs(args.rival, Path(scratch), args.flip, seed)})
-            record(f"pretrained_{args.name}", {"runs": runs})
+    name = f"pretrained_{args.name}"
+    with first_images(args.data, args.per_class) as folder:
+        arms = {
+            "nago": lambda seed: ours(folder, "light" if args.flip else "shift", seed),
+            "rival": lambda seed: theirs(args.rival, folder, args.flip, seed),
+        }
+        for arm in args.arm or arms:
+            for seed in range(len(recorded(name).get(arm, [])), args.seeds):
+                found = arms[arm](seed)
+                record(name, recorded(name) | {arm: [*recorded(name).get(arm, []), found]})

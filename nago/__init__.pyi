@@ -13,6 +13,7 @@ from .engines.dispatch import cancel
 from .generators.edits import Edit, apply_edits, list_edits
 from .generators.generator import BENCHMARK_GENERATORS, PRESETS, Generator
 from .generators.graphs import BA, ER, WS, Chain, Complete, GraphModel, check_graph_model, register_graph_model, tunable
+from .generators.on_trunk import TrunkGenerator
 from .generators.plugins import PluggedGenerator, load_plugin, register_generator
 from .generators.plus import PlusGenerator
 from .inference.bench import bench
@@ -106,6 +107,7 @@ __all__ = [
     "TrainingError",
     "TransNasBench101",
     "Trial",
+    "TrunkGenerator",
     "apply_edits",
     "auto",
     "bench",

@@ -32,6 +32,7 @@ from nago.architecture.plan import (
     OPERATIONS,
     STEM,
     STEMS,
+    TRUNK_STEMS,
     Convolution,
     Frame,
     Node,
@@ -40,12 +41,13 @@ from nago.architecture.plan import (
     plan_node,
     plugged_in,
 )
+from nago.architecture.trunk import Trunk
 from nago.core import files, sizes, values
-from nago.core.errors import ConfigError, show, unknown
+from nago.core.errors import ConfigError, printable, show, unknown
 from nago.core.sizes import Sides, Size
 
 _MAX_ID = 10**9
-VERSION = 2
+VERSION = 3
 _OF_SIGNALS = ("kernel_size", "dilation")
 COSTS = ("params", "flops", "memory", "peak_memory")
 MIB_PER_FLOAT = 4 / 2**20
@@ -177,6 +179,7 @@ class Architecture:
     "wide", it is only a global pool, and `head_width` is that of the output node. `activation` is "relu" or "silu".
     `image_size` is a side, or (height, width), or for signals (1, length). On signals, a 3x3 convolution has the length
     `kernel_size`, and behind the stem a `dilation`. `classes` is the number of outputs.
+    With a `trunk`, the stem takes its maps and not the images, and is a 3x3 "conv" or a "conv1x1".
     An Architecture that exists is valid, and its `nodes` are in running order.
     """
 
@@ -196,6 +199,7 @@ class Architecture:
     activation: str = "relu"
     kernel_size: int = KERNEL_SIZE
     dilation: int = 1
+    trunk: Trunk | None = None
 
     def __post_init__(self) -> None:
         listed = values.items(self.widths)
@@ -210,7 +214,8 @@ class Architecture:
             widths=widths,
             head_width=values.integer("head_width", self.head_width, 1, MAX_WIDTH),
             downsample=downsample,
-            stem=values.choice("stem", self.stem, STEMS),
+            trunk=None if self.trunk is None else Trunk.of(self.trunk),
+            stem=values.choice("stem", self.stem, STEMS if self.trunk is None else TRUNK_STEMS),
             stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, MAX_STEM_HALVINGS),
             head=values.choice("head", self.head, HEADS),
             activation=values.choice("activation", self.activation, ACTIVATIONS),
@@ -234,6 +239,13 @@ class Architecture:
                 self.plan(node).body[0].costs(node.width, self.frame.stage_sides(node.stage))
 
     def _check_frame(self) -> None:
+        if self.trunk and self.trunk.input_shape != self.input_shape:
+            raise ConfigError(
+                f"The trunk is for inputs of {self.trunk.input_shape}, not {self.input_shape}. For others, run nago "
+                "sample on its study."
+            )
+        if self.trunk and self.stem_halvings > (self.stem == "conv"):
+            raise ConfigError("On a trunk, only the stem conv halves the maps, and only once. Lower stem_halvings.")
         if self.stem == "paper" and self.stem_halvings:
             raise ConfigError("stem_halvings has no effect on the paper's stem. Set it to 0, or choose another stem.")
         if (features := self.frame.features(self.shapes[self.output][0])) != self.head_width:
@@ -273,7 +285,7 @@ class Architecture:
 
     @cached_property
     def params(self) -> int:
-        """Every trainable parameter except the auxiliary tower's."""
+        """Every parameter, a trunk's too, except the auxiliary tower's."""
         outer = self.frame.params(self.widths[0], self.shapes[self.output][0])
         return outer + sum(self.plan(node).params for node in self.nodes)
 
@@ -293,11 +305,12 @@ class Architecture:
         return graph
 
     def to_dict(self) -> dict[str, Any]:
-        left_out = "nodes", *(() if self.frame.taps else _OF_SIGNALS)
+        left_out = "nodes", "trunk", *(() if self.frame.taps else _OF_SIGNALS)
         record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name not in left_out}
         nodes = [vars(node) | {"inputs": list(node.inputs)} for node in self.nodes]
         plain = {"widths": list(self.widths), "origin": dict(self.origin), "nodes": nodes}
-        return files.stamp("architecture", VERSION) | record | plain
+        trunk = {"trunk": self.trunk.to_dict()} if self.trunk else {}
+        return files.stamp("architecture", VERSION) | record | trunk | plain
 
     @classmethod
     def from_dict(cls, record: object, place: object = "The record") -> Self:
@@ -328,9 +341,10 @@ class Architecture:
         return cls.from_dict(files.read_json(file), file)
 
     def __repr__(self) -> str:
+        trunk = f", on {printable(self.trunk.label)}" if self.trunk else ""
         return (
             f"Architecture({len(self.operations)} operations, widths {list(self.widths)}, {self.params:,} parameters, "
-            f"{'x'.join(map(str, self.input_shape))} to {self.classes} classes)"
+            f"{'x'.join(map(str, self.input_shape))} to {self.classes} classes{trunk})"
         )
 
     def _repr_svg_(self) -> str:
@@ -377,7 +391,7 @@ class _Map:
 
 
 class _Tally:
-    """Totals by part of the network, which is "stem", a stage's number or "head"."""
+    """Totals by part of the network, which is "trunk", "stem", a stage's number or "head"."""
 
     def __init__(self, arch: Architecture) -> None:
         self.params: Counter[str | int] = Counter()
@@ -389,7 +403,10 @@ class _Tally:
         self._alive: Counter[_Map] = Counter()
         self._alive_size = 0
 
-        image = self._hold(_Map(arch.channels, sizes.sides(arch.image_size)))
+        if trunk := arch.trunk:
+            self.params["trunk"], self.flops["trunk"] = trunk.params, trunk.flops
+            self.kept["trunk"], self.peak["trunk"] = trunk.memory / MIB_PER_FLOAT, trunk.peak_memory / MIB_PER_FLOAT
+        image = self._hold(_Map(*arch.frame.stem_input))
         maps = {STEM: self._hold(self._run(arch.frame.stem_layers(arch.widths[0]), image))}
         for position, node in enumerate(arch.nodes):
             self._part = node.stage
@@ -477,17 +494,19 @@ def architecture_costs(arch: Architecture) -> Costs:
 
 
 def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
-    """A row for the stem, each stage and the head. `nodes` counts operations, and `size` is as `image_size`."""
+    """A row for any trunk, the stem, each stage and the head. `nodes` counts operations; `size` is as `image_size`."""
     tally, last = _Tally(arch), len(arch.widths) - 1
-    parts: list[tuple[str | int, int, int]] = [
-        ("stem", 0, arch.widths[0]),
-        *((stage, stage, width) for stage, width in enumerate(arch.widths)),
-        ("head", last, arch.head_width),
+    size = arch.frame.stage_size
+    parts: list[tuple[str | int, Size, int]] = [
+        *([("trunk", sizes.of(*arch.trunk.sides), arch.trunk.width)] if arch.trunk else []),
+        ("stem", size(0), arch.widths[0]),
+        *((stage, size(stage), width) for stage, width in enumerate(arch.widths)),
+        ("head", size(last), arch.head_width),
     ]
     return [
         {
             "stage": part,
-            "size": arch.frame.stage_size(stage),
+            "size": map_size,
             "width": width,
             "cells": len({node.cell for node in arch.operations if node.stage == part}),
             "nodes": sum(node.stage == part for node in arch.operations),
@@ -495,5 +514,5 @@ def stage_costs(arch: Architecture) -> list[dict[str, Any]]:
             "flops": tally.flops[part],
             "memory": tally.kept[part] * MIB_PER_FLOAT,
         }
-        for part, stage, width in parts
+        for part, map_size, width in parts
     ]

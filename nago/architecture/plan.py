@@ -26,6 +26,7 @@ from nago.architecture.layers import (
     projection,
     with_activation,
 )
+from nago.architecture.trunk import Trunk
 from nago.core import sizes
 from nago.core.registry import Registry
 from nago.core.sizes import Sides, Size
@@ -46,6 +47,7 @@ WIDENING_DOWNSAMPLES = ("max", "blur", "stride")
 """These bring a map to the next stage's width by a 3x3 convolution, where the paper's leave that to the next node."""
 DOWNSAMPLES = PAPER_DOWNSAMPLES + WIDENING_DOWNSAMPLES
 STEMS = ("paper", "conv", "whiten", "whiten1x1")
+TRUNK_STEMS = ("conv", "conv1x1")
 HEADS = ("wide", "average", "max", "both")
 ACTIVATIONS = ("relu", "silu")
 KERNEL_SIZE = 9
@@ -326,6 +328,12 @@ class Frame:
     activation: str = "relu"
     kernel_size: int = KERNEL_SIZE
     dilation: int = 1
+    trunk: Trunk | None = None
+
+    @property
+    def stem_input(self) -> tuple[int, Sides]:
+        """The width and sides of what the stem takes: an image, or a trunk's maps."""
+        return (self.trunk.width, self.trunk.sides) if self.trunk else (self.channels, sizes.sides(self.image_size))
 
     @property
     def taps(self) -> Taps | None:
@@ -334,8 +342,16 @@ class Frame:
 
     def stem_layers(self, width: int) -> Layers:
         """They are never dilated, since they would skip steps of the signal itself."""
+        if self.trunk:
+            return self._trunk_stem(self.trunk.width, width)
         layers = self._paper_stem(width) if self.stem == "paper" else self._plus_stem(width)
         return with_activation(for_signals(layers, self.taps and Taps(self.kernel_size, 1)), self.activation)
+
+    def _trunk_stem(self, inputs: int, width: int) -> Layers:
+        """A trunk's channels differ widely in scale, so they are standardised first."""
+        if self.stem_halvings:
+            return Norm(inputs), *halving(inputs, width, self.downsample)
+        return Norm(inputs), *conv_norm(inputs, width, (3, 3) if self.stem == "conv" else (1, 1))
 
     def _plus_stem(self, width: int) -> Layers:
         entry, inputs = self._strided_entry(width) if self.stem == "conv" else self._whitening()
@@ -382,12 +398,13 @@ class Frame:
         return self.head_width if self.head == "wide" else last
 
     def params(self, first: int, last: int) -> int:
-        """Those of the stem, the head and the classifier, given the widths of the first stage and the last node."""
-        return count_params(self.stem_layers(first) + self.head_layers(last)) + (self.features(last) + 1) * self.classes
+        """All but those of the nodes, given the widths of the first stage and the last node."""
+        ends = count_params(self.stem_layers(first) + self.head_layers(last)) + (self.features(last) + 1) * self.classes
+        return ends + (self.trunk.params if self.trunk else 0)
 
     def stage_sides(self, stage: int) -> tuple[int, int]:
         """The height and width of a stage's feature maps. One is below 1 if the inputs are too small."""
-        sides = sizes.sides(self.image_size)
+        _, sides = self.stem_input
         for layer in self.stem_layers(1) + for_signals(halving(1, 1, self.downsample), self.taps) * stage:
             _, sides = layer.shape(1, sides)
         return sides

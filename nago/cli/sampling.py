@@ -75,6 +75,7 @@ def sample(
     if found := nago.load_study(study) if study else None:
         found.load_plugins()
         source = found.data_source(**source)
+        shape = found.trunk_size(choice.trial) | shape
     source |= FileSettings.checked(source | settings)
     if "dataset" in settings:
         shape = nago.describe_dataset(image_size=shape.get("image_size"), **source).shape | shape

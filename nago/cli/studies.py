@@ -190,6 +190,8 @@ def report(study: "Study", every: bool, is_killed: bool = False) -> Report:
         f"{study.path}: {summary['method']} with budgets {values.text(study.budgets)}. Trials: {counts}.",
         f"{study.epochs:,} epochs took {clock_time(study.elapsed)}; time left {clock_time(summary['seconds_left'])}.",
     ]
+    if summary["pretrained"]:
+        shown.append(f"Its networks stand on the pretrained {', '.join(summary['pretrained'])}.")
     if MAXIMIZE in study.directions:
         goals = zip(study.directions, study.objectives, strict=True)
         shown.append(f"Objectives: {', '.join(f'{direction} {name}' for direction, name in goals)}.")

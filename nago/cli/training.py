@@ -42,6 +42,8 @@ def score_sentence(metrics: Mapping[str, Any]) -> str:
         score += f" That leaves out {seen:,} which the network has seen."
     best = f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else ""
     weights = f" It began with the pretrained {metrics['pretrained']}." if "pretrained" in metrics else ""
+    if "trunk_tuned" in metrics:
+        weights += f" Its trunk is {'tuned' if metrics['trunk_tuned'] else 'as it was'}."
     return score + best + weights
 
 
@@ -137,7 +139,7 @@ def _samples(
 
 def _load(sources: list[str], count: int, settings: dict[str, Any]) -> dict[str, Any]:
     """The networks as `fit` takes them, each under a name for its run. A baseline is trained `count` times."""
-    from nago.models.pretrained import holds_weights
+    from nago.models.weights import holds_weights
     from nago.train.run import ARCHITECTURE, Run
     from nago.train.spec import is_name
 

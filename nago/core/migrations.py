@@ -81,7 +81,7 @@ def study(record: Mapping[str, Any]) -> Record:
 def _network(record: Mapping[str, Any]) -> Record:
     """An architecture within a study, which is compared as it is stored."""
     nodes = [{"residual": False} | node for node in record["nodes"]]
-    return _FRAME_OF_VERSION_1 | dict(record) | {"version": 2, "nodes": nodes}
+    return _FRAME_OF_VERSION_1 | dict(record) | {"version": 3, "nodes": nodes}
 
 
 def outcome(record: Mapping[str, Any]) -> Record:

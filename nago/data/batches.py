@@ -27,6 +27,12 @@ _AHEAD = 3
 Batch = tuple[Tensor, Tensor]
 
 
+def epoch_order(count: int, batch_size: int, seed: int) -> np.ndarray:
+    """(steps, batch_size): the places of each batch. Those that do not fill a last one sit out."""
+    order = seeds.stream(seed, "order").permutation(count)
+    return order[: count // batch_size * batch_size].reshape(-1, batch_size)
+
+
 class Batches:
     """`workers` threads decode photographs. `share` is (rank, ranks): each rank gets its own part of every batch."""
 
@@ -163,14 +169,20 @@ class Batches:
 
         To go on within an epoch, give the batch to `start` at, and the `generator` as it then stood.
         """
+        picks = list(epoch_order(len(self._split), batch_size, seed)[:, self._rank :: self._ranks])
+        return self._augmented(picks, kind, cutout, seed, start, generator or self.generator(seed))
+
+    def augmented_in_order(self, batch_size: int, kind: str, cutout: int, seed: int) -> Iterator[Batch]:
+        """Every image once, augmented as in `shuffled`."""
+        picks = np.split(np.arange(len(self._split)), range(batch_size, len(self._split), batch_size))
+        return self._augmented(picks, kind, cutout, seed, 0, self.generator(seed))
+
+    def _augmented(
+        self, picks: list[np.ndarray], kind: str, cutout: int, seed: int, start: int, generator: torch.Generator
+    ) -> Iterator[Batch]:
         is_strong = kind == "strong"
         if is_strong:
             kind = usual_augment(self._size)
-        order = seeds.stream(seed, "order").permutation(len(self._split))
-        picks = list(
-            order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)[:, self._rank :: self._ranks]
-        )
-        generator = generator or self.generator(seed)
         is_photos = self._split.is_photos
         crops = np.random.default_rng(seeds.derive(seed, "augment", self._rank)) if kind == "photo" else None
         if crops:

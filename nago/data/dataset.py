@@ -114,7 +114,7 @@ class Dataset:
     cropped: bool = False
     layout: str | None = None
     scaling: Scaling | None = None
-    _maker: "Maker | None" = field(default=None, init=False, repr=False)
+    maker: "Maker | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         image_size = sizes.checked("image_size", self.image_size or self.train.array.shape[1:3])
@@ -156,14 +156,14 @@ class Dataset:
 
     def made_by(self, maker: "Maker") -> Self:
         """Note what gives these data again, for `remade`. A changed copy of them forgets it."""
-        values.settle(self, _maker=maker)
+        values.settle(self, maker=maker)
         return self
 
     def remade(self, version: int, for_scoring: bool = False) -> "Dataset":
         """As that data version splits them. `for_scoring`, no fifth is held out, and `test` has all inputs."""
-        if self._maker and (version != self.version or (for_scoring and self.split == HELD_OUT)):
-            return self._maker(version, for_scoring)
-        if self._maker or self.is_published or version < BY_CONTENT or for_scoring:
+        if self.maker and (version != self.version or (for_scoring and self.split == HELD_OUT)):
+            return self.maker(version, for_scoring)
+        if self.maker or self.is_published or version < BY_CONTENT or for_scoring:
             return self if version == self.version else replace(self, version=version)
         parts = {"train": self.train, "val": self.validation, "test": self.test}
         marks = splitting.are_copies({name: part.keys for name, part in parts.items() if part})

@@ -15,7 +15,7 @@ from nago.core.sizes import Size
 from nago.data.dataset import HELD_OUT, OFFICIAL, DataInfo, Dataset
 from nago.data.formats import cifar, mnist, published
 from nago.data.formats.arrays import NumpyFiles
-from nago.data.formats.base import Format, Loader, OnImage, Place, Source
+from nago.data.formats.base import Format, Loader, OnImage, Place, Source, at_size
 from nago.data.formats.images import CsvTables, ImageFolders, ParquetTables
 from nago.data.formats.published import BUILT_IN, DOWNLOADED, PUBLISHED, SmallSets
 from nago.data.images import SUFFIXES
@@ -214,10 +214,7 @@ def load_as(
     split = split_name(split)
     if not isinstance(dataset, Dataset):
         return Loader(find_place(dataset, data_dir, **reading), split, size, test)(version or DATA_VERSION)
-    dataset = dataset.remade(version or dataset.version)
-    if size and size != dataset.image_size:
-        own, needed = map(sizes.text, (dataset.image_size, size))
-        raise ConfigError(f"The Dataset's images have {own}, but {needed} are needed.")
+    dataset = at_size(dataset.remade(version or dataset.version), size)
     if idle := [key for key, value in file_settings(reading).given().items() if value != dataset.target]:
         raise ConfigError(f"A Dataset has been read already. Give {idle[0]} where it is made.")
     if split:

@@ -214,6 +214,10 @@ class Split:
             digest.update(self.some_pixels().tobytes())
         return digest.hexdigest()[:16]
 
+    def content_key(self) -> str:
+        """Like `fingerprint`, but the same whatever the labels are."""
+        return replace(self, labels=np.zeros_like(self.labels), groups=None).fingerprint()
+
     def pick(self, marks: np.ndarray) -> Self:
         """Some of the chosen images, given by their positions among those or by a mask."""
         return replace(self, rows=np.sort(self.rows[marks]))

@@ -362,13 +362,7 @@ class Generator:
             return replace(self, limits=checked_limits(self.limits, limits)).sample(seed, image_size, channels, classes)
         seed = values.seed(seed)
         shape = checked_shape(image_size, channels, classes)
-        levels = [
-            Level(models if isinstance(models, tuple) else (models,) * len(self.stage_ratios), merge)
-            for models, merge in ((getattr(self, name), getattr(self, f"{name}_merge")) for name in LEVELS)
-            if models is not None
-        ]
-        ops = operation_weights(self.ops)
-        wiring = Wiring(levels, self.stage_ratios, ops, self.separable, seeds.derive(seed, "wiring"))
+        wiring = self.wiring(seed, len(self.stage_ratios))
         limit = int(self.max_params or default_max_params(shape["image_size"]))
         frame = Frame(**shape, head_width=head_width(limit, shape["classes"]), downsample=self.downsample)
         frame = with_taps(frame, self.kernel_size, self.dilation)
@@ -376,6 +370,16 @@ class Generator:
         widths = skeleton.widest(self.channel_ratios[: wiring.stages], limit)
         arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
         return fit_to_limits(arch, dict(checked_limits(self.limits)))
+
+    def wiring(self, seed: int, stages: int) -> Wiring:
+        """The nodes of that seed, in at most so many stages."""
+        levels = [
+            Level(models if isinstance(models, tuple) else (models,) * stages, merge)
+            for models, merge in ((getattr(self, name), getattr(self, f"{name}_merge")) for name in LEVELS)
+            if models is not None
+        ]
+        ops = operation_weights(self.ops)
+        return Wiring(levels, self.stage_ratios[:stages], ops, self.separable, seeds.derive(seed, "wiring"))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which `from_dict` reads."""

@@ -62,6 +62,7 @@ from nago.generators.graphs import (
     read_fields,
     sampler_fault,
 )
+from nago.generators.on_trunk import TrunkGenerator
 from nago.generators.plus import PlusGenerator
 
 _Class = TypeVar("_Class", bound=type)
@@ -209,11 +210,13 @@ class PluggedGenerator:
         return cls(**values.keywords("generator setting", record, [spec.name for spec in dataclasses.fields(cls)]))
 
 
-AnyGenerator = Generator | PlusGenerator | PluggedGenerator
+AnyGenerator = Generator | PlusGenerator | TrunkGenerator | PluggedGenerator
 
 
 def generator_from_dict(record: Mapping[str, Any]) -> AnyGenerator:
     """The generator of any kind whose `to_dict` gave `record`."""
+    if "trunk" in record:
+        return TrunkGenerator.from_dict(record)
     if "name" in record:
         return PluggedGenerator.from_dict(record)
     return PlusGenerator.from_dict(record) if "stem" in record else Generator.from_dict(record)

@@ -36,7 +36,7 @@ def measure_latency(
     batch_size = values.integer("batch_size", batch_size, 1)
     repeats = values.integer("repeats", repeats, 1)
     with torch.random.fork_rng([]):
-        model = create_model(arch) if isinstance(arch, Architecture) else arch
+        model = create_model(arch, pretrained=False) if isinstance(arch, Architecture) else arch
     shape = input_shape(model, shape)
     times = []
     with working_copy(model, shape, "timed") as copy:

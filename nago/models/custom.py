@@ -31,7 +31,7 @@ class CustomModule(ModelSpec):
         self.module = module
         if isinstance(module, Network):
             with torch.random.fork_rng([]):
-                if _layers(module) == _layers(create_model(module.arch, aux=module.aux is not None)):
+                if _layers(module) == _layers(create_model(module.arch, aux=module.aux is not None, pretrained=False)):
                     self.architecture = module.arch
                     self.image_size = module.arch.image_size
 

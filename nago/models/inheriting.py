@@ -180,9 +180,11 @@ class _Inheritance:
 
 @torch.no_grad()
 def inherit_weights(model: Network, parent: Network) -> None:
-    """Copy into `model` whatever `parent` has in the nodes of the same ids, in the stem and in the head.
+    """Copy into `model` whatever `parent` has in the nodes of the same ids, in any trunk, the stem and the head.
 
     Kernels are cropped or padded, and a narrower stage keeps its first channels. New channels start unread, and a new
     convolution as the identity. The auxiliary head keeps its own weights.
     """
+    if model.trunk is not None and parent.trunk is not None:
+        model.trunk.load_state_dict(parent.trunk.state_dict())
     _Inheritance(model, parent).run()

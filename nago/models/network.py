@@ -1,11 +1,12 @@
 """The network as an nn.Module, which can recompute its activations to save memory; and our baselines' base."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from nago.models.blocks import (
     choose_execution,
     drop_path_scales,
 )
+from nago.models.trunk import TrunkModule, create_trunk
 
 Segment = Callable[..., tuple[Tensor, ...]]
 _DETERMINISTIC = {
@@ -151,7 +153,14 @@ class Network(nn.Module):
     std: tuple[float, ...] = ()
 
     def __init__(
-        self, arch: Architecture, tuned: bool, aux: bool, drop_path: float, compiled: bool, low_memory: bool
+        self,
+        arch: Architecture,
+        tuned: bool,
+        aux: bool,
+        drop_path: float,
+        compiled: bool,
+        low_memory: bool,
+        trunk: TrunkModule | None,
     ) -> None:
         super().__init__()
         self.arch = arch
@@ -159,12 +168,14 @@ class Network(nn.Module):
         self.compiled = compiled
         self.low_memory = low_memory
         self.input_shape = arch.input_shape
+        self.trunk = trunk
         self.stem = build(arch.frame.stem_layers(arch.widths[0]))
         self.nodes = nn.ModuleDict({str(node.id): NodeModule(node, arch.plan(node)) for node in arch.nodes})
         self.head = build(arch.frame.head_layers(arch.shapes[arch.output][0]))
         dropout = nn.Dropout(0.2) if arch.head == "wide" else nn.Identity()
         self.classifier = nn.Sequential(dropout, nn.Linear(arch.head_width, arch.classes))
-        _initialise(self)
+        for part in self.stem, self.nodes, self.head:
+            _initialise(part)
         # The auxiliary head comes last, so that a seed gives the same main network with and without it.
         self.aux = auxiliary_head(arch.shapes[arch.aux_input][0], arch.classes) if aux else None
         if self.aux is not None:
@@ -180,6 +191,14 @@ class Network(nn.Module):
         rate = values.rate("drop_path", rate)
         self._drops |= rate > 0
         self.drop_rate.fill_(rate)
+
+    def without_trunk(self) -> Self:
+        """A module that takes the trunk's maps, and shares all other parts with this one."""
+        stages = copy.copy(self)
+        stages._modules = {name: part for name, part in self._modules.items() if name != "trunk"}
+        stages._buffers = dict(self._buffers)
+        stages.trunk = None
+        return stages
 
     def strip_training_aids(self) -> None:
         """Leave the plain network, whose costs are counted: no auxiliary head, DropPath, fusion or recomputation."""
@@ -230,7 +249,9 @@ class Network(nn.Module):
         return [run.unwrap(maps[last[stage]]) for stage in sorted(last)]
 
     def _maps(self, run: Any, images: Tensor, wanted: Iterable[int]) -> dict[int, Any]:
-        """Run the stem and the nodes. Gives the maps of the output and of the `wanted` ids."""
+        """Run any trunk, the stem and the nodes. Gives the maps of the output and of the `wanted` ids."""
+        if self.trunk is not None:
+            images = self.trunk(images.contiguous(memory_format=torch.channels_last) if self.tuned else images)
         if self.arch.frame.taps:
             images = images.unsqueeze(2)
         if self.tuned:
@@ -312,8 +333,11 @@ def create_model(
     *,
     compile: bool = False,
     low_memory: bool = False,
+    pretrained: bool = True,
 ) -> Network:
     """Build `arch` with fresh weights, drawn from torch's generator as any module's are.
+
+    A trunk is frozen. It has its pretrained weights, unless `pretrained` is false.
 
     `tuned` runs channels-last and fuses steps in training. The weights and results are those of the plain model,
     which is the one to use for second derivatives. Given hooks or layers of your own, a tuned model runs unfused.
@@ -322,7 +346,8 @@ def create_model(
     """
     if not isinstance(arch, Architecture):
         raise ConfigError(f"create_model needs an Architecture, but got {show(arch)}. See Architecture.load.")
-    return Network(arch, tuned, aux, drop_path, compile, low_memory)
+    trunk = create_trunk(arch.trunk, pretrained) if arch.trunk else None
+    return Network(arch, tuned, aux, drop_path, compile, low_memory, trunk)
 
 
 class FusableNetwork(nn.Module):

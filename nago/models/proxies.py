@@ -14,9 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from nago.architecture.network import Architecture
 from nago.core import values
 from nago.core.errors import ConfigError
+from nago.models.network import create_model
 
+_SIDE = 64
 _RECTIFIERS = ("relu", "relu6", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "hardswish")
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _WEIGHTED = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear
@@ -134,6 +137,13 @@ def synflow(model: nn.Module, shape: Sequence[int]) -> float:
         gradients = torch.autograd.grad(total, weights, materialize_grads=True)
     flow = sum(float((weight.detach() * grad).abs().sum()) for weight, grad in zip(weights, gradients, strict=True))
     return math.inf if math.isnan(flow) else flow
+
+
+def for_proxies(arch: Architecture) -> tuple[nn.Module, tuple[int, ...]]:
+    """The network without any trunk, and the shape of an input that is small enough to be quick."""
+    width, sides = arch.frame.stem_input
+    shape = (min(sides[1], _SIDE**2),) if arch.frame.taps else tuple(min(side, _SIDE) for side in sides)
+    return create_model(arch, tuned=False, pretrained=False).without_trunk(), (width, *shape)
 
 
 def score(name: str, build: Callable[[], tuple[nn.Module, Sequence[int]]]) -> float:

@@ -7,23 +7,26 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nago.architecture.network import Architecture, architecture_costs
 from nago.architecture.plan import OPERATIONS, plugged_in
+from nago.architecture.trunk import Trunk, Weights
 from nago.core import sizes
 from nago.core.errors import ConfigError, message_of
 from nago.core.sizes import Shape
 from nago.data.dataset import DataInfo, Dataset
+from nago.models.weights import check_file
 from nago.settings import Execution, Recipe
-from nago.settings.recipe import WITHOUT_REGULARIZERS
+from nago.settings.recipe import WITHOUT_REGULARIZERS, trunk_epochs
 from nago.targets.base import Moments
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from nago.models.pretrained import Weights
-
 BASELINE = "baseline "
 """What comes before the name in the record of a model that is known by name."""
 COMPILE_FROM_MIB = 4_000
 """The activations, summed over a run, from which compiling on a CPU is the default. Two cores save the build's time."""
+
+COMPILE_FROM_PIXELS = 10_000_000
+"""The same for other models, in the pixels that a run sees."""
 
 
 class ModelSpec(ABC):
@@ -39,9 +42,9 @@ class ModelSpec(ABC):
     """The network as data, if it is a sampled one."""
     module: "nn.Module | None" = None
     """The user's own, if that is what is trained."""
-    pretrained: "Weights | None" = None
-    is_slow_in_bfloat16 = False
-    """On a CPU, where oneDNN's backward pass of a depthwise convolution takes several times as long as in float32."""
+    pretrained: Weights | None = None
+    trunk: Trunk | None = None
+    """One that stays frozen while what stands on it trains."""
     initial_weights: str | None = None
     """Words for those, where a user might expect others."""
 
@@ -60,7 +63,7 @@ class ModelSpec(ABC):
     def build(self, shape: Shape, outputs: int) -> "nn.Module":
         """A new module for inputs of the `shape` (channels, height, width), or for signals (channels, length)."""
 
-    def recipe_defaults(self) -> Mapping[str, Any]:
+    def recipe_defaults(self, info: DataInfo) -> Mapping[str, Any]:
         """The settings of the recipe that it takes unless the user gives others."""
         return WITHOUT_REGULARIZERS
 
@@ -69,7 +72,8 @@ class ModelSpec(ABC):
         return None if isinstance(dataset, Dataset) else self.image_size
 
     def normalisation_for(self, info: DataInfo) -> Moments | None:
-        return self.normalisation
+        """Other values than 8-bit pixels have no scale in common with those that pretrained weights learnt from."""
+        return self.pretrained.moments(info.channels) if self.pretrained and info.is_eight_bit else self.normalisation
 
     def initialise(self, module: "nn.Module", shape: Shape, outputs: int) -> None:  # noqa: B027
         """Load any pretrained weights into a new module."""
@@ -91,6 +95,11 @@ class ModelSpec(ABC):
             raise ConfigError(f"{self} cannot be built: {type(error).__name__}: {message_of(error)}") from error
         check_module(module, self.name, info, dataset)
 
+    def check_weights(self) -> None:
+        """Raise ConfigError unless any pretrained weights can be had, and are those of the record."""
+        if self.pretrained:
+            check_file(self.pretrained)
+
     def check_recipe(self, recipe: Recipe, shape: Shape) -> None:
         """Raise ConfigError if it lacks what the recipe asks for."""
         if recipe.drop_path or recipe.aux_weight:
@@ -102,7 +111,8 @@ class ModelSpec(ABC):
 
     def repays_compiling(self, data: Dataset, recipe: Recipe) -> bool:
         """Whether this training on a CPU is long enough to compile the fused steps."""
-        return False
+        pixels = len(data.train) * recipe.epochs * sizes.area(data.image_size)
+        return pixels >= COMPILE_FROM_PIXELS
 
     def create(self, data: Dataset, recipe: Recipe, execution: Execution) -> "nn.Module":
         """The module to train."""
@@ -131,6 +141,10 @@ class SampledModel(ModelSpec):
         super().__init__(repr(architecture))
         self.architecture = architecture
         self.image_size = architecture.image_size
+        self.trunk = architecture.trunk
+        if self.trunk:
+            self.pretrained = self.trunk.weights
+            self.initial_weights = f"the pretrained {self.pretrained} up to cut {self.trunk.cut}, and random on top"
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         return _received, (self.architecture.to_dict(), plugged_in(self.architecture))
@@ -138,10 +152,20 @@ class SampledModel(ModelSpec):
     def build(self, shape: Shape, outputs: int, **options: Any) -> "nn.Module":
         from nago.models.network import create_model
 
-        return create_model(self.architecture, **options)
+        return create_model(self.architecture, pretrained=False, **options)
 
-    def recipe_defaults(self) -> Mapping[str, Any]:
-        return {}
+    def recipe_defaults(self, info: DataInfo) -> Mapping[str, Any]:
+        return {"epochs": trunk_epochs(info.train_images), **WITHOUT_REGULARIZERS} if self.trunk else {}
+
+    def size_for(self, dataset: object) -> sizes.Size | None:
+        """A trunk's size was chosen apart from the data's, so even a Dataset is resized for it."""
+        return self.image_size if self.trunk else super().size_for(dataset)
+
+    def initialise(self, module: "nn.Module", shape: Shape, outputs: int) -> None:
+        if self.trunk:
+            from nago.models.trunk import create_trunk
+
+            module.get_submodule("trunk").load_state_dict(create_trunk(self.trunk, is_pretrained=True).state_dict())
 
     @property
     def record(self) -> None:

@@ -265,7 +265,7 @@ class Steps:
         searched = found.space
         assert isinstance(searched, GeneratorSpace)
         seed = seeds.derive(CommonSettings.among(self.shared).seed, CONFIRMING) % values.MAX_SEED
-        space = GeneratorSpace({"generators": replace(searched.blueprint, starts=()).to_dict()}, searched.shape, seed)
+        space = searched.without_starts(seed)
 
         def is_late(study: Study) -> bool:
             next_trial = study.seconds / len(study.trials)

@@ -267,7 +267,7 @@ class Trained:
     def network(self) -> str:
         """Words for what was trained."""
         if self.manifest.pretrained:
-            return f"the pretrained {self.manifest.pretrained}"
+            return f"{'' if self.settings.model else 'a sampled network on '}the pretrained {self.manifest.pretrained}"
         if not (model := self.settings.model):
             return "a sampled network"
         return f"the {model}" if self.is_baseline else f"a module of your own, {model.split()[0]},"

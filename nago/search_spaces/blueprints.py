@@ -81,7 +81,7 @@ SPACES = _FAMILIES | {f"{name}-small": f"{name} with few nodes and 0.2 M paramet
 SPACES[PLUS] = "one random graph a stage, with the stems, heads and blocks of networks made by hand"
 SPACES[f"{PLUS}-small"] = f"{PLUS} with few nodes and 0.25 M parameters, for CPUs"
 _PLUGGED_SETTINGS = ("max_params", "channel_ratios", "downsample")
-_DEFAULT_MODELS = {"top": "ws", "mid": "er", "bottom": "ws"}
+DEFAULT_MODELS = {"top": "ws", "mid": "er", "bottom": "ws"}
 _SMALL_NODES = {"top": 5, "mid": 3, "bottom": 4}
 _SMALL_PARAMS = 200_000
 _SIZES = Range(0.1, 1, log=True)
@@ -358,6 +358,12 @@ def _setting_ranges(family: str, levels: Sequence[str], stages: int) -> dict[str
     return found
 
 
+def weighs_cost(given: Mapping[str, Any]) -> bool:
+    """Whether a search with these settings needs networks of many sizes."""
+    is_objective = any(values.find(objective, (*COSTS, "latency")) for objective in given.get("objectives", ()))
+    return is_objective or any(values.find(cost, ["latency"]) for cost in given.get("limits", ()))
+
+
 def make_blueprint(
     space: object, image_size: Size, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None
 ) -> Blueprint:
@@ -382,9 +388,7 @@ def make_blueprint(
     if name in SPACES and sizes.is_signal(image_size):
         taps = {key: changes.apply(span, key) for key, span in _OF_SIGNALS.items()}
         blueprint = replace(blueprint, ranges={**blueprint.ranges, **taps})
-    weighs_cost = any(values.find(objective, (*COSTS, "latency")) for objective in given.get("objectives", ()))
-    weighs_cost |= any(values.find(cost, ["latency"]) for cost in given.get("limits", ()))
-    if SIZE not in blueprint.ranges and (changes.has(SIZE) or (weighs_cost and (not earlier or earlier.scales))):
+    if SIZE not in blueprint.ranges and (changes.has(SIZE) or (weighs_cost(given) and (not earlier or earlier.scales))):
         blueprint = replace(blueprint, ranges={**blueprint.ranges, SIZE: changes.apply(_SIZES, SIZE)}, scales=True)
     blueprint = replace(blueprint, ranges={**blueprint.ranges, **changes.recipe_ranges()})
     changes.check_all_used(name)
@@ -427,7 +431,7 @@ def _hierarchical(
     spans: dict[str, Range] = {}
     slots: dict[str, dict[str, dict[str, str]]] = {}
     for slot, level in places.items():
-        model, pinned = split_spec(level, given.get(level) or _DEFAULT_MODELS[level])
+        model, pinned = split_spec(level, given.get(level) or DEFAULT_MODELS[level])
         options: Sequence[str] = [graph_model_name(model)]
         if family == "hnag-full":
             span = Range(choices=tuple(options if given.get(level) else _choices(slot, earlier)))

@@ -33,7 +33,6 @@ _CHUNK_NODES = 4_096
 NEIGHBOURS = 48
 """Edits drawn for each network. One of 1,000 operations has about 20,000."""
 MOST_EDITS = 32
-PROXY_SIZE = 64
 _MERGES = ("none", *MERGES, MEAN)
 _SAMPLE_WEIGHT = 4  # In the encoding, two samples lie as far apart as 16 changed operations.
 
@@ -271,9 +270,6 @@ class GeneratedNetworks(NetworkSpace):
         return found
 
     def model(self, config: Config) -> tuple["nn.Module", tuple[int, ...]]:
-        from nago.models.network import create_model
+        from nago.models.proxies import for_proxies
 
-        arch = self.architecture(config)
-        channels, *sides = arch.input_shape
-        most = PROXY_SIZE**2 if arch.frame.taps else PROXY_SIZE
-        return create_model(arch, tuned=False), (channels, *(min(side, most) for side in sides))
+        return for_proxies(self.architecture(config))

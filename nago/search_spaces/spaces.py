@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from nago.architecture.network import COSTS, Architecture, architecture_costs
+from nago.architecture.trunk import Trunk
 from nago.core import seeds, sizes, values
 from nago.core.errors import ConfigError, PluginError
 from nago.core.trial import Config
@@ -82,6 +83,8 @@ class Space(ABC):
     """Where in its folder a study keeps the best network so far."""
     next_command: ClassVar[str] = "status"
     """What a user does with the winner."""
+    key: ClassVar[str] = "configspace"
+    """The key by which its record is known."""
 
     def __init__(self, record: Mapping[str, Any], shape: Mapping[str, Any], seed: int) -> None:
         self.record = dict(record)
@@ -100,6 +103,14 @@ class Space(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """All that defines it, under the names that users know."""
+
+    def shape_of(self, config: Config) -> dict[str, Any]:
+        """That of the data as the networks of a config take them."""
+        return self.shape
+
+    def pretrained(self) -> list[Trunk]:
+        """The trunks that its networks stand on."""
+        return []
 
     def plan(self) -> dict[str, Any]:
         """What a dry run shows of it."""
@@ -193,10 +204,11 @@ class GeneratorSpace(Space):
     costs = COSTS
     shortlist = 2
     next_command = "sample"
+    key = "generators"
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        return Blueprint.from_dict(self.record["generators"])
+        return Blueprint.from_dict(self.record[self.key])
 
     @cached_property
     def domain(self) -> "SearchSpace":
@@ -217,6 +229,10 @@ class GeneratorSpace(Space):
         ranges = {key: str(span) for key, span in self.blueprint.ranges.items()}
         return {"space": self.blueprint.name, "max_params": self.blueprint.fixed["max_params"], "ranges": ranges}
 
+    def without_starts(self, seed: int) -> Self:
+        """For a search that only draws at random."""
+        return type(self)(self.record | {self.key: replace(self.blueprint, starts=()).to_dict()}, self.shape, seed)
+
     def check(self) -> None:
         """Refuse a space in which neither end, and no random point, has room under the limits."""
         rng = seeds.stream(0, "check")
@@ -224,7 +240,7 @@ class GeneratorSpace(Space):
         errors = []
         for config in itertools.chain(self.blueprint.end_configs(), drawn):
             try:
-                self.generator(config | ({SIZE: 1} if self.blueprint.size(config) < 1 else {})).sample(0, **self.shape)
+                self.candidate(config | ({SIZE: 1} if self.blueprint.size(config) < 1 else {}), seed=0)
                 return
             except PluginError:
                 raise
@@ -250,14 +266,15 @@ class GeneratorSpace(Space):
             )
 
     def count(self, config: Config, rough: bool = False) -> dict[str, float]:
-        return generator_costs(self.generator(config), 1 if rough else COST_SAMPLES, self.seed, **self.shape)
+        samples = 1 if rough else COST_SAMPLES
+        return generator_costs(self.generator(config), samples, self.seed, **self.shape_of(config))
 
     def seed_within(self, config: Config, seed: int, limits: Limits) -> int:
         tries = (seeds.derive(seed, "draw", attempt) for attempt in itertools.count())
-        return int(_first_within(self.generator(config), tries, self.shape, limits).origin["seed"])
+        return int(_first_within(self.generator(config), tries, self.shape_of(config), limits).origin["seed"])
 
     def candidate(self, config: Config, seed: int) -> Candidate:
-        return Candidate(self.generator(config).sample(seed, **self.shape), self.recipe_changes(config))
+        return Candidate(self.generator(config).sample(seed, **self.shape_of(config)), self.recipe_changes(config))
 
     def generator(self, config: Config) -> AnyGenerator:
         return self.blueprint.generator(config)
@@ -273,8 +290,13 @@ class GeneratorSpace(Space):
             scaled = checked_limits(generator.limits)
             kept = {cost: own for cost, own in scaled if self.blueprint.limits[cost] == limits.get(cost)}
             generator = replace(generator, limits=checked_limits(limits, kept))
+        return self._drawn(generator, first_seeds, wanted.shape, limits)
+
+    def _drawn(
+        self, generator: AnyGenerator, first_seeds: Sequence[int], shape: Mapping[str, Any], limits: Limits
+    ) -> list[Architecture]:
         tries = ([seed, *(seeds.derive(seed, "again", attempt) for attempt in range(DRAWS))] for seed in first_seeds)
-        return [_first_within(generator, own, wanted.shape, limits) for own in tries]
+        return [_first_within(generator, own, shape, limits) for own in tries]
 
     def describe(self, config: Config) -> dict[str, str]:
         """Graphs as the flags of `nago sample` spell them, and then the other keys."""
@@ -294,6 +316,7 @@ class SingleNetworks(Space):
     has_settings = False
     winner_file = "architecture.json"
     next_command = "train"
+    key = "networks"
 
     @cached_property
     def domain(self) -> "GeneratedNetworks":
@@ -304,6 +327,10 @@ class SingleNetworks(Space):
     def settings(self) -> dict[str, Any]:
         """Its list of operations is not among them: a study goes on with the list that it has stored."""
         return {key: value for key, value in self.record["networks"].items() if key != "operations"}
+
+    def pretrained(self) -> list[Trunk]:
+        source = self.record["networks"].get("architecture") or self.record["networks"]["generator"]
+        return [Trunk.of(source["trunk"])] if "trunk" in source else []
 
     def check(self) -> None:
         if self.domain.shape != self.shape:

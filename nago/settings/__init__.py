@@ -89,5 +89,5 @@ REFINE = Schema(
     "setting of a refinement",
     RefineSettings.settings(),
     SEARCH.settings.values(),
-    without=["space", "start_from", *BudgetSettings.__annotations__, *SPACE.settings.keys() - {"max_params"}],
+    without=["space", "trunks", "start_from", *BudgetSettings.__annotations__, *SPACE.settings.keys() - {"max_params"}],
 )

@@ -45,12 +45,14 @@ class SharedKeywords(TypedDict, total=False):
     compile: bool | str | None
     low_memory: bool | str | None
     workers: float | str | None
+    map_cache: float | str | None
     backend: str | None
 
 class FitKeywords(SharedKeywords, total=False):
     epochs: float | str | None
     tensorboard: bool | str | None
     keep_best: bool | str | None
+    tune_epochs: float | str | None
     init_from: str | os.PathLike[str] | None
 
 class FitManyKeywords(FitKeywords, total=False):
@@ -96,6 +98,7 @@ class SearchKeywords(SharedKeywords, total=False):
     objectives: Any
     directions: Any
     limits: Any
+    trunks: Any
     repeats: float | str | None
     start_from: Any
     signals: str | None
@@ -202,6 +205,7 @@ class AutoKeywords(TypedDict, total=False):
     compile: bool | str | None
     low_memory: bool | str | None
     workers: float | str | None
+    map_cache: float | str | None
     backend: str | None
     engine: Any
     parallel: float | str | None

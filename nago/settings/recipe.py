@@ -18,6 +18,7 @@ FAST, PAPER, FINETUNE = "fast", "paper", "finetune"
 FINETUNE_EPOCHS = 20
 SHORT_RUN_IMAGES = 128_000
 """A run that sees fewer images than this gains more from more steps than from larger ones."""
+_TRUNK_IMAGES = 30_000
 OF_THE_OPTIMIZER = ("learning_rate", "momentum", "weight_decay")
 """The settings whose values mean something else to each optimizer."""
 
@@ -36,7 +37,10 @@ class Recipe(Group):
     title = "Recipe (defaults suit the data and the run's length; see nago list recipes)"
 
     epochs: int = setting(
-        epoch_count, "N", "The length of the run. Default: 600, and 20 for digits or to fine-tune.", _DERIVED
+        epoch_count,
+        "N",
+        "The length of the run. Default: 600; 20 for digits or to fine-tune; 4 to 30 on a trunk.",
+        _DERIVED,
     )
     batch_size: int = setting(whole(2), "N", "Images a step. Default: 96, and 64 in a short fast run.", _DERIVED)
     learning_rate: float = setting(values.positive, "X", "The peak learning rate.", _DERIVED)
@@ -179,6 +183,16 @@ def mirroring(augment: str, image_size: Size) -> list[str]:
 def optimizer_of(given: Mapping[str, Any]) -> str:
     """The optimizer that these checked settings name or imply."""
     return str(given.get("optimizer") or {PAPER: "sgd", FINETUNE: "adamw"}.get(given.get("recipe", FAST), "muon"))
+
+
+def fine_tuning(has_batch_norm: bool) -> dict[str, Any]:
+    """Transformers and ConvNeXts lose what they have learnt at the rate that suits networks with BatchNorm."""
+    return {"recipe": FINETUNE} | ({} if has_batch_norm else {"learning_rate": 1e-4})
+
+
+def trunk_epochs(images: int) -> int:
+    """The default length of a training on a frozen trunk, and of tuning it. Stages soon overfit its few views."""
+    return min(30, max(4, round(_TRUNK_IMAGES / images)))
 
 
 def default_epochs(augment: str) -> int:

@@ -26,6 +26,7 @@ from nago.settings.training import changeable
 
 MAX_TRIALS = 1_000_000
 MAX_RUNGS = 32
+USUAL_EPOCHS = 120
 MAX_OBJECTIVES = 3
 RUNTIMES = ("cpu", "onnx", "cuda")
 PROXIES = ("naswot", "zen", "synflow")
@@ -84,7 +85,9 @@ def merged_limits(earlier: Mapping[str, float], given: object) -> dict[str, floa
 class SearchSettings(Group):
     title = "Search"
 
-    method: Any = setting(unchecked, "NAME", "See nago list methods. Default: bohb, and to refine delta-nas.")
+    method: Any = setting(
+        unchecked, "NAME", "See nago list methods. Default: bohb; on a trunk mf-bo; to refine delta-nas."
+    )
     objectives: tuple[str, ...] | None = setting(
         _objectives,
         "NAME",
@@ -106,6 +109,14 @@ class SearchSettings(Group):
         "COST=N",
         "Keep a cost under N, such as flops=1e9, or latency=5 in milliseconds.",
         singular="limit",
+        repeats=True,
+    )
+    trunks: tuple[Any, ...] = setting(
+        entry_list,
+        "auto|timm/NAME.TAG|DIR",
+        "Search on top of this pretrained network, with its cut and the images' size. auto picks the network too.",
+        (),
+        singular="trunk",
         repeats=True,
     )
     repeats: int = setting(whole(1, 1_000), "N", "Score each config by N trials.", 1)
@@ -148,8 +159,10 @@ class SearchSettings(Group):
 class BudgetSettings(Group):
     title = "Budgets"
 
-    min_epochs: int | None = setting(epoch_count, "N", "The smallest budget. Default: a quarter of the largest.")
-    max_epochs: int = setting(epoch_count, "N", "The largest budget.", 120)
+    min_epochs: int | None = setting(
+        epoch_count, "N", "The smallest budget. Default: a quarter of the largest; on a trunk, half."
+    )
+    max_epochs: int | None = setting(epoch_count, "N", "The largest budget. Default: 120, and 4 to 30 on a trunk.")
     eta: float = setting(partial(values.number, low=1.1, high=1e6), "X", "The factor between budgets.", 2)
     budgets: list[int] | None = setting(_budgets, "N,N,...", "The budgets in epochs, in place of the three above.")
 

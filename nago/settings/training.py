@@ -10,7 +10,19 @@ from typing import Any
 
 from nago.core import sizes, values
 from nago.core.errors import ConfigError, show
-from nago.settings.schema import PYTHON_ONLY, SWITCH, Group, entry_list, name_list, one_of, setting, unchecked, whole
+from nago.settings.schema import (
+    MAX_EPOCHS,
+    PYTHON_ONLY,
+    SWITCH,
+    Group,
+    entry_list,
+    name_list,
+    non_negative,
+    one_of,
+    setting,
+    unchecked,
+    whole,
+)
 from nago.targets import TARGETS
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -111,6 +123,11 @@ class RunSettings(Group):
 
     tensorboard: bool = changeable(values.boolean, SWITCH, "Write logs for TensorBoard into the run's folder.", False)
     keep_best: bool = setting(values.boolean, SWITCH, "Keep the epoch that validates best, and not the last.", False)
+    tune_epochs: int | None = setting(
+        whole(0, MAX_EPOCHS),
+        "N",
+        "On a trunk: then tune the whole network for N epochs, and keep that if it validates better. Default: 4 to 30.",
+    )
     init_from: Path | None = setting(
         values.path, "RUN", "Fine-tune the weights of this run, with a new head if the classes differ."
     )
@@ -180,6 +197,7 @@ class Execution(Group):
     )
     low_memory: bool = changeable(values.boolean, SWITCH, "Compute activations again in place of keeping them.", False)
     workers: int | None = changeable(whole(1, 1024), "N", "The threads that decode photographs. Default: one a core.")
+    map_cache: float = changeable(non_negative, "GIB", "The most that trunks' maps may take in the cache.", 8.0)
     backend: str = changeable(
         one_of(BACKENDS),
         "NAME",

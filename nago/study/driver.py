@@ -147,17 +147,13 @@ class Baselines:
         """As the trials train, unless the model has a size, a scaling or a recipe of its own."""
         task = self._task
         model = find_model(name)
-        data = task.data
-        if size := model.size_for(data.settings.dataset):
-            data = replace(data, settings=replace(data.settings, image_size=size))
-        data = data.scaled_for(model)
         recipe = replace(task.recipe({}), drop_path=0.0, aux_weight=0.0)
-        if model.recipe_defaults() != WITHOUT_REGULARIZERS:
+        if (defaults := model.recipe_defaults(task.data.chosen.info)) != WITHOUT_REGULARIZERS:
             shared = {key: getattr(recipe, key) for key in ("epochs", "augment", "class_weights")}
             choices = RecipeChoices(shared, has_custom_loss=task.code.loss is not None)
-            recipe = resolve_recipe(choices, data.chosen.info, model.recipe_defaults())
+            recipe = resolve_recipe(choices, task.data.chosen.info, defaults)
         seed = task.study.manifest.settings.seed
-        return replace(task.spec(model, recipe, seed, baseline_folder(self._folder, name)), data=data)
+        return task.spec(model, recipe, seed, baseline_folder(self._folder, name))
 
     def tell(self, id: int, outcome: Outcome) -> None:
         name, spec = self.running.pop(id)

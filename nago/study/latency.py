@@ -57,7 +57,7 @@ class Timer:
         from nago.models.network import create_model
 
         with torch.random.fork_rng([]):
-            return self.of_model(create_model(arch))
+            return self.of_model(create_model(arch, pretrained=False))
 
     def of_model(self, model: "nn.Module") -> float:
         """`model` has an `input_shape`."""

@@ -18,16 +18,17 @@ from nago.core.errors import ConfigError
 from nago.core.trial import Config, Objectives, Trial, config_key, from_json, to_json
 from nago.generators.plugins import load_plugin, plugin_file
 from nago.methods.registry import REGISTRY, Method, find_method
+from nago.search_spaces.on_trunk import TrunkSpace
 from nago.search_spaces.spaces import CustomSpace, GeneratorSpace, SingleNetworks, Space
 from nago.settings import SEARCHABLE, CustomCode, MethodSettings, Recipe
 from nago.settings.recipe import OF_THE_OPTIMIZER, optimizer_of
 
-VERSION = 2
+VERSION = 3
 STUDY_FILE = "study.json"
 TRAINING, CUSTOM_TASK = "training", "your own"
 DEFAULT_STOP: dict[str, float] = {"trials": 100}
 _PLUGINS = "plugins"
-_SPACES: dict[str, type[Space]] = {"generators": GeneratorSpace, "networks": SingleNetworks, "configspace": CustomSpace}
+_SPACES = (TrunkSpace, GeneratorSpace, SingleNetworks, CustomSpace)
 log = logging.getLogger(__name__)
 BASELINES_VERSION = 1
 BASELINES = "baselines"
@@ -140,7 +141,7 @@ class Manifest:
 
     @cached_property
     def search_space(self) -> Space:
-        kind = next(kind for key, kind in _SPACES.items() if key in self.space)
+        kind = next(kind for kind in _SPACES if kind.key in self.space)
         return kind(self.space, self.settings.shape, self.settings.seed)
 
     def method(self, folder: Path) -> Method:

@@ -11,7 +11,7 @@ from nago.generators.plugins import generator_from_dict, load_plugin
 from nago.methods.schedules import Rounds
 from nago.search_spaces.networks import GeneratedNetworks
 from nago.settings import REFINE, SEARCH, BudgetSettings, CommonSettings, RefineSettings, SearchSettings
-from nago.settings.search import merged_limits
+from nago.settings.search import USUAL_EPOCHS, merged_limits
 from nago.study.driver import OnTrial, search
 from nago.study.manifest import STUDY_FILE
 from nago.study.results import Results
@@ -98,7 +98,7 @@ def _in_rounds(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings of a refinement by morph, which has a short budget beside the full one."""
     if SearchSettings.among(settings).repeats > 1:
         raise ConfigError("repeats has no effect with morph, which pools the results of like edits. Remove it.")
-    budgets = Rounds.budgets(BudgetSettings.among(settings).max_epochs)
+    budgets = Rounds.budgets(BudgetSettings.among(settings).max_epochs or USUAL_EPOCHS)
     return {key: value for key, value in settings.items() if key != "max_epochs"} | {"budgets": budgets}
 
 

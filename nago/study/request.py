@@ -2,31 +2,27 @@
 
 import logging
 import math
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from nago import targets
 from nago.architecture.network import COSTS
-from nago.core import files, machine, seeds, values
+from nago.core import files, machine, values
 from nago.core.errors import ConfigError, show
-from nago.core.trial import MAXIMIZE, MINIMIZE, Config, Objectives, config_key
+from nago.core.trial import MAXIMIZE, MINIMIZE, Objectives
 from nago.data.dataset import DataInfo, search_sizes
 from nago.data.formats.published import BUILT_IN
 from nago.engines.dispatch import EngineSetup
 from nago.methods.registry import find_method
 from nago.methods.schedules import geometric_budgets
 from nago.models.baselines import find_model
-from nago.search_spaces.blueprints import make_blueprint
-from nago.search_spaces.domain import SearchSpace
-from nago.search_spaces.networks import GeneratedNetworks
-from nago.search_spaces.spaces import CustomSpace, GeneratorSpace, Limits, SingleNetworks, Space
+from nago.models.weights import check_file
+from nago.search_spaces.spaces import Space
 from nago.settings import (
     SEARCH,
     SEARCHABLE,
-    SPACE,
     BudgetSettings,
     CommonSettings,
     CustomCode,
@@ -34,10 +30,10 @@ from nago.settings import (
     Execution,
     MethodSettings,
     SearchSettings,
-    SpaceSettings,
     StopSettings,
 )
-from nago.settings.search import KNOWN_SIGNALS, MAX_TRIALS, NO_SIGNALS, PROXIES
+from nago.settings.recipe import trunk_epochs
+from nago.settings.search import KNOWN_SIGNALS, MAX_TRIALS, NO_SIGNALS, PROXIES, USUAL_EPOCHS
 from nago.study.journal import holds_work
 from nago.study.latency import CUSTOM_FUNCTION, LATENCY, Timer
 from nago.study.manifest import (
@@ -51,6 +47,7 @@ from nago.study.manifest import (
     load_plugins,
 )
 from nago.study.results import Results
+from nago.study.spaces import is_study, make_space, make_trunk_space, start_configs
 from nago.study.study import Known, learned_objective
 from nago.study.tasks import TIMED_METRICS, describe_device
 from nago.train.run import older_splits
@@ -58,8 +55,6 @@ from nago.train.spec import DataSpec, RecipeChoices, resolve_recipe
 
 _COSTS = ("params", "flops", "memory", "peak_memory", "latency", "train_seconds")
 _PLAIN_ERROR = re.compile(r"([a-z][a-z\d]*[_ /])*(error|err|loss|rmse|mae|mse)", re.IGNORECASE)
-FROM_A_STUDY = 8
-MAX_STARTS = 1_000
 log = logging.getLogger(__name__)
 
 
@@ -69,98 +64,6 @@ def usual_direction(name: str) -> str | None:
         return MAXIMIZE
     is_negated = re.search(r"(^|[_ /])(neg|negative|minus|inv|inverse)[_ /]", name.lower())
     return MINIMIZE if name in _COSTS or (_PLAIN_ERROR.fullmatch(name) and not is_negated) else None
-
-
-def make_space(
-    given: Mapping[str, Any], shape: Mapping[str, int], seed: int, stored: Space | None, limits: Limits | None
-) -> Space:
-    """The space that the settings ask for, checked. `stored` is that of the study in the output folder.
-
-    Generators narrow their samples to keep `limits`. With None, they keep those that `stored` began with.
-    """
-    asked = SpaceSettings.among(given).space
-    earlier = stored.record if stored else {}
-    resumed = earlier.get("generators", {}) if limits is None else {}
-    fitted = limits or resumed.get("limits", {})
-    if isinstance(asked, str):
-        blueprint = make_blueprint(asked, shape["image_size"], given, resumed)
-        named = GeneratorSpace({"generators": replace(blueprint, limits=fitted).to_dict()}, shape, seed)
-        named.check()
-        return named
-    if idle := [key for key in SPACE.settings if key in given]:
-        raise ConfigError(f"{idle[0]} has no effect unless space is a name. Remove it.")
-    if isinstance(asked, Space):
-        return asked
-    if isinstance(asked, GeneratedNetworks):
-        operations = GeneratedNetworks(earlier["networks"]).operations if "networks" in earlier else asked.operations
-        networks = SingleNetworks({"networks": asked.record | {"operations": list(operations)}}, shape, seed)
-        networks.check()
-        return networks
-    domain = asked.current() if isinstance(asked, SearchSpace) else SearchSpace(asked)
-    record = {"configspace": domain.to_dict()}
-    if domain.blueprint is None:
-        own = CustomSpace(record, shape, seed)
-        own.domain = domain  # A table's holds more than its record does.
-        return own
-    if lost := [key for key in domain.blueprint.ranges if key not in domain.keys]:
-        raise ConfigError(f"The generators of {domain.blueprint.name} need the key {lost[0]}. Pin it, but keep it.")
-    is_changed = record["configspace"] != SearchSpace.of_generators(domain.blueprint).to_dict()
-    blueprint = replace(domain.blueprint, limits=fitted)
-    changed = GeneratorSpace({"generators": blueprint.to_dict()} | (record if is_changed else {}), shape, seed)
-    changed.check()
-    return changed
-
-
-def is_study(entry: object) -> bool:
-    return isinstance(entry, Results | os.PathLike) or (
-        isinstance(entry, str) and ("=" not in entry or os.path.isdir(entry))
-    )
-
-
-def start_configs(given: Sequence[Any], searched: Space, seed: int, stored: list[Config]) -> list[Config]:
-    """Whole configs: those given, and then the space's own. Keys that are lacking or do not fit the space are drawn.
-
-    A search that resumes keeps its `stored` ones if they came from a study, which may have gone on, or be gone.
-    """
-    if stored and any(map(is_study, given)):
-        return stored
-    space = searched.domain
-    partial: list[Config] = []
-    for entry in given:
-        if is_study(entry):
-            partial += _best_of(entry if isinstance(entry, Results) else Results(entry), space)
-        else:
-            named = values.keywords("key of start_from", values.pairs("start_from", entry), space.keys)
-            partial.append({key: space.keys[key].read(value) for key, value in named.items()})
-        if len(partial) > MAX_STARTS:
-            raise ConfigError(f"start_from holds more than {MAX_STARTS:,} configs. Give fewer.")
-    configs = [space.complete(known, seeds.stream(seed, "start", index)) for index, known in enumerate(partial)]
-    for index, suggested in enumerate(searched.suggestions()):
-        configs.append(space.complete(_fitting(suggested, space), seeds.stream(seed, "suggestion", index)))
-    return list({config_key(config): config for config in configs}.values())
-
-
-def _best_of(study: Results, space: "SearchSpace") -> list[Config]:
-    study.best()  # Says so if there is no result.
-    best = {config_key(trial.config): trial.config for trial in study.pareto_front() + study.ranking()}
-    count = max(FROM_A_STUDY, len(study.pareto_front()))
-    found = [_fitting(config, space) for config in list(best.values())[:count]]
-    if not any(found):
-        raise ConfigError(
-            f"The best configs of {study.folder} have no value that fits this space, whose keys are "
-            f"{show(list(space.keys))}. Start from a study of a like space."
-        )
-    return [config for config in found if config]
-
-
-def _fitting(config: Mapping[str, Any], space: "SearchSpace") -> Config:
-    kept = {}
-    for key in config.keys() & space.keys.keys():
-        try:
-            kept[key] = space.keys[key].read(config[key])
-        except ConfigError:
-            continue
-    return kept
 
 
 def stored_manifest(settings: Mapping[str, Any]) -> Manifest | None:
@@ -202,7 +105,7 @@ class Request:
         self.device = describe_device(self.execution, self.engine) if load else self.execution.device
         if trains and machine.rank_count() > 1:
             raise ConfigError("torchrun spreads one network over several GPUs. Start a search without it.")
-        of_training = ("train_size", "val_size", "avoid_seed", "baselines", *SEARCHABLE, *vars(self.code))
+        of_training = ("train_size", "val_size", "avoid_seed", "baselines", "trunks", *SEARCHABLE, *vars(self.code))
         if not trains and (idle := [key for key in of_training if key in given]):
             raise ConfigError(f"{idle[0]} has no effect with a task of your own. Remove it.")
         load_plugins(self.common.plugins, self.stored, self.common.output)
@@ -216,13 +119,20 @@ class Request:
         if self.resumed and self.common.output:
             defaults |= older_splits(self.common.output, self.resumed.settings.data_version)
         self.data = DataSpec.of(defaults | given, self.common.seed, for_search=True)
-        if load and self.data.is_downloaded:
-            Request(settings, trains, known)  # Refuses bad settings before a download.
+        if load and (self.data.is_downloaded or self.search.trunks):
+            Request(settings, trains, known)  # Refuses bad settings before a download, and before any probe.
         info = self._describe(load)
         stored_space = self.stored.search_space if self.stored else None
-        self.space = make_space(given, info.shape, self.common.seed, stored_space, self._fitted_limits())
+        self.space: Space
+        if self.search.trunks:
+            probing = ("auto" if self.engine.is_remote else self.execution.device) if load else None
+            self.space = make_trunk_space(given, self.data, info, stored_space, self._fitted_limits(), probing)
+        else:
+            self.space = make_space(given, info.shape, self.common.seed, stored_space, self._fitted_limits())
         if trains:
             self.space.check_trainable()
+        for weights in {trunk.weights for trunk in self.space.pretrained() if load}:
+            check_file(weights)
         self.method = find_method(self.search.method or self.space.domain.default_method)
         self.manifest = self._manifest(info)
         if load:
@@ -265,7 +175,7 @@ class Request:
         return BUILT_IN["cifar10"] if self.assumes_shape else self.data.describe()
 
     def _manifest(self, info: DataInfo) -> Manifest:
-        budgets = self._budgets()
+        budgets = self._budgets(info)
         goal = self._objectives(info)
         self.timer = self._timer(goal)
         if self.search.prune:
@@ -368,6 +278,7 @@ class Request:
         for model in models:
             size = model.size_for(self.data.settings.dataset)
             model.check(replace(info, image_size=size or info.image_size), str(self.data.source))
+            model.check_weights()
         names = [model.name for model in models]
         return list(dict.fromkeys([*(self.resumed.baselines if self.resumed else []), *names]))
 
@@ -396,12 +307,14 @@ class Request:
             code=self.code.record(),
         )
 
-    def _budgets(self) -> list[int]:
+    def _budgets(self, info: DataInfo) -> list[int]:
         asked = BudgetSettings.among(self.given)
         if asked.budgets and (clash := [key for key in BudgetSettings.checked(self.given) if key != "budgets"]):
             raise ConfigError(f"budgets and {clash[0]} both set the budgets. Keep one.")
-        low = asked.min_epochs or max(1, asked.max_epochs // 4)
-        budgets = asked.budgets or geometric_budgets(low, asked.max_epochs, asked.eta)
+        high, share = asked.max_epochs or USUAL_EPOCHS, 4
+        if self.space.pretrained():
+            high, share = asked.max_epochs or trunk_epochs(self.data.settings.train_size or info.train_images), 2
+        budgets = asked.budgets or geometric_budgets(asked.min_epochs or max(1, high // share), high, asked.eta)
         return budgets if self.method.schedule else budgets[-1:]
 
     def _objectives(self, info: DataInfo) -> Objectives:

@@ -28,7 +28,7 @@ from nago.methods.registry import METHODS
 from nago.methods.schedules import Hyperband
 from nago.search_spaces.spaces import OpenRange, Space, Wanted, breach
 from nago.settings import FileSettings, Recipe
-from nago.settings.recipe import default_epochs
+from nago.settings.recipe import default_epochs, trunk_epochs
 from nago.settings.search import merged_limits
 from nago.study import journal
 from nago.study.journal import merged
@@ -359,7 +359,13 @@ class Results:
         given = {key: value for key, value in given.items() if value is not None}
         refuse_without_code(self.manifest, given)
         self.load_plugins()
-        return self.with_recipe(trial, given | self.data_settings(**given))
+        return self.with_recipe(trial, given | self.data_settings(**self.trunk_size(trial) | given))
+
+    def trunk_size(self, trial: int | None) -> dict[str, Any]:
+        """The setting `image_size` for the trunk of `trial`, if it has one. It holds on any data."""
+        if not self.space.pretrained():
+            return {}
+        return {"image_size": self.space.shape_of(self.picked(trial).config)["image_size"]}
 
     def with_recipe(self, trial: int | None, settings: dict[str, Any]) -> dict[str, Any]:
         """`settings`, which name the data, with what carries over of the recipe of `trial`."""
@@ -369,11 +375,13 @@ class Results:
             carried = carried_recipe(self.manifest, searched, settings)
         if carried.keys() & {"warmup_epochs", "cutout"}:
             info = DataSpec.of(settings, seed=0).describe()
-            epochs = Recipe.checked(settings).get("epochs", default_epochs(info.augment))
+            usual = trunk_epochs(info.train_images) if self.space.pretrained() else default_epochs(info.augment)
+            epochs = Recipe.checked(settings).get("epochs", usual)
             if "warmup_epochs" in carried:
                 carried["warmup_epochs"] *= epochs / self.budgets[-1]
             if "cutout" in carried:
-                growth = sizes.sides(info.image_size)[1] / sizes.sides(self.space.shape["image_size"])[1]
+                searched_at = self.space.shape_of(self.picked(trial).config)["image_size"]
+                growth = sizes.sides(info.image_size)[1] / sizes.sides(searched_at)[1]
                 carried["cutout"] = round(carried["cutout"] * growth)
         return {key: value for key, value in (carried | settings).items() if value is not None}
 
@@ -400,12 +408,13 @@ class Results:
         held = self.limits_with(limits)
         counted = {cost: limit for cost, limit in held.items() if cost in COSTS}
         stored = {cost: limit for cost, limit in self.manifest.limits.items() if cost in COSTS}
-        wanted = Wanted(checked_shape(**self.space.shape | shape), max_params, None if counted == stored else counted)
+        own = self.space.shape_of(config)
+        wanted = Wanted(checked_shape(**own | shape), max_params, None if counted == stored else counted)
 
         def draw(seed: int) -> Architecture:
             return self.space.sample(config, [seed], wanted, stored)[0]
 
-        is_resized = max_params is not None or wanted.shape != self.space.shape
+        is_resized = max_params is not None or wanted.shape != own
         return [self._in_time(draw, seed, held, is_resized) for seed in seeds]
 
     def _in_time(
@@ -492,6 +501,7 @@ class Results:
             "dataset": self.manifest.dataset_name,
             "split": self.manifest.settings.split,
             "limits": self.manifest.limits,
+            "pretrained": list(dict.fromkeys(trunk.weights.name for trunk in self.space.pretrained())),
             **{str(state): states[state] for state in (State.DONE, State.FAILED, State.PRUNED, State.RUNNING)},
             "rejected": len(self.rejections),
             "rejections": by_reason(self.rejections),

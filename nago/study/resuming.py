@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from nago.core import values
@@ -79,8 +78,7 @@ def random_settings(study: Results, count: object, changes: Mapping[str, Any]) -
     settings = settings_to_resume(study.folder, **changes, method="random")
     space = study.space
     if isinstance(space, GeneratorSpace):
-        record = {**space.record, "generators": replace(space.blueprint, starts=()).to_dict()}
-        space = GeneratorSpace(record, space.shape, space.seed)
+        space = space.without_starts(space.seed)
     dropped = {"start_from", "repeats", "baselines", "prune", "total_epochs", "max_hours", *vars(MethodSettings())}
     if SEARCHABLE.keys() & space.domain.keys.keys():  # The defaults of the others follow what is searched.
         dropped |= SEARCHABLE.keys() - {"recipe", *(study.manifest.chosen or SEARCHABLE)}

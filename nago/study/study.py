@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 Known = Callable[[Config], Mapping[str, Any]]
 _REMEMBERED = 4_096
-_PROXY_SIDE = 64
 CHECKS = (0.2, 0.4, 0.6)
 """The shares of its budget after which a trial must be no worse than the median of those that came as far."""
 FEWEST_RIVALS = 3
@@ -84,14 +83,10 @@ class Admission:
         name = self._manifest.settings.signals
         if name not in PROXIES:
             return {}
-        from nago.models.network import create_model
-        from nago.models.proxies import score
+        from nago.models.proxies import for_proxies, score
 
         arch = self._manifest.search_space.candidate(config, seed=0).architecture
-        channels, *sides = arch.input_shape
-        longest = _PROXY_SIDE**2 if len(sides) == 1 else _PROXY_SIDE
-        shape = channels, *(min(side, longest) for side in sides)
-        found = score(name, lambda: (create_model(arch, tuned=False), shape))
+        found = score(name, lambda: for_proxies(arch))
         return {name: found if math.isfinite(found) else None}
 
     def _count(self, config: Config, rough: bool = False) -> tuple[dict[str, Any], str | None]:

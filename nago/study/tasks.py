@@ -3,8 +3,8 @@
 import functools
 import gc
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -148,10 +148,15 @@ class TrainingTask:
     jobs: Dispatcher
     on_step: OnStep | None
     code: CustomCode
+    _loaded: dict[Hashable, tuple[DataSpec, str]] = field(default_factory=dict)
 
-    @functools.cached_property
-    def _identity(self) -> str:
-        return self.data.chosen.identity()
+    def _data_for(self, model: ModelSpec) -> tuple[DataSpec, str]:
+        """The study's inputs as the model takes them, and their identity."""
+        key = model.size_for(self.data.settings.dataset), model.normalisation_for(self.data.whole.info)
+        if key not in self._loaded:
+            data = self.data.for_model(model)
+            self._loaded[key] = data, data.chosen.identity()
+        return self._loaded[key]
 
     def recipe(self, changes: Mapping[str, Any]) -> Recipe:
         """That of the largest budget, with a config's `changes`. Shorter trials get it too, so that they rank alike."""
@@ -169,42 +174,46 @@ class TrainingTask:
         return [
             *data.describe(),
             *([] if recipe["augment"] == "searched" else mirroring(recipe["augment"], data.image_size)),
+            *([f"Trunks: {'; '.join(map(str, trunks))}."] if (trunks := self.study.space.pretrained()) else []),
             f"Device: {self.device}.",
             f"Recipe at the largest of the budgets {values.text(self.study.budgets)}: {values.text(recipe)}.",
         ]
 
     def job(self, trial: Trial, bars: Bars | None) -> Job:
         candidate = self.study.space.candidate(trial.config, trial.seed)
+        model = SampledModel(candidate.architecture)
+        data, identity = self._data_for(model)
         full = self.recipe(candidate.recipe)
         recipe = replace(full, epochs=trial.budget, warmup_epochs=full.warmup_epochs * trial.budget / full.epochs)
         seed = trial.seed
         start = None
         if trial.source in FROM_A_PARENT and trial.parent is not None:
-            start = self._inheritance(trial.parent)
+            start = self._inheritance(trial.parent, data)
             seed = seeds.derive(self.study.trial(trial.parent).seed, "children")  # All see the same batches.
         run = Run(self.study.trial_folder(trial.id))
-        keyed_by = asdict(recipe) | self.code.record() | {"seed": seed, "dataset": self._identity}
+        keyed_by = asdict(recipe) | self.code.record() | {"seed": seed, "dataset": identity}
         if run.holds_other(candidate.architecture, keyed_by):
             aside = files.set_aside(self.study.folder, run.folder)
             log.warning("%s held another training than trial %d. That is now in %s.", run.folder, trial.id, aside)
-        spec = self.spec(SampledModel(candidate.architecture), recipe, seed, run.folder)
+        spec = self.spec(model, recipe, seed, run.folder)
         spec = replace(spec, has_curve=bool(bars), warm_start=start)
         on_step = functools.partial(self._step, trial) if self.engine.is_in_process else None
         return TrialJob(spec, on_step=on_step, bars=bars, is_timing="latency" in trial.metrics)
 
-    def _inheritance(self, parent: int) -> Inheritance:
+    def _inheritance(self, parent: int, data: DataSpec) -> Inheritance:
         folder = self.study.trial_folder(parent)
         if not (folder / WEIGHTS).is_file():
             raise ConfigError(
                 f"{folder / WEIGHTS} is missing, and the next trials start from it. Restore it, or go on from the "
                 f"best network so far: nago refine {self.study.path} --output NEW_FOLDER."
             )
-        return Inheritance.of(folder, self.data.chosen)
+        return Inheritance.of(folder, data.chosen)
 
     def spec(self, model: ModelSpec, recipe: Recipe, seed: int, folder: Path) -> TrainingSpec:
         execution = replace(self.execution, device=self.engine.device or "auto")
         chosen = self.study.manifest.chosen or {}
-        return TrainingSpec(model, self.data, recipe, execution, seed, folder, code=self.code, chosen=chosen)
+        data, _ = self._data_for(model)
+        return TrainingSpec(model, data, recipe, execution, seed, folder, code=self.code, chosen=chosen)
 
     def _step(self, trial: Trial, done: int, total: int) -> None:
         self.jobs.check_wanted()

@@ -211,7 +211,7 @@ def choose(step: Step, images: Tensor, labels: Tensor, execution: Execution) -> 
 
 def can_fuse(step: Step) -> bool:
     model = step.model
-    if not isinstance(model, Network | FusableNetwork):
+    if not isinstance(model, Network | FusableNetwork) or getattr(model, "trunk", None) is not None:
         return False
     return model.tuned and next(model.parameters()).dtype == torch.float32 and model.can_fuse()
 

@@ -21,6 +21,7 @@ from nago.generators.plugins import load_plugin
 from nago.models.modules import ProbeHead, describe_inputs, describe_outputs, measure_costs
 from nago.models.spec import ModelSpec
 from nago.settings import FIT, CommonSettings, CustomCode, Execution, Recipe, RunSettings
+from nago.settings.recipe import trunk_epochs
 from nago.settings.training import TRITON
 from nago.train import backends, inheritance
 from nago.train.device import (
@@ -35,10 +36,12 @@ from nago.train.device import (
     training_device,
 )
 from nago.train.inheritance import WarmStart
-from nago.train.loop import Checkpoint, listening, score, test_metrics, train, weights_of
+from nago.train.loop import Checkpoint, Phase, listening, score, test_metrics, train, weights_of
+from nago.train.maps import FrozenTrunk
+from nago.train.phases import first_phase, phases
 from nago.train.probe import fit_head
 from nago.train.run import RUN_FILE, Provenance, Run
-from nago.train.spec import DataSpec, RecipeChoices, TrainingSpec, model_spec, resolve_recipe
+from nago.train.spec import DataSpec, RecipeChoices, TrainingSpec, model_spec, resolve_recipe, tuning_recipe
 from nago.train.step import criterion
 from nago.train.storage import Progress, Storage
 
@@ -125,9 +128,15 @@ def plan_training(
     elif data.is_downloaded and not run.init_from:
         model.check(data.describe(), str(data.source))
     data = inheritance.descended_from(_ancestors(model, run.init_from, common.output), data).scaled_for(model)
+    if run.tune_epochs and not model.trunk:
+        raise ConfigError(f"tune_epochs has no effect on {model}, which has no frozen trunk. Leave it out.")
+    tune_epochs = trunk_epochs(len(data.chosen.train)) if run.tune_epochs is None and model.trunk else run.tune_epochs
+    data = data.validating() if tune_epochs else data
     info = data.chosen.info
     if run.init_from:
         model = model.with_outputs(info.classes)
+    elif not (common.output and Run(common.output).is_finished):
+        model.check_weights()
     model.check(info, data.chosen.name)
     held_out(data.chosen)
     choices = RecipeChoices(
@@ -137,7 +146,7 @@ def plan_training(
         has_custom_loss=code.loss is not None,
         is_fine_tuning=run.init_from is not None,
     )
-    recipe = resolve_recipe(choices, info, model.recipe_defaults())
+    recipe = resolve_recipe(choices, info, model.recipe_defaults(info))
     if recipe.batch_size < 2 * machine.rank_count():
         raise ConfigError(
             f"batch_size is {recipe.batch_size} for {machine.rank_count()} ranks, and each needs 2. Raise it."
@@ -147,7 +156,8 @@ def plan_training(
     spec = TrainingSpec(
         model, data, recipe, execution, common.seed, common.output, run.tensorboard, run.keep_best, code=code
     )
-    spec = replace(spec, chosen={**choices.inherited, **choices.given})
+    tuning = tuning_recipe(recipe, tune_epochs, info, model.pretrained) if tune_epochs and model.pretrained else None
+    spec = replace(spec, chosen={**choices.inherited, **choices.given}, tuning=tuning)
     return replace(spec, warm_start=_warm_start(spec, run.init_from)) if run.init_from else spec
 
 
@@ -202,16 +212,14 @@ def _train(
 ) -> Progress:
     """The last checkpoint, and how it came about. The training's memory on the device is free afterwards."""
     device = pick_device(spec.execution.device)
-    if spec.model.is_slow_in_bfloat16 and (device.type, spec.execution.precision) == ("cpu", "auto"):
-        spec = replace(spec, execution=replace(spec.execution, precision="float32"))
     seed_torch(device, seeds.derive(spec.seed, "weights"))
     model = spec.create_model()
-    if not start:
+    if not start or spec.model.trunk:  # A checkpoint does not hold a trunk that is frozen.
         _initialise(model, spec, device)
     data = spec.data.chosen
-    validator = copy.deepcopy(model) if data.validation and (spec.has_curve or not spec.data.for_search) else None
-    if validator is not None:
-        describe_outputs(validator, data.target, data.units)
+    frozen = {
+        name: x.clone() for name, x in model.state_dict().items() if spec.model.trunk and name.startswith("trunk.")
+    }
     checkpoint = start
     best = start.get("best")
 
@@ -219,26 +227,36 @@ def _train(
         storage.save(checkpoint | {"best": best})
 
     with listening(save, is_stored=spec.folder is not None) as pause:
-        for checkpoint in train(model, data, spec.recipe, spec.execution, spec.seed, start, on_step, spec.code, pause):
-            metrics = checkpoint["history"][-1]
-            if validator is not None:
-                validator.load_state_dict(weights_of(checkpoint), strict=False)
-                metrics |= _validation(validator, spec)
-            if spec.keep_best and (best is None or _rank(metrics, spec) < best["rank"]):
-                best = {"rank": _rank(metrics, spec), "epoch": metrics["epoch"], "model": weights_of(checkpoint)}
-            save(checkpoint)
-            if pause:
-                pause.end_if_told()
-            if on_epoch:
-                on_epoch(dict(metrics))
+        for phase in phases(model, spec):
+            done = len(checkpoint.get("history", ()))
+            if done >= phase.last_epoch:
+                continue
+            if done == phase.earlier > 0 and "within" not in checkpoint:
+                model.load_state_dict(frozen | weights_of(checkpoint))
+                checkpoint = {"history": checkpoint["history"]}
+            validator = _validator(phase, spec)
+            for checkpoint in train(phase, data, checkpoint, on_step, spec.code, pause):  # noqa: B020
+                metrics = checkpoint["history"][-1]
+                if validator is not None:
+                    validator.load_state_dict(weights_of(checkpoint), strict=False)
+                    metrics |= _validation(validator, spec, phase.trunk)
+                may_be_kept = spec.keep_best or (spec.tuning and metrics["epoch"] == phase.last_epoch)
+                if may_be_kept and (best is None or _rank(metrics, spec) < best["rank"]):
+                    weights = frozen | weights_of(checkpoint)
+                    best = {"rank": _rank(metrics, spec), "epoch": metrics["epoch"], "model": weights}
+                save(checkpoint)
+                if pause:
+                    pause.end_if_told()
+                if on_epoch:
+                    on_epoch(dict(metrics))
     result = {
-        "epochs": spec.recipe.epochs,
+        "epochs": len(checkpoint["history"]),
         "train_loss": checkpoint["history"][-1]["train_loss"],
         "train_seconds": sum(epoch["seconds"] for epoch in checkpoint["history"]),
         "batch_splits": checkpoint["batch_splits"],
         "device": device_name(device),
         "torch": str(torch.__version__),
-        "precision": str(pick_dtype(spec.execution, device)).removeprefix("torch."),
+        "precision": str(pick_dtype(phase.execution, device)).removeprefix("torch."),
         "compiled": bool(getattr(model, "is_compiled", bool)()) or checkpoint.get("backend") == TRITON,
         "backend": checkpoint.get("backend"),
         "backend_verdicts": checkpoint.get("backend_verdicts", {}),
@@ -247,9 +265,20 @@ def _train(
     }
     if best:
         result["best_epoch"] = best["epoch"]
-    return Progress(
-        {"model": best["model"] if best else weights_of(checkpoint), "history": checkpoint["history"]}, result
-    )
+    if spec.model.trunk:
+        result["trunk_tuned"] = bool(best and best["epoch"] > spec.recipe.epochs)
+    weights = best["model"] if best else frozen | weights_of(checkpoint)
+    return Progress({"model": weights, "history": checkpoint["history"]}, result)
+
+
+def _validator(phase: Phase, spec: TrainingSpec) -> nn.Module | None:
+    """A copy of the model to take each epoch's weights, if each is validated."""
+    data = spec.data.chosen
+    if not data.validation or (spec.data.for_search and not spec.has_curve):
+        return None
+    validator = copy.deepcopy(phase.model)
+    describe_outputs(validator, data.target, data.units)
+    return validator
 
 
 def _initialise(model: nn.Module, spec: TrainingSpec, device: torch.device) -> None:
@@ -269,22 +298,31 @@ def _initialise(model: nn.Module, spec: TrainingSpec, device: torch.device) -> N
 
 
 def _rank(metrics: Mapping[str, Any], spec: TrainingSpec) -> list[float]:
-    """Lower is better. With class weights, the balanced error counts."""
+    """Lower is better. With class weights, the balanced error counts.
+
+    Whether to keep a tuned trunk goes by the loss alone, since a few images tell that better than they do the error.
+    """
+    if not spec.keep_best:
+        return [metrics["val_loss"]]
     error = "val_error" if spec.recipe.class_weights == "none" else "val_balanced_error"
     return [metrics[error], metrics["val_loss"]]
 
 
-def _validation(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
+def _validation(model: nn.Module, spec: TrainingSpec, trunk: FrozenTrunk | None = None) -> dict[str, Any]:
     data = spec.data.chosen
     if not data.validation:
         return {}
-    scores = score(model, data, data.validation, data.normalisation, spec.execution)
+    scores = score(model, data, data.validation, data.normalisation, spec.execution, trunk)
     return {f"val_{name}": value for name, value in scores.validation().items()}
 
 
 def _scores(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
     data = spec.data.chosen
-    metrics = _validation(model, spec)
+    if spec.data.for_search and spec.model.trunk:
+        phase = first_phase(model, spec)
+        metrics = _validation(phase.model, spec, phase.trunk)
+    else:
+        metrics = _validation(model, spec)
     if data.test:
         scores = score(model, data, data.test, data.normalisation, spec.execution)
         metrics |= test_metrics(scores, data.class_names)

@@ -133,10 +133,8 @@ def chosen_before(parent: Run | None, data: Dataset, given: Mapping[str, Any]) -
             *data.kind.idle_settings,
             *(["augment"] * (chosen.get("augment") in MIRRORING_AUGMENTS)),
         ]
-    if (
-        optimizer_of(({"recipe": FINETUNE} if manifest.pretrained else {}) | chosen | Recipe.checked(given))
-        != manifest.settings.recipe.optimizer
-    ):
+    usual = {"recipe": FINETUNE} if manifest.pretrained and manifest.settings.model else {}
+    if optimizer_of(usual | chosen | Recipe.checked(given)) != manifest.settings.recipe.optimizer:
         dropped += OF_THE_OPTIMIZER
     return {key: value for key, value in chosen.items() if key not in dropped}
 

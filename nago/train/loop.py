@@ -30,6 +30,7 @@ from nago.settings import CustomCode, Execution, Recipe
 from nago.targets.base import Scores
 from nago.train import backends
 from nago.train.device import ProcessGroup, autocast, is_out_of_memory, pick_device, pick_dtype, seed_torch
+from nago.train.maps import FrozenTrunk, views_of
 from nago.train.step import Step, criterion
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -124,36 +125,59 @@ class Streams:
             self.mixing.bit_generator.state = json.loads(states[group.rank]["mixing"])
 
 
+@dataclass(frozen=True)
+class Phase:
+    """Some epochs of a training, which follow `earlier` ones. Forward passes run within any `mode`.
+
+    With a `trunk`, `model` takes its maps and not the images.
+    """
+
+    model: nn.Module
+    recipe: Recipe
+    execution: Execution
+    seed: int
+    mode: contextlib.AbstractContextManager[object] | None = None
+    trunk: FrozenTrunk | None = None
+    earlier: int = 0
+
+    @property
+    def last_epoch(self) -> int:
+        return self.earlier + self.recipe.epochs
+
+
 def train(
-    model: nn.Module,
+    phase: Phase,
     data: Dataset,
-    recipe: Recipe,
-    execution: Execution,
-    seed: int,
     checkpoint: Checkpoint | None = None,
     on_step: Callable[[int, int], object] | None = None,
     own: CustomCode | None = None,
     pause: Pause | None = None,
 ) -> Iterator[Checkpoint]:
-    """Train `model` in place, from its present weights or from `checkpoint`. Yields a checkpoint after each epoch.
+    """Train in place, from the present weights or from those of `checkpoint`. Yields a checkpoint after each epoch.
 
     If a batch does not fit in memory, the epoch starts again with the batch in twice as many parts. When `pause`
     asks, it is given a checkpoint within the epoch.
     """
+    model, recipe, execution, trunk = phase.model, phase.recipe, phase.execution, phase.trunk
+    own = own or CustomCode()
     device = pick_device(execution.device)
     group = ProcessGroup.join(device)
     steps_per_epoch = len(data.train) // recipe.batch_size
     total_steps = recipe.epochs * steps_per_epoch
-    batches = Batches(data.train, data.image_size, *data.normalisation, device, execution.workers, group.share)
+    cached = trunk.cached(data.train, views_of(recipe)) if trunk and not own.transform else None
+    batches = cached or Batches(
+        data.train, data.image_size, *data.normalisation, device, execution.workers, group.share
+    )
     layout = memory_format(model, data.shape, execution.fused, device)
     frozen = frozen_parts(model)
     set_units(model, None)
     standardised = Units(*data.units).standardised(device) if data.units else None
     model.to(device).to(memory_format=layout)
-    own = own or CustomCode()
     loss_of = criterion(recipe, data, own.loss, device)
     step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.fused, loss_of)
-    checkpoint = checkpoint or step.state() | {"history": [], "batch_splits": 1}
+    step.mode = phase.mode or step.mode
+    if not checkpoint or checkpoint.keys() == {"history"}:
+        checkpoint = {**step.state(), "history": [], "batch_splits": 1, **(checkpoint or {})}
     with files.intact("The run's checkpoint"):
         step.restore(checkpoint)
         step.splits = min(checkpoint["batch_splits"], step.most_splits)
@@ -161,10 +185,10 @@ def train(
         _split_to_fit(step, costs_of(model, data.shape).memory * (0.75 if execution.low_memory else 1.5))
     backend: backends.Backend | None = None
 
-    while (epoch := len(checkpoint["history"])) < recipe.epochs:
+    while (epoch := len(checkpoint["history"]) - phase.earlier) < recipe.epochs:
         within = checkpoint.get("within", {})
         started = time.perf_counter() - within.get("seconds", 0)
-        epoch_seed = seeds.derive(seed, "epoch", epoch)
+        epoch_seed = seeds.derive(phase.seed, "epoch", epoch)
         first = epoch * steps_per_epoch
         done = within.get("steps", 0)
         model.train()
@@ -184,6 +208,8 @@ def train(
                     labels = standardised(labels) if standardised else labels.float()
                 if own.transform:
                     images, labels = _transformed(own.transform, images, labels)
+                if trunk and not cached:
+                    images = trunk(images)
                 if recipe.mixup or recipe.cutmix:
                     outputs = len(data.class_names)
                     images, labels = mixed(images, labels, outputs, recipe.mixup, recipe.cutmix, streams.mixing)
@@ -221,9 +247,9 @@ def train(
         seconds = time.perf_counter() - started
         state = step.state()
         if not math.isfinite(loss) or not all(x.isfinite().all() for x in model.parameters()):
-            raise TrainingError(f"Training diverged in epoch {epoch + 1}. Lower --learning-rate.")
+            raise TrainingError(f"Training diverged in epoch {phase.earlier + epoch + 1}. Lower --learning-rate.")
         metrics = {
-            "epoch": epoch + 1,
+            "epoch": phase.earlier + epoch + 1,
             "train_loss": loss,
             **({"train_accuracy": accuracy} if data.kind.has_classes else {}),
             "learning_rate": recipe.rate_at(first, steps_per_epoch),
@@ -322,12 +348,20 @@ def inference_batch(model: nn.Module, shape: Shape) -> int:
     return max(1, min(128, int(256 / costs_of(model, shape).peak_memory)))
 
 
-def score(model: nn.Module, data: Dataset, split: Split, normalisation: Normalisation, execution: Execution) -> Scores:
-    """A model's predictions for a split of `data`. Under torchrun, each image is scored by one rank."""
+def score(
+    model: nn.Module,
+    data: Dataset,
+    split: Split,
+    normalisation: Normalisation,
+    execution: Execution,
+    trunk: FrozenTrunk | None = None,
+) -> Scores:
+    """A model's predictions for a split of `data`, or for the `trunk`'s maps of it. One rank scores each image."""
     device = pick_device(execution.device)
     group = ProcessGroup.join(device)
     numbered = replace(split, labels=np.arange(len(split.labels)))  # So a batch says which rows it holds.
-    batches = Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
+    cached = trunk and trunk.cached(numbered)
+    batches = cached or Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
     batch_size = inference_batch(model, data.shape)
     is_fused = isinstance(model, Network) and model.tuned
     labels = torch.tensor(split.labels, device=device)
@@ -336,6 +370,7 @@ def score(model: nn.Module, data: Dataset, split: Split, normalisation: Normalis
     parts = []
     with torch.no_grad():
         for images, rows in batches.in_order(batch_size):
+            images = trunk(images) if trunk and not cached else images
             with autocast(device, dtype):
                 outputs = outputs_of(model(images if is_fused else images.contiguous()))[0]
             parts.append((data.kind.condensed(outputs, labels[rows]).double(), rows))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nago.architecture.network import Architecture
+from nago.architecture.trunk import Weights
 from nago.core import files, migrations, sizes, values
 from nago.core.errors import ConfigError, printable
 from nago.core.values import distinct
@@ -21,7 +22,7 @@ from nago.data.loader import find_place, same_split
 from nago.data.split import InputRange, Split
 from nago.data.splitting import DATA_VERSION, UNKNOWN
 from nago.models.baselines import find_model
-from nago.models.pretrained import PretrainedModel, Weights
+from nago.models.pretrained import PretrainedModel
 from nago.models.spec import BASELINE, ModelSpec, SampledModel
 from nago.settings import CustomCode, Recipe
 from nago.targets.base import Moments
@@ -154,6 +155,7 @@ class FrozenSettings:
     train_size: int
     val_size: int | None = None
     keep_best: bool | None = None
+    tune_epochs: int | None = None
     init_from: str | None = None
     code: Mapping[str, str] = field(default_factory=dict)
 
@@ -247,6 +249,10 @@ class Run:
     @property
     def exists(self) -> bool:
         return (self.folder / RUN_FILE).is_file()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / WEIGHTS).is_file()
 
     def manifest(self) -> RunManifest:
         """What the run was started with."""

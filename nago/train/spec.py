@@ -1,5 +1,6 @@
 """One training as a frozen value, with all that a worker needs; and the one function that resolves its recipe."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -10,16 +11,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nago.architecture.network import Architecture
+from nago.architecture.trunk import Weights
 from nago.core import sizes, values
 from nago.core.errors import ConfigError
 from nago.data.dataset import DataInfo, Dataset, Scaling
 from nago.data.formats.published import DOWNLOADED
 from nago.data.loader import FORMATS, describe_as, load_as, locate, version_of
 from nago.models.baselines import MODEL_SOURCES, find_model
-from nago.models.pretrained import holds_weights
 from nago.models.spec import ModelSpec, SampledModel
+from nago.models.weights import holds_weights
 from nago.settings import CustomCode, DataSettings, Execution, FileSettings, Recipe
-from nago.settings.recipe import OF_THE_OPTIMIZER, WITHOUT_REGULARIZERS, mirroring, optimizer_of
+from nago.settings.recipe import OF_THE_OPTIMIZER, WITHOUT_REGULARIZERS, fine_tuning, mirroring, optimizer_of
 from nago.targets import TARGETS
 from nago.train.run import ARCHITECTURE, Run, Seen
 
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 FINE_TUNING_RATE = 0.25
 """The share of the default learning rate that fine-tuning takes."""
+_OF_DATA_AND_LOSS = ("augment", "cutout", "label_smoothing", "mixup", "cutmix", "class_weights")
+_SHARE_TO_VALIDATE, _MOST_TO_VALIDATE = 0.04, 1_000
 _OF_COLOURS = ("photo", "strong")
 
 
@@ -72,6 +76,13 @@ def resolve_recipe(
     _check_fit(recipe, info)
     recipe.check_loss(info.classes, choices.has_custom_loss)
     return recipe
+
+
+def tuning_recipe(first: Recipe, epochs: int, info: DataInfo, weights: Weights) -> Recipe:
+    """That of fine-tuning, for a trunk whose stages have trained by `first`. It keeps the augmentation and the loss."""
+    kept = {key: getattr(first, key) for key in _OF_DATA_AND_LOSS}
+    defaults = {**WITHOUT_REGULARIZERS, **fine_tuning(weights.has_batch_norm)}
+    return resolve_recipe(RecipeChoices(kept | {"epochs": epochs}), info, defaults)
 
 
 def _check_fit(recipe: Recipe, info: DataInfo) -> None:
@@ -133,6 +144,23 @@ class DataSpec:
         other = replace(self, **changes)
         values.settle(other, whole=self.whole)
         return other
+
+    def validating(self) -> Self:
+        """With validation images, even if nobody asked: those of a val/ folder, or else a few of the training split."""
+        if self.validates:
+            return self
+        info, settings = self.whole.info, self.settings
+        if not info.val_images:
+            count = max(1, min(_MOST_TO_VALIDATE, round(_SHARE_TO_VALIDATE * info.train_images)))
+            fits = (settings.train_size or math.inf) <= info.train_images - 2 * count
+            settings = replace(settings, val_size=count, train_size=settings.train_size if fits else None)
+        return self.changed(validates=True, settings=settings)
+
+    def for_model(self, model: ModelSpec) -> Self:
+        """At the model's size and with its scaling."""
+        size = model.size_for(self.settings.dataset)
+        is_same = size in (None, self.whole.image_size)
+        return (self if is_same else replace(self, settings=replace(self.settings, image_size=size))).scaled_for(model)
 
     def has_inputs_of(self, other: Self) -> bool:
         return (self.settings, self.reading, self.version) == (other.settings, other.reading, other.version)
@@ -242,7 +270,7 @@ class TrainingSpec:
     """One training. With a `folder`, it is stored there as a run, and resumes from it.
 
     A trial of a search validates after its last epoch, and if it `has_curve` after each. `chosen` has the
-    settings of the recipe that are the user's own.
+    settings of the recipe that are the user's own. `tuning` is the recipe by which a trunk is tuned afterwards.
     """
 
     model: ModelSpec
@@ -257,16 +285,20 @@ class TrainingSpec:
     code: CustomCode = field(default_factory=CustomCode)
     has_curve: bool = False
     chosen: Mapping[str, Any] = field(default_factory=dict)
+    tuning: Recipe | None = None
 
-    def create_model(self) -> "nn.Module":
+    @property
+    def compiles(self) -> bool:
         """One build of the fused steps serves every trial of a search, so even short ones repay compiling."""
         from nago.train.device import pick_device
 
-        compile = self.execution.compile
-        if compile is None:
-            is_long = self.data.for_search or self.model.repays_compiling(self.data.chosen, self.recipe)
-            compile = is_long and pick_device(self.execution.device).type == "cpu"
-        return self.model.create(self.data.chosen, self.recipe, replace(self.execution, compile=compile))
+        if self.execution.compile is not None:
+            return self.execution.compile
+        is_long = self.data.for_search or self.model.repays_compiling(self.data.chosen, self.recipe)
+        return is_long and pick_device(self.execution.device).type == "cpu"
+
+    def create_model(self) -> "nn.Module":
+        return self.model.create(self.data.chosen, self.recipe, replace(self.execution, compile=self.compiles))
 
     def describe(self, device: str) -> list[str]:
         """What was understood, for the user to see before any training."""
@@ -274,4 +306,5 @@ class TrainingSpec:
         start = [f"Initial weights: {weights}."] if weights else []
         recipe = values.text(asdict(self.recipe) | self.code.record())
         mirrored = mirroring(self.recipe.augment, self.data.chosen.image_size)
-        return [*self.data.chosen.describe(), *mirrored, *start, f"Device: {device}.", f"Recipe: {recipe}."]
+        tuning = [f"Then the trunk is tuned too: {values.text(asdict(self.tuning))}."] if self.tuning else []
+        return [*self.data.chosen.describe(), *mirrored, *start, f"Device: {device}.", f"Recipe: {recipe}.", *tuning]

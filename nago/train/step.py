@@ -5,6 +5,7 @@ can be captured as a CUDA graph.
 """
 
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import numpy as np
@@ -231,7 +232,8 @@ class Step:
     """One update of a model's weights. `totals` sums the loss and the right answers, and a batch has `splits` parts.
 
     With several `ranks`, each is given its own share of the batch, and the gradients are averaged between
-    `backward` and `update`. An `executor` takes the place of the model's own choice of fused steps.
+    `backward` and `update`. An `executor` takes the place of the model's own choice of fused steps, and the
+    forward pass runs within `mode`.
     """
 
     def __init__(
@@ -248,6 +250,7 @@ class Step:
         self.model = model
         self.dtype = dtype
         self.executor: Executor | None = None
+        self.mode: AbstractContextManager[object] = nullcontext()
         self.splits = 1
         self.most_splits = recipe.batch_size // ranks // 2
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)
@@ -300,7 +303,7 @@ class Step:
         self._scaler.update()
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        with autocast(self._device, self.dtype), executing(self.executor):
+        with autocast(self._device, self.dtype), executing(self.executor), self.mode:
             logits, *auxiliary = outputs_of(self.model(images))
         loss = self._criterion(logits.float(), labels)
         right = logits.argmax(1) == (labels if labels.ndim == 1 else labels.argmax(1))

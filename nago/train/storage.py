@@ -222,6 +222,7 @@ class Storage:
             train_size=len(data.train),
             val_size=len(data.validation) if data.validation and not spec.data.for_search else None,
             keep_best=spec.keep_best or None,
+            tune_epochs=spec.tuning.epochs if spec.tuning else None,
             init_from=spec.warm_start.digest if spec.warm_start else None,
             code=spec.code.record(),
         )

@@ -131,6 +131,18 @@ class Format(ABC):
         raise ConfigError(f"Nothing can be predicted for {typed}. Give image files or arrays.")
 
 
+def at_size(dataset: Dataset, size: Size | None) -> Dataset:
+    """Data that came from files are read again. Others are resized in memory."""
+    if size is None or size == dataset.image_size:
+        return dataset
+    if isinstance(maker := dataset.maker, Loader):
+        return replace(maker, size=size)(dataset.version)
+    if dataset.train.is_photos:
+        raise ConfigError(f"The Dataset's images have {sizes.text(dataset.image_size)}. Load it at {sizes.text(size)}.")
+    resized = _resized(dataset, size)
+    return resized.made_by(lambda *arguments: _resized(maker(*arguments), size)) if maker else resized
+
+
 def _resized(dataset: Dataset, size: Size | None) -> Dataset:
     if size is None or size == dataset.image_size:
         return dataset

@@ -11,8 +11,9 @@ from nago.core.errors import ConfigError, show, unknown
 from nago.core.registry import Registry, subclass_fault
 from nago.core.sizes import Shape
 from nago.data.dataset import DataInfo, Dataset
-from nago.models.pretrained import TIMM, PretrainedModel, Weights, holds_weights
+from nago.models.pretrained import PretrainedModel
 from nago.models.spec import ModelSpec
+from nago.models.weights import TIMM, described, fetched, holds_weights
 from nago.settings import Execution, Recipe
 
 if TYPE_CHECKING:
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 SPEEDRUN = "speedrun"
 INCEPTION_TIME = "inceptiontime"
 RESNET_DEPTHS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
-COMPILE_FROM_PIXELS = 10_000_000
-"""The pixels that a run sees, from which compiling on a CPU is the default."""
 _SAMPLE_PIXELS = 2**20
 _OWN = {
     SPEEDRUN: "Six convolutions behind a whitening layer, after Jordan's CIFAR-10 speed runs (2024). Also for signals.",
@@ -61,9 +60,6 @@ class HandMade(ModelSpec):
     def check(self, info: DataInfo, dataset: str) -> None:
         self.untrained(info.input_shape, info.classes)
 
-    def repays_compiling(self, data: Dataset, recipe: Recipe) -> bool:
-        return len(data.train) * recipe.epochs * sizes.area(data.image_size) >= COMPILE_FROM_PIXELS
-
     def create(self, data: Dataset, recipe: Recipe, execution: Execution) -> "nn.Module":
         import torch
 
@@ -98,7 +94,7 @@ class TimmModel(TorchvisionModel):
 
     @classmethod
     def named(cls, name: str) -> ModelSpec:
-        return PretrainedModel(Weights.on_hub(name)) if "." in name and _has_timm() else cls(name)
+        return PretrainedModel(fetched(described(name))) if "." in name and _has_timm() else cls(name)
 
     def build(self, shape: Shape, outputs: int) -> "nn.Module":
         from nago.models.baselines import libraries
@@ -139,7 +135,7 @@ def find_model(name: str) -> ModelSpec:
     A folder of pretrained weights comes before any name.
     """
     if isinstance(name, str | os.PathLike) and holds_weights(folder := values.path("model", name)):
-        return PretrainedModel(Weights.in_folder(folder))
+        return PretrainedModel(fetched(described(folder)))
     if found := values.find(name, _OWN):
         return HandMade(found)
     if isinstance(name, str):

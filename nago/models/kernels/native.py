@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -34,7 +35,7 @@ _ARENA = 2**25
 """Blocks are cut from arrays of this many bytes, for which NumPy asks the kernel for huge pages."""
 _LINE = 64
 DTYPES = (torch.float32, torch.bfloat16)
-_SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "pooling.cpp", "winograd.cpp")]
+_SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "depthwise.cpp", "pooling.cpp", "winograd.cpp")]
 _HEADER = Path(__file__).with_name("numbers.h")
 _FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fopenmp", "-fno-trapping-math"]
 # Named instruction sets and not -march=native, since the nodes of a cluster share the cache.
@@ -160,6 +161,11 @@ def _readable_maps(*maps: Tensor) -> bool:
     return first.ndim == 4 and first.dtype in DTYPES and _readable(maps, first.shape, first.dtype)
 
 
+def is_readable(x: Tensor) -> bool:
+    """Whether native code can take it as a float32 map."""
+    return _readable_maps(x) and x.dtype is torch.float32
+
+
 def _readable_terms(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Tensor | None, *more: Tensor) -> bool:
     if not (_readable_maps(*xs, *more) and len(affines) == len(xs) and _readable(affines, (4, xs[0].shape[1]))):
         return False
@@ -170,6 +176,18 @@ def _readable_terms(xs: Sequence[Tensor], affines: Sequence[Tensor], weights: Te
 
 def _readable_convolution(x: Tensor, weight: Tensor) -> bool:
     return _readable_maps(x) and _readable([weight], (weight.shape[0], x.shape[1], 3, 3))
+
+
+def _depthwise_call(x: Tensor, weight: Tensor, stride: int, padding: int) -> tuple[Any, Tensor, tuple[int, ...]]:
+    """The shape and the taps as depthwise.cpp takes them, and the size of the result."""
+    images, channels, height, width = x.shape
+    kernel = weight.shape[-1]
+    taps = weight.detach().flatten(1).T.contiguous()
+    rows, columns = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
+    if not (is_readable(x) and _readable([taps], (kernel * kernel, channels)) and min(rows, columns, stride) > 0):
+        raise ValueError(f"no depthwise kernel takes the map {tuple(x.shape)} with {tuple(weight.shape)}")
+    numbers = images, height, width, channels, rows, columns, kernel, stride, padding, torch.get_num_threads()
+    return (ctypes.c_int64 * 10)(*numbers), taps, (images, channels, rows, columns)
 
 
 class NativeKernels(Kernels):
@@ -276,6 +294,22 @@ class NativeKernels(Kernels):
         mirrored = outputs, inputs, -row, -column
         d_weight = torch.empty_like(weight)
         return self._convolve(grad, x.shape[1], mirrored, weight[:, :, 2, 2], x, d_weight[:, :, 2, 2]), d_weight
+
+    def depthwise(self, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+        shape, taps, size = _depthwise_call(x, weight, stride, padding)
+        result = empty_map(size, x.dtype)
+        self._library.nago_depthwise(shape, *map(_at, (x, taps, result)))
+        return result
+
+    def depthwise_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, stride: int, padding: int
+    ) -> tuple[Tensor, Tensor]:
+        shape, taps, size = _depthwise_call(x, weight, stride, padding)
+        if not _readable([grad], size):
+            raise ValueError(f"the gradient {tuple(grad.shape)} is not that of a channels-last map {size}")
+        d_x, d_taps = empty_map(x.shape, x.dtype), taps.new_zeros(shape[-1], *taps.shape)
+        self._library.nago_depthwise_backward(shape, *map(_at, (grad, x, taps, d_x, d_taps)))
+        return d_x, d_taps.sum(0).T.reshape(weight.shape)
 
     def _convolve(
         self,
