@@ -1,17 +1,21 @@
 """What the experiments share."""
 
 import contextlib
+import itertools
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+
+import nago
 
 HERE = Path(__file__).parent
 NAGO = [sys.executable, "-m", "nago"]
@@ -37,6 +41,33 @@ def first_images(data: Path, per_class: int | None) -> Iterator[Path]:
                 for file in sorted(source.glob("[!.]*"))[:count]:
                     (folder / file.name).symlink_to(file.resolve())
         yield Path(scratch)
+
+
+def timed_fit(model: Any, data: nago.Dataset, **settings: Any) -> tuple[nago.Result, float]:
+    """The result, and the CPU seconds from the call to the last step."""
+    steps = [time.process_time()]
+    result = nago.fit(model, data, on_step=lambda *_: steps.append(time.process_time()), **settings)
+    return result, steps[-1] - steps[0]
+
+
+class _Enough(Exception):
+    pass
+
+
+def pace(model: Any, data: nago.Dataset, **settings: Any) -> tuple[float, float]:
+    """The CPU seconds from the call to the first step, and those of an epoch, by 30 steps of a training."""
+    steps = [time.process_time()]
+
+    def on_step(done: int, total: int) -> None:
+        steps.append(time.process_time())
+        if done == min(30, total):
+            raise _Enough(total)
+
+    try:
+        nago.fit(model, data, on_step=on_step, epochs=1, compile=True, **settings)
+    except _Enough as enough:
+        return steps[1] - steps[0], enough.args[0] * statistics.median(b - a for a, b in itertools.pairwise(steps[1:]))
+    raise AssertionError("the training had no step")
 
 
 def as_flags(settings: Mapping[str, Any]) -> list[str]:

@@ -2,7 +2,7 @@
 
 DATA has train/<class>/ and test/<class>/. RIVAL is run as `RIVAL finetune FOLDER --seconds S --seed N [--no-flip]`, and
 prints JSON with its `test_accuracy`. Both get one thread and the same images. NAGO's epochs are as many as fit its
-seconds by a timed epoch, with its probe counted. Finished runs are not repeated, and the two arms may run apart.
+seconds by some timed steps, with its probe counted. Finished runs are not repeated, and the two arms may run apart.
 """
 
 import argparse
@@ -10,32 +10,22 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from common import first_images, record, recorded
+from common import first_images, pace, record, recorded, timed_fit
 
 import nago
 
 MODEL, SIZE, SECONDS = "timm/mobilenetv3_small_100.lamb_in1k", 128, 75
 
 
-def timed(data: nago.Dataset, **settings: Any) -> tuple[nago.Result, float]:
-    """The result, and the seconds from the call to the last step."""
-    steps = [time.process_time()]
-    result = nago.fit(MODEL, data, on_step=lambda *_: steps.append(time.process_time()), **settings)
-    return result, steps[-1] - steps[0]
-
-
 def ours(folder: Path, augment: str, seed: int) -> dict[str, Any]:
     data = nago.load_dataset(folder, image_size=SIZE)
-    short, seconds = timed(data, augment=augment, epochs=1, train_size=min(len(data.train), 1000))
-    epoch_seconds = len(data.train) / short.history[0]["images_per_second"]
-    start_seconds = (seconds - short.metrics["train_seconds"]) * min(len(data.train), 3000) / 1000
-    epochs = max(1, int((SECONDS - start_seconds) / epoch_seconds))
-    result, seconds = timed(data, augment=augment, epochs=epochs, seed=seed)
+    start, epoch = pace(MODEL, data, augment=augment)
+    epochs = max(1, int((SECONDS - start) / epoch))
+    result, seconds = timed_fit(MODEL, data, augment=augment, epochs=epochs, seed=seed)
     return {key: result.metrics[key] for key in ("test_accuracy", "epochs", "flops")} | {"seconds": seconds}
 
 

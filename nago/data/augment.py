@@ -30,11 +30,20 @@ def shift_and_flip(
     above, beside = sizes.sides(pad)
     top, left = _offsets(x, (2 * above + 1, 2 * beside + 1), generator)
     steps = torch.arange(width, device=x.device)
-    columns = left + torch.where(_uniform(x, generator)[:, None] < flip, steps.flip(0), steps)
-    padded = F.pad(x.permute(0, 3, 1, 2), (beside, beside, above, above), mode).permute(0, 2, 3, 1).flatten(2)
-    rows = padded.gather(1, (top + torch.arange(height, device=x.device))[:, :, None].expand(-1, -1, padded.shape[2]))
-    numbers = (columns[:, :, None] * channels + torch.arange(channels, device=x.device)).view(count, 1, -1)
-    return rows.gather(2, numbers.expand(-1, height, -1)).view(x.shape)
+    columns = left - beside + torch.where(_uniform(x, generator)[:, None] < flip, steps.flip(0), steps)
+    rows = top - above + torch.arange(height, device=x.device)
+    inner_rows, inner_columns = _inside(rows, height, mode), _inside(columns, width, mode)
+    starts = (torch.arange(count, device=x.device)[:, None] * height + inner_rows) * width
+    shifted = x.reshape(-1, channels).index_select(0, (starts[:, :, None] + inner_columns[:, None]).flatten())
+    if mode != "constant":
+        return shifted.view(x.shape)
+    is_padding = (rows != inner_rows)[:, :, None] | (columns != inner_columns)[:, None]
+    return shifted.view(x.shape).masked_fill_(is_padding[..., None], 0)
+
+
+def _inside(places: Tensor, side: int, mode: str) -> Tensor:
+    """Each of `places`, or for one beyond an edge the place that pads it."""
+    return side - 1 - (side - 1 - places.abs()).abs() if mode == "reflect" else places.clamp(0, side - 1)
 
 
 def _offsets(x: Tensor, ends: Sides, generator: torch.Generator) -> list[Tensor]:

@@ -222,14 +222,20 @@ def check_module(module: nn.Module, title: str, info: DataInfo, dataset: str) ->
 
 
 class ProbeHead(nn.Linear):
-    """A linear layer on standardised features. Without that, a small drift of the features would undo a probe."""
+    """A linear layer on centred features. Without that, a small drift of the features would undo a probe.
+
+    Only features that vary by more than 1 are scaled. To magnify the faint ones costs points once the network is tuned.
+    """
 
     def __init__(self, features: int, outputs: int) -> None:
         super().__init__(features, outputs)
-        self.norm = nn.BatchNorm1d(features, affine=False)
+        self.norm = nn.BatchNorm1d(features, eps=1.0, affine=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(self.norm(x.reshape(-1, self.in_features)).reshape(x.shape))
+        norm: Any = self.norm
+        if norm.training:
+            return super().forward(norm(x.reshape(-1, self.in_features)).reshape(x.shape))
+        return super().forward((x - norm.running_mean) * (norm.running_var + norm.eps).rsqrt())  # ONNX takes this form.
 
 
 def with_probe_head(model: nn.Module, head: object) -> nn.Module:

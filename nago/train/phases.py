@@ -24,14 +24,15 @@ def _execution(spec: TrainingSpec) -> Execution:
     return replace(execution, precision="float32") if is_slow and execution.precision == "auto" else execution
 
 
-def _mode(spec: TrainingSpec) -> contextlib.AbstractContextManager[object] | None:
+def _mode(model: nn.Module, spec: TrainingSpec) -> contextlib.AbstractContextManager[object] | None:
+    """The stages on a trunk have fused steps of their own, which take their BatchNorms."""
     is_wanted = spec.model.pretrained and spec.execution.fused and pick_device(spec.execution.device).type == "cpu"
     kernels = native.load() if is_wanted and spec.compiles else None
-    return Substitutes(kernels) if kernels else None
+    return Substitutes(model.get_submodule("trunk") if spec.model.trunk else model, kernels) if kernels else None
 
 
 def first_phase(model: nn.Module, spec: TrainingSpec) -> Phase:
-    phase = Phase(model, spec.recipe, _execution(spec), spec.seed, _mode(spec))
+    phase = Phase(model, spec.recipe, _execution(spec), spec.seed, _mode(model, spec))
     if not spec.model.trunk:
         return phase
     assert isinstance(model, Network) and model.trunk is not None

@@ -11,7 +11,7 @@ from nago.train.device import autocast, pick_dtype
 from nago.train.spec import TrainingSpec
 from nago.train.step import criterion
 
-MOST_INPUTS = 3_000
+FEWEST_INPUTS, MOST_INPUTS, INPUTS_AN_OUTPUT = 1_000, 3_000, 30
 _BATCH, _STEPS, _RIDGE = 64, 40, 0.02
 
 
@@ -19,7 +19,8 @@ def _features(model: nn.Module, head: ProbeHead, spec: TrainingSpec, device: tor
     """What the head is given, and the labels. BatchNorm measures each batch, as it will in training."""
     data = spec.data.chosen
     seed = seeds.derive(spec.seed, "probe")
-    sample = data.train.divide(min(MOST_INPUTS, len(data.train)), seed)[0]
+    count = min(MOST_INPUTS, max(FEWEST_INPUTS, INPUTS_AN_OUTPUT * head.out_features), len(data.train))
+    sample = data.train.divide(count, seed)[0]
     batches = Batches(sample, data.image_size, *data.normalisation, device, spec.execution.workers)
     features: list[Tensor] = []
     labels = []

@@ -37,7 +37,7 @@ def test_a_file_opens_however_an_editor_saved_it(encoding):
         (lambda r: r.update(widths=[10**9] * 3), r"widths\[0\]"),
         (lambda r: r.update(head_width=16_000, classes=10**6), "over the limit"),
         (lambda r: r.update(nodes=r["nodes"] * 3000), "number of nodes"),
-        (lambda r: r.update(version=3), "Upgrade NAGO"),
+        (lambda r: r.update(version=4), "Upgrade NAGO"),
     ],
 )
 def test_a_bad_edit_is_refused_and_its_place_named(edit, named):

@@ -54,7 +54,7 @@ def test_a_sample_of_any_shape_costs_what_was_counted(seed):
     assert counted.memory + statistics == pytest.approx(nago.count_costs(model).memory, rel=0.06)
     arch.save("arch.json")
     assert nago.Architecture.load("arch.json") == arch
-    assert json.loads(Path("arch.json").read_text())["version"] == 2
+    assert json.loads(Path("arch.json").read_text())["version"] == 3
 
 
 @pytest.mark.parametrize("size", [(1, 37), (9, 22)])

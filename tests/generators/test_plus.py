@@ -193,7 +193,7 @@ def test_a_sample_is_exported_traced_drawn_and_edited(generator):
 def test_an_architecture_of_version_1_has_the_papers_frame():
     old = ROOT / "tests" / "fixtures" / "version-1" / "architecture.json"
     arch = nago.Architecture.load(old)
-    assert (arch.stem, arch.head, arch.activation, arch.to_dict()["version"]) == ("paper", "wide", "relu", 2)
+    assert (arch.stem, arch.head, arch.activation, arch.to_dict()["version"]) == ("paper", "wide", "relu", 3)
     assert nago.Architecture.from_dict(arch.to_dict()) == arch
 
 

@@ -197,11 +197,11 @@ def test_a_limit_out_of_reach_ends_with_the_lowest_cost_seen():
 def test_a_trial_out_of_memory_costs_only_itself_and_no_network_stays_alive(monkeypatch):
     models, train = [], fit.train
 
-    def cramped(model, *rest):
-        models.append(weakref.ref(model))
+    def cramped(phase, *rest):
+        models.append(weakref.ref(phase.model))
         if len(models) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return train(model, *rest)
+        return train(phase, *rest)
 
     monkeypatch.setattr(fit, "train", cramped)
     study = nago.search(budgets=[1], trials=6, compile=False, **SMALL_SEARCH)

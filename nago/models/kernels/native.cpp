@@ -1,10 +1,12 @@
-// The four steps of pytorch.py for channels-last maps on the CPU, in float32 and bfloat16.
+// The four steps of pytorch.py for channels-last maps on the CPU, in float32 and bfloat16; and for substitutes.py,
+// BatchNorm with an activation.
 // No PyTorch header is included, so this compiles in seconds, and one build serves every network.
 #include <omp.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <type_traits>
 #include <vector>
 
 #include "numbers.h"
@@ -254,6 +256,65 @@ void mix_backward(const Shape& s, const Terms& terms, const T* grad, const T* re
   std::copy(sums.begin(), sums.end(), d_weights);
 }
 
+// In the order of ACTIVATIONS in native.py.
+enum Activation { IDENTITY, RELU, RELU6, HARDSWISH, SILU };
+
+inline float clamped(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+template <Activation kind>
+inline float activated(float x) {
+  if (kind == RELU) return x < 0.f ? 0.f : x;
+  if (kind == RELU6) return clamped(x, 0.f, 6.f);
+  if (kind == HARDSWISH) return x * clamped(x * (1.f / 6) + 0.5f, 0.f, 1.f);
+  return kind == SILU ? x * sigmoid(x) : x;
+}
+
+template <Activation kind>
+inline float slope_at(float x) {
+  if (kind == RELU) return x > 0.f ? 1.f : 0.f;
+  if (kind == RELU6) return x > 0.f && x < 6.f ? 1.f : 0.f;
+  if (kind == HARDSWISH) return x <= -3.f ? 0.f : x < 3.f ? x * (1.f / 3) + 0.5f : 1.f;
+  if (kind == IDENTITY) return 1.f;
+  const float gate = sigmoid(x);
+  return gate * (1 + x * (1 - gate));
+}
+
+template <Activation kind>
+void activate(const Shape& s, const float* z, const float* affine, float* out) {
+  Layout l(s);
+  std::vector<float> scales = l.repeat(affine), shifts = l.repeat(affine + s.channels);
+  const float *a = scales.data(), *b = shifts.data();
+#pragma omp parallel for schedule(static) num_threads(l.threads)
+  for (i64 piece = 0; piece < l.count; ++piece)
+    l.rows(piece, [=](i64 at, i64 n) {
+#pragma omp simd
+      for (i64 j = 0; j < n; ++j) out[at + j] = activated<kind>(a[j] * z[at + j] + b[j]);
+    });
+}
+
+// The gradient of the normalised map.
+template <Activation kind>
+void activate_backward(const Shape& s, const float* grad, const float* z, const float* affine, float* out) {
+  Layout l(s);
+  std::vector<float> scales = l.repeat(affine), shifts = l.repeat(affine + s.channels);
+  const float *a = scales.data(), *b = shifts.data();
+#pragma omp parallel for schedule(static) num_threads(l.threads)
+  for (i64 piece = 0; piece < l.count; ++piece)
+    l.rows(piece, [=](i64 at, i64 n) {
+#pragma omp simd
+      for (i64 j = 0; j < n; ++j) out[at + j] = grad[at + j] * slope_at<kind>(a[j] * z[at + j] + b[j]);
+    });
+}
+
+template <class Run>
+void with_activation(int kind, Run run) {
+  if (kind == IDENTITY) run(std::integral_constant<Activation, IDENTITY>{});
+  if (kind == RELU) run(std::integral_constant<Activation, RELU>{});
+  if (kind == RELU6) run(std::integral_constant<Activation, RELU6>{});
+  if (kind == HARDSWISH) run(std::integral_constant<Activation, HARDSWISH>{});
+  if (kind == SILU) run(std::integral_constant<Activation, SILU>{});
+}
+
 template <class Run>
 void typed(const Shape* s, Run run) {
   s->is_bf16 ? run(bf16{}) : run(float{});
@@ -277,6 +338,17 @@ void nago_normalize_backward(const Shape* s, const void* grad, const void* z, co
     normalize_backward(*s, static_cast<const T*>(grad), static_cast<const T*>(z), affine, static_cast<T*>(d_z),
                        d_gamma, d_beta);
   });
+}
+
+void nago_activate(const Shape* s, const float* z, const float* affine, float* out, int kind) {
+  with_activation(kind, [&](auto k) { activate<k()>(*s, z, affine, out); });
+}
+
+// Each number of `d_z` is read before it is written, so the gradient in between needs no map of its own.
+void nago_activate_backward(const Shape* s, const float* grad, const float* z, const float* affine, float* d_z,
+                            float* d_gamma, float* d_beta, int kind) {
+  if (kind != IDENTITY) with_activation(kind, [&](auto k) { activate_backward<k()>(*s, grad, z, affine, d_z); });
+  normalize_backward(*s, kind == IDENTITY ? grad : d_z, z, affine, d_z, d_gamma, d_beta);
 }
 
 void nago_mix(const Shape* s, const Terms* terms, void* out, int relu, int silu) {

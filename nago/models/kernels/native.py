@@ -35,6 +35,7 @@ _ARENA = 2**25
 """Blocks are cut from arrays of this many bytes, for which NumPy asks the kernel for huge pages."""
 _LINE = 64
 DTYPES = (torch.float32, torch.bfloat16)
+ACTIVATIONS = (nn.Identity, nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU)
 _SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "depthwise.cpp", "pooling.cpp", "winograd.cpp")]
 _HEADER = Path(__file__).with_name("numbers.h")
 _FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fopenmp", "-fno-trapping-math"]
@@ -178,14 +179,19 @@ def _readable_convolution(x: Tensor, weight: Tensor) -> bool:
     return _readable_maps(x) and _readable([weight], (weight.shape[0], x.shape[1], 3, 3))
 
 
+def _require(passes: bool, x: Tensor) -> None:
+    """The gate of the steps that have no PyTorch form. Their callers ask `is_readable` first."""
+    if not passes:
+        raise ValueError(f"the native kernel cannot take this call on a {x.dtype} map of {tuple(x.shape)}")
+
+
 def _depthwise_call(x: Tensor, weight: Tensor, stride: int, padding: int) -> tuple[Any, Tensor, tuple[int, ...]]:
     """The shape and the taps as depthwise.cpp takes them, and the size of the result."""
     images, channels, height, width = x.shape
     kernel = weight.shape[-1]
     taps = weight.detach().flatten(1).T.contiguous()
     rows, columns = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
-    if not (is_readable(x) and _readable([taps], (kernel * kernel, channels)) and min(rows, columns, stride) > 0):
-        raise ValueError(f"no depthwise kernel takes the map {tuple(x.shape)} with {tuple(weight.shape)}")
+    _require(is_readable(x) and _readable([taps], (kernel * kernel, channels)) and min(rows, columns, stride) > 0, x)
     numbers = images, height, width, channels, rows, columns, kernel, stride, padding, torch.get_num_threads()
     return (ctypes.c_int64 * 10)(*numbers), taps, (images, channels, rows, columns)
 
@@ -295,6 +301,23 @@ class NativeKernels(Kernels):
         d_weight = torch.empty_like(weight)
         return self._convolve(grad, x.shape[1], mirrored, weight[:, :, 2, 2], x, d_weight[:, :, 2, 2]), d_weight
 
+    def activate(self, z: Tensor, affine: Tensor, activation: type) -> Tensor:
+        """One of ACTIVATIONS, of a float32 map that `normalize` has measured."""
+        _require(is_readable(z) and _readable([affine], (4, z.shape[1])), z)
+        result = empty_map(z.shape, z.dtype)
+        self._library.nago_activate(_shape(z), *map(_at, (z, affine, result)), ACTIVATIONS.index(activation))
+        return result
+
+    def activate_backward(
+        self, grad: Tensor, z: Tensor, affine: Tensor, activation: type
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `normalize_backward`, from the gradient of what `activate` gave."""
+        _require(is_readable(z) and _readable_maps(z, grad) and _readable([affine], (4, z.shape[1])), grad)
+        results = empty_map(z.shape, z.dtype), affine.new_empty(z.shape[1]), affine.new_empty(z.shape[1])
+        pointers = map(_at, (grad, z, affine, *results))
+        self._library.nago_activate_backward(_shape(z), *pointers, ACTIVATIONS.index(activation))
+        return results
+
     def depthwise(self, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
         shape, taps, size = _depthwise_call(x, weight, stride, padding)
         result = empty_map(size, x.dtype)
@@ -305,8 +328,7 @@ class NativeKernels(Kernels):
         self, grad: Tensor, x: Tensor, weight: Tensor, stride: int, padding: int
     ) -> tuple[Tensor, Tensor]:
         shape, taps, size = _depthwise_call(x, weight, stride, padding)
-        if not _readable([grad], size):
-            raise ValueError(f"the gradient {tuple(grad.shape)} is not that of a channels-last map {size}")
+        _require(_readable([grad], size), grad)
         d_x, d_taps = empty_map(x.shape, x.dtype), taps.new_zeros(shape[-1], *taps.shape)
         self._library.nago_depthwise_backward(shape, *map(_at, (grad, x, taps, d_x, d_taps)))
         return d_x, d_taps.sum(0).T.reshape(weight.shape)

@@ -1,14 +1,20 @@
-"""Train a module that NAGO did not build faster on a CPU, by giving some of PyTorch's calls to the native kernels."""
+"""Train timm's networks faster on a CPU, by giving some of their layers to the native kernels."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from nago.models.kernels.native import NativeKernels, empty_map, is_readable
+from nago.models.kernels.native import ACTIVATIONS, NativeKernels, empty_map, is_readable
+
+
+def _is_ours(x: Tensor) -> bool:
+    return is_readable(x) and not torch.is_autocast_enabled("cpu")
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -28,18 +34,22 @@ class _Depthwise(torch.autograd.Function):
         return *ctx.kernels.depthwise_backward(_dense(grad), *ctx.saved_tensors, *ctx.steps), None, None, None
 
 
-class _BatchNorm(torch.autograd.Function):
+class _Normalized(torch.autograd.Function):
+    """BatchNorm in training, and an activation. It keeps only its input."""
+
     @staticmethod
-    def forward(ctx: Any, z: Tensor, gamma: Tensor, beta: Tensor, kernels: NativeKernels, *rest: Any) -> Tensor:
-        affine = kernels.normalize(z, gamma, beta, *rest)
-        ctx.kernels = kernels
+    def forward(
+        ctx: Any, z: Tensor, gamma: Tensor, beta: Tensor, norm: nn.BatchNorm2d, activation: type, kernels: NativeKernels
+    ) -> Tensor:
+        affine = kernels.measure(z, norm)
+        ctx.kernels, ctx.activation = kernels, activation
         ctx.save_for_backward(z, affine)
-        return kernels.mix([z], [affine], None, relu=False)
+        return kernels.activate(z, affine, activation)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.kernels.normalize_backward(_dense(grad), *ctx.saved_tensors), None, None, None, None
+        return *ctx.kernels.activate_backward(_dense(grad), *ctx.saved_tensors, ctx.activation), None, None, None
 
 
 class _Averaged(torch.autograd.Function):
@@ -61,22 +71,52 @@ def _same(pair: Any) -> int | None:
     return side if len(sides) == 1 and isinstance(side := sides.pop(), int) else None
 
 
-class Substitutes(TorchFunctionMode):
-    """Within this, results are PyTorch's to rounding. A call on other than channels-last float32 maps is its own."""
+def _activation_of(layer: Any) -> type | None:
+    """What follows a BatchNorm within its module. None unless the native kernels do all that the module does."""
+    from timm.layers import BatchNormAct2d
 
-    def __init__(self, kernels: NativeKernels) -> None:
+    if type(layer) not in (nn.BatchNorm2d, BatchNormAct2d) or not (layer.affine and layer.track_running_stats):
+        return None
+    activation, dropout = (type(getattr(layer, name, nn.Identity())) for name in ("act", "drop"))
+    return activation if layer.momentum and activation in ACTIVATIONS and dropout is nn.Identity else None
+
+
+def _outside_the_mode(function: Callable[..., Any], layer: nn.Module, x: Tensor) -> Any:
+    """Within a mode, every look at a tensor's shape or address would be a call of it."""
+    return handle_torch_function(function, (x,), layer, x)
+
+
+class Substitutes(TorchFunctionMode):
+    """Within this, `model` gives PyTorch's results to rounding. Only channels-last float32 maps take the kernels."""
+
+    def __init__(self, model: nn.Module, kernels: NativeKernels) -> None:
         super().__init__()
         self._kernels = kernels
+        self._norms = {layer: activation for layer in model.modules() if (activation := _activation_of(layer))}
         self._substitutes: dict[Any, Any] = {
             F.conv2d: self._conv2d,
-            F.batch_norm: self._batch_norm,
             F.adaptive_avg_pool2d: self._adaptive_avg_pool2d,
             Tensor.mean: self._mean,
         }
 
+    def __enter__(self) -> Any:
+        for layer in self._norms:
+            vars(layer)["forward"] = functools.partial(_outside_the_mode, self._normalized, layer)
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        for layer in self._norms:
+            del vars(layer)["forward"]
+
+    def _normalized(self, layer: Any, z: Tensor) -> Any:
+        if layer.training and _is_ours(z) and z.numel() > z.shape[1]:
+            return _Normalized.apply(z, layer.weight, layer.bias, layer, self._norms[layer], self._kernels)
+        return type(layer).forward(layer, z)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_ours = func in self._substitutes and args and is_readable(args[0]) and not torch.is_autocast_enabled("cpu")
+        is_ours = func in self._substitutes and args and _is_ours(args[0])
         result = self._substitutes[func](*args, **kwargs) if is_ours else None
         return func(*args, **kwargs) if result is None else result
 
@@ -99,24 +139,6 @@ class Substitutes(TorchFunctionMode):
             return None
         result: Tensor = _Depthwise.apply(x, weight, step, margin, self._kernels)
         return result if bias is None else result + bias.view(-1, 1, 1)
-
-    def _batch_norm(
-        self,
-        x: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor | None:
-        if not training or any(part is None for part in (running_mean, running_var, weight, bias)):
-            return None
-        if x.numel() == x.shape[1]:
-            return None
-        result: Tensor = _BatchNorm.apply(x, weight, bias, self._kernels, (running_mean, running_var), momentum, eps)
-        return result
 
     def _adaptive_avg_pool2d(self, x: Tensor, output_size: Any) -> Tensor | None:
         return self._mean(x, (2, 3), keepdim=True) if _same(output_size) == 1 else None
