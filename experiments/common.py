@@ -55,18 +55,26 @@ class _Enough(Exception):
 
 
 def pace(model: Any, data: nago.Dataset, **settings: Any) -> tuple[float, float]:
-    """The CPU seconds from the call to the first step, and those of an epoch, by 30 steps of a training."""
-    steps = [time.process_time()]
+    """The CPU seconds from the call to the first step, and those of an epoch, by 40 steps of a training.
+
+    On a trunk they are those of its tuning, so the first count the frozen epochs.
+    """
+    started = time.process_time()
+    steps: list[float] = []
+    phases = 2 if "tune_epochs" in settings else 1
 
     def on_step(done: int, total: int) -> None:
-        steps.append(time.process_time())
-        if done == min(30, total):
-            raise _Enough(total)
+        nonlocal phases
+        phases -= done == 1
+        if not phases:
+            steps.append(time.process_time())
+            if done == min(40, total):
+                raise _Enough(total)
 
     try:
-        nago.fit(model, data, on_step=on_step, epochs=1, compile=True, **settings)
+        nago.fit(model, data, on_step=on_step, compile=True, **{"epochs": 1} | settings)
     except _Enough as enough:
-        return steps[1] - steps[0], enough.args[0] * statistics.median(b - a for a, b in itertools.pairwise(steps[1:]))
+        return steps[0] - started, enough.args[0] * statistics.median(b - a for a, b in itertools.pairwise(steps[10:]))
     raise AssertionError("the training had no step")
 
 

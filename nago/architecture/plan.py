@@ -103,6 +103,11 @@ def _inverted(inputs: int, outputs: int) -> Layers:
     return *conv_norm(inputs, wide, (1, 1)), Relu(), *depthwise, Relu(), *conv_norm(wide, outputs, (1, 1))
 
 
+def _depthwise(inputs: int, outputs: int) -> Layers:
+    """It mixes no channels, and so costs almost nothing at any width."""
+    return Relu(), Conv(inputs, inputs, (3, 3), groups=inputs), *projection(inputs, outputs), Norm(outputs)
+
+
 def _excited(inputs: int, outputs: int) -> Layers:
     return Relu(), *conv_norm(inputs, outputs, (3, 3)), Excite(outputs)
 
@@ -166,6 +171,7 @@ _BUILT_IN: dict[str, Convolution | Pooling | Block] = {
     "double3x3": Block(_double),
     "inverted3x3": Block(_inverted),
     "excited3x3": Block(_excited),
+    "depthwise3x3": Block(_depthwise),
 }
 
 

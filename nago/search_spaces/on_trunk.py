@@ -27,7 +27,7 @@ _MOST_NODES = {"hnag": {"top": 3, "mid": 2, "bottom": 4}, "hnag-small": {"top": 
 _OF_SMALL_GRAPHS = {"k": pin(2), "p": pin(0.5), "m": pin(1)}
 """So few nodes hardly differ by these fields of the built-in graph models."""
 _RANGES = {
-    "op": Range(choices=("sep_conv3x3", "conv3x3", "conv1x1", "inverted3x3", "excited3x3")),
+    "op": Range(choices=("depthwise3x3", "sep_conv3x3", "conv3x3", "conv1x1", "inverted3x3")),
     "residual": Range(choices=(False, True)),
     "stages": Range(1, 2, integer=True),
     "stem": Range(choices=TRUNK_STEMS),
@@ -36,7 +36,7 @@ _RANGES = {
     SIZE: Range(0.25, 1, log=True),
 }
 _DECIDED_BY = {"op": "ops", "stages": "channel_ratios"}
-_START = {"top_n": 1, "mid_n": 1, "bottom_n": 1, "op": "sep_conv3x3", "residual": True, "stages": 1}
+_START = {"top_n": 1, "mid_n": 1, "bottom_n": 1, "op": "depthwise3x3", "residual": True, "stages": 1}
 _START |= {"head": "both", SIZE: 1.0}
 _NARROW_MAP, _LARGE_MAP = 200, 8
 

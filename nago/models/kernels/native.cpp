@@ -46,10 +46,11 @@ struct Layout {
   }
 };
 
-// For each channel, the sums of a and of a * (b - centre); with `both`, a is centred too. Rounding stays small,
-// since floats add up one piece only, and it repeats exactly, since each thread has fixed pieces.
-template <class T, bool both>
-std::vector<double> channel_sums(const Layout& l, const T* a, const T* b, const float* centre) {
+// For each channel, the sums of a and of a * (b - centre), where `term` gives a from its offset, its place in the row,
+// and b - centre. Rounding stays small, since floats add up one piece only, and it repeats exactly, since each thread
+// has fixed pieces.
+template <class T, class Term>
+std::vector<double> channel_sums(const Layout& l, const T* b, const float* centre, Term term) {
   std::vector<float> centres = l.repeat(centre);
   std::vector<double> partial(l.threads * 2 * l.row), sums(2 * l.channels);
 #pragma omp parallel num_threads(l.threads)
@@ -63,7 +64,7 @@ std::vector<double> channel_sums(const Layout& l, const T* a, const T* b, const 
       l.rows(piece, [=](i64 at, i64 n) {
 #pragma omp simd
         for (i64 j = 0; j < n; ++j) {
-          float y = load(b[at + j]) - c[j], x = both ? y : load(a[at + j]);
+          float y = load(b[at + j]) - c[j], x = term(at + j, j, y);
           first[j] += x;
           second[j] += x * y;
         }
@@ -80,15 +81,15 @@ std::vector<double> channel_sums(const Layout& l, const T* a, const T* b, const 
 template <class T>
 void normalize(const Shape& s, const T* z, const float* gamma, const float* beta, float* running_mean,
                float* running_var, double momentum, double eps, float* affine) {
-  Layout l(s);
   const i64 C = s.channels;
   const double count = s.images * s.pixels;
   float* mean = affine + 2 * C;
   std::fill(mean, mean + C, 0.f);
   std::vector<double> sums;
-  for (int pass = 0; pass < 2; ++pass) {  // The second pass is centred, so that its squares do not cancel.
-    sums = channel_sums<T, true>(l, z, z, mean);
-    for (i64 c = 0; c < C; ++c) mean[c] += sums[c] / count;
+  // The first image's mean is near enough for the squares about it not to cancel, so all are read only once.
+  for (const Shape& part : {Shape{1, s.pixels, C, s.is_bf16, s.threads}, s}) {
+    sums = channel_sums(Layout(part), z, mean, [](i64, i64, float centred) { return centred; });
+    for (i64 c = 0; c < C; ++c) mean[c] += sums[c] / (part.images * part.pixels);
   }
   for (i64 c = 0; c < C; ++c) {
     double rest = sums[c] / count, variance = std::max(sums[C + c] / count - rest * rest, 0.0);
@@ -101,13 +102,14 @@ void normalize(const Shape& s, const T* z, const float* gamma, const float* beta
   }
 }
 
-template <class T>
+// `term` is as in `channel_sums`. It gives each number of `grad`, which it may be the first to write.
+template <class T, class Term>
 void normalize_backward(const Shape& s, const T* grad, const T* z, const float* affine, T* d_z, float* d_gamma,
-                        float* d_beta) {
+                        float* d_beta, Term term) {
   Layout l(s);
   const i64 C = s.channels;
   const float *mean = affine + 2 * C, *inverse = affine + 3 * C;
-  std::vector<double> sums = channel_sums<T, false>(l, grad, z, mean);
+  std::vector<double> sums = channel_sums(l, z, mean, term);
   std::vector<float> slope(C), offset(C);
   for (i64 c = 0; c < C; ++c) {
     double share = -double(affine[c]) / (s.images * s.pixels);
@@ -292,18 +294,16 @@ void activate(const Shape& s, const float* z, const float* affine, float* out) {
     });
 }
 
-// The gradient of the normalised map.
+// The gradient of the normalised map needs no memory of its own, as each number of `d_z` is read before it is written.
 template <Activation kind>
-void activate_backward(const Shape& s, const float* grad, const float* z, const float* affine, float* out) {
+void activate_backward(const Shape& s, const float* grad, const float* z, const float* affine, float* d_z,
+                       float* d_gamma, float* d_beta) {
   Layout l(s);
   std::vector<float> scales = l.repeat(affine), shifts = l.repeat(affine + s.channels);
   const float *a = scales.data(), *b = shifts.data();
-#pragma omp parallel for schedule(static) num_threads(l.threads)
-  for (i64 piece = 0; piece < l.count; ++piece)
-    l.rows(piece, [=](i64 at, i64 n) {
-#pragma omp simd
-      for (i64 j = 0; j < n; ++j) out[at + j] = grad[at + j] * slope_at<kind>(a[j] * z[at + j] + b[j]);
-    });
+  normalize_backward(s, kind == IDENTITY ? grad : d_z, z, affine, d_z, d_gamma, d_beta, [=](i64 at, i64 j, float) {
+    return kind == IDENTITY ? grad[at] : d_z[at] = grad[at] * slope_at<kind>(a[j] * z[at] + b[j]);
+  });
 }
 
 template <class Run>
@@ -335,8 +335,9 @@ void nago_normalize_backward(const Shape* s, const void* grad, const void* z, co
                              float* d_gamma, float* d_beta) {
   typed(s, [&](auto t) {
     using T = decltype(t);
-    normalize_backward(*s, static_cast<const T*>(grad), static_cast<const T*>(z), affine, static_cast<T*>(d_z),
-                       d_gamma, d_beta);
+    const T* g = static_cast<const T*>(grad);
+    normalize_backward(*s, g, static_cast<const T*>(z), affine, static_cast<T*>(d_z), d_gamma, d_beta,
+                       [=](i64 at, i64, float) { return load(g[at]); });
   });
 }
 
@@ -344,11 +345,9 @@ void nago_activate(const Shape* s, const float* z, const float* affine, float* o
   with_activation(kind, [&](auto k) { activate<k()>(*s, z, affine, out); });
 }
 
-// Each number of `d_z` is read before it is written, so the gradient in between needs no map of its own.
 void nago_activate_backward(const Shape* s, const float* grad, const float* z, const float* affine, float* d_z,
                             float* d_gamma, float* d_beta, int kind) {
-  if (kind != IDENTITY) with_activation(kind, [&](auto k) { activate_backward<k()>(*s, grad, z, affine, d_z); });
-  normalize_backward(*s, kind == IDENTITY ? grad : d_z, z, affine, d_z, d_gamma, d_beta);
+  with_activation(kind, [&](auto k) { activate_backward<k()>(*s, grad, z, affine, d_z, d_gamma, d_beta); });
 }
 
 void nago_mix(const Shape* s, const Terms* terms, void* out, int relu, int silu) {
