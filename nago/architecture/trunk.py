@@ -10,13 +10,15 @@ from nago.core import sizes, values
 from nago.core.errors import ConfigError, message_of, printable
 from nago.core.sizes import Sides, Size
 
+_RELATIVE_RATE = 0.011
+
 
 @dataclass(frozen=True)
 class Weights:
     """Which pretrained weights a network began with, and all that builds it again without them.
 
     `name` is timm/NAME.TAG or an absolute folder. `arguments` are those of timm's `architecture`, and `config` has some
-    keys of its `pretrained_cfg`.
+    keys of its `pretrained_cfg`. `scale` is the median, over its filters and matrices, of their root mean square.
     """
 
     name: str
@@ -25,11 +27,20 @@ class Weights:
     architecture: str
     arguments: Mapping[str, Any] = field(hash=False)
     config: Mapping[str, Any] = field(hash=False)
-    has_batch_norm: bool
-    has_depthwise: bool
+    has_batch_norm: bool = False
+    has_depthwise: bool = False
+    scale: float = 0.0
 
     def __str__(self) -> str:
         return printable(f"{self.name} (licence: {self.licence or 'not stated'})")
+
+    @property
+    def learning_rate(self) -> float:
+        """AdamW's for tuning it. A step is as long whatever the weights are, so small ones need a low rate.
+
+        Transformers and ConvNeXts lose what they have learnt at the rates that suit networks with BatchNorm.
+        """
+        return min(float(f"{_RELATIVE_RATE * self.scale:.0e}"), 1e-3 if self.has_batch_norm else 1e-4)
 
     def moments(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation of each channel that it expects of 8-bit pixels."""

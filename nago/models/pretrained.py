@@ -9,7 +9,7 @@ from nago.core.sizes import Shape
 from nago.data.dataset import DataInfo
 from nago.models.spec import ModelSpec
 from nago.models.weights import network, pretrained_network
-from nago.settings.recipe import fine_tuning
+from nago.settings.recipe import FINETUNE
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,7 +40,7 @@ class PretrainedModel(ModelSpec):
         return f"{PRETRAINED}{self.pretrained.architecture} {self.pretrained.sha256[:16]}"
 
     def recipe_defaults(self, info: DataInfo) -> Mapping[str, Any]:
-        return {**super().recipe_defaults(info), **fine_tuning(self.pretrained.has_batch_norm)}
+        return {**super().recipe_defaults(info), "recipe": FINETUNE, "learning_rate": self.pretrained.learning_rate}
 
     def build(self, shape: Shape, outputs: int) -> "nn.Module":
         return _with_probe_head(network(self.pretrained, shape, outputs))

@@ -4,6 +4,7 @@ timm is imported only for that.
 """
 
 import hashlib
+import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -100,15 +101,17 @@ def _of(name: str, architecture: str, arguments: Mapping[str, Any], config: Mapp
     kept = {key: config[key] for key in _KEPT if config.get(key) is not None}
     kept |= {key: list(config[key]) for key in ("input_size", "mean", "std")}
     kept = {key: list(value) if isinstance(value, tuple) else value for key, value in kept.items()}
-    return Weights(name, "", config.get("license"), architecture, arguments, kept, False, False)
+    return Weights(name, "", config.get("license"), architecture, arguments, kept)
 
 
 def fetched(weights: Weights) -> Weights:
     """With what their file tells, which is downloaded if it must be."""
     path = _file(weights.name)
     try:
-        with safetensors.safe_open(path, "np") as file:
+        with safetensors.safe_open(path, "pt") as file:
             shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+            matrices = (file.get_tensor(key).float() for key, shape in shapes.items() if len(shape) in (2, 4))
+            scales = [float(x.square().mean().sqrt()) for x in matrices]
     except safetensors.SafetensorError as error:
         raise ConfigError(printable(f"{path} is damaged ({error}). Fetch it again.")) from error
     return replace(
@@ -116,6 +119,7 @@ def fetched(weights: Weights) -> Weights:
         sha256=_sha256(path),
         has_batch_norm=any(key.endswith("running_mean") for key in shapes),
         has_depthwise=any(len(shape) == 4 and shape[0] > shape[1] == 1 for shape in shapes.values()),
+        scale=float(f"{statistics.median(scales or [0]):.3g}"),
     )
 
 

@@ -185,11 +185,6 @@ def optimizer_of(given: Mapping[str, Any]) -> str:
     return str(given.get("optimizer") or {PAPER: "sgd", FINETUNE: "adamw"}.get(given.get("recipe", FAST), "muon"))
 
 
-def fine_tuning(has_batch_norm: bool) -> dict[str, Any]:
-    """Transformers and ConvNeXts lose what they have learnt at the rate that suits networks with BatchNorm."""
-    return {"recipe": FINETUNE} | ({} if has_batch_norm else {"learning_rate": 1e-4})
-
-
 def trunk_epochs(images: int) -> int:
     """The default length of a training on a frozen trunk, and of tuning it. Stages soon overfit its few views."""
     return min(30, max(4, round(_TRUNK_IMAGES / images)))

@@ -21,7 +21,7 @@ from nago.models.baselines import MODEL_SOURCES, find_model
 from nago.models.spec import ModelSpec, SampledModel
 from nago.models.weights import holds_weights
 from nago.settings import CustomCode, DataSettings, Execution, FileSettings, Recipe
-from nago.settings.recipe import OF_THE_OPTIMIZER, WITHOUT_REGULARIZERS, fine_tuning, mirroring, optimizer_of
+from nago.settings.recipe import FINETUNE, OF_THE_OPTIMIZER, WITHOUT_REGULARIZERS, mirroring, optimizer_of
 from nago.targets import TARGETS
 from nago.train.run import ARCHITECTURE, Run, Seen
 
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 FINE_TUNING_RATE = 0.25
 """The share of the default learning rate that fine-tuning takes."""
-TRUNK_TUNING_RATE = 1e-3
-"""A trunk has lost the layers that it was trained for, and so has further to go than a whole network."""
 _OF_DATA_AND_LOSS = ("augment", "cutout", "label_smoothing", "mixup", "cutmix", "class_weights")
 _SHARE_TO_VALIDATE, _MOST_TO_VALIDATE = 0.04, 1_000
 _OF_COLOURS = ("photo", "strong")
@@ -83,7 +81,7 @@ def resolve_recipe(
 def tuning_recipe(first: Recipe, epochs: int, info: DataInfo, weights: Weights) -> Recipe:
     """That of fine-tuning, for a trunk whose stages have trained by `first`. It keeps the augmentation and the loss."""
     kept = {key: getattr(first, key) for key in _OF_DATA_AND_LOSS}
-    defaults = {**WITHOUT_REGULARIZERS, "learning_rate": TRUNK_TUNING_RATE, **fine_tuning(weights.has_batch_norm)}
+    defaults = {**WITHOUT_REGULARIZERS, "recipe": FINETUNE, "learning_rate": weights.learning_rate}
     return resolve_recipe(RecipeChoices(kept | {"epochs": epochs}), info, defaults)
 
 
