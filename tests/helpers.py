@@ -1,3 +1,5 @@
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -11,6 +13,7 @@ from PIL import Image
 import nago
 from nago.methods.registry import KEYS, METHODS
 from nago.models.baselines import find_model
+from nago.models.trunk import measured_trunk
 
 ROOT = Path(__file__).parent.parent
 TINY = nago.Generator(nago.WS(3, 2, 0.5), nago.ER(1, 0.5), nago.WS(3, 2, 0.5), max_params=6000)
@@ -81,3 +84,30 @@ def assert_same_weights(first, second):
 
 def create_baseline(name, *arguments, **options):
     return find_model(name).build(*arguments, **options)
+
+
+def few_cifar_images():
+    for split in "train", "test":
+        for source in Path(os.environ["NAGO_CIFAR10"], split).iterdir():
+            Path("few", split, source.name).mkdir(parents=True)
+            for file in sorted(source.iterdir())[:30]:
+                shutil.copy(file, Path("few", split, source.name))
+    return "few"
+
+
+def saved_weights(architecture, folder="weights", deviation=0.2, change=lambda model: None):
+    """A folder with random weights for one of timm's networks."""
+    import timm
+
+    model = timm.create_model(architecture, pretrained_cfg_overlay={"license": "mit", "mean": (0.1, 0.2, 0.6)})
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=deviation)
+    change(model)
+    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    return folder
+
+
+def trunk_network(folder, cut=2, side=32):
+    """A small network for two classes, on the weights in `folder`."""
+    trunk = measured_trunk(find_model(str(folder)).pretrained, cut, (3, side, side))
+    return nago.TrunkGenerator(trunk, max_params=trunk.params + 200 * trunk.width).sample(classes=2)

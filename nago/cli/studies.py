@@ -18,7 +18,7 @@ from nago.core import values
 from nago.core.errors import ConfigError, printable
 from nago.core.trial import MAXIMIZE, State, Trial, samples_of
 from nago.reporting.units import COSTS, counted
-from nago.settings import SEARCH
+from nago.settings import SEARCH, SearchOptions
 
 if TYPE_CHECKING:
     from nago.study.study import Study
@@ -250,14 +250,14 @@ def search(
     **flags: Any,
 ) -> Report:
     """Search for a good generator, by default into runs/search. The same command again resumes."""
-    from nago.study.resuming import random_settings
+    from nago.study.resuming import random_options
 
     if random_samples is not None:
         if config is None:
             raise ConfigError("--random-samples compares a study with random configs. Name the study's folder.")
-        result = run_search(random_settings(nago.load_study(config), random_samples, flags), dry_run, estimate)
+        result = _searched(random_options(nago.load_study(config), random_samples, flags), dry_run, estimate)
         return result if dry_run else replace(result, next=values.command_line("report", config))
-    return run_search({"output": "runs/search"} | _settings(config, flags), dry_run, estimate)
+    return _searched(_options(config, flags), dry_run, estimate)
 
 
 def refine(
@@ -268,13 +268,17 @@ def refine(
 ) -> Report:
     """Search for a better single network, by default into runs/refine. The same command again resumes."""
     from nago.study.refining import refine_settings
+    from nago.study.request import search_options
 
-    return run_search(refine_settings(start, **{"output": "runs/refine"} | flags), dry_run, estimate)
+    return _searched(search_options(refine_settings(start, **{"output": "runs/refine"} | flags)), dry_run, estimate)
 
 
-def run_search(settings: dict[str, Any], dry_run: bool, estimate: bool) -> Report:
+def _searched(options: SearchOptions, dry_run: bool, estimate: bool) -> Report:
+    from nago.study.driver import run_search
+    from nago.study.planning import plan_of
+
     if dry_run:
-        plan = nago.plan_search(estimate=estimate, **settings)
+        plan = plan_of(options, estimate)
         rows = [{"setting": key, "value": value} for key, value in plan.items() if key != "ranges" and value]
         ranges = [{"key": key, "range": span} for key, span in plan["ranges"].items()]
         again = values.command_line(
@@ -283,21 +287,20 @@ def run_search(settings: dict[str, Any], dry_run: bool, estimate: bool) -> Repor
         return Report(plan, [as_table(rows), "", as_table(ranges) if ranges else ""], again)
     with progress_bars() as bars:
         display = _Display(bars)
-        study = nago.search(**settings, on_trial=display.on_trial, on_step=display.on_step)
+        study = run_search(options, on_trial=display.on_trial, on_step=display.on_step)
     return report(study, every=False)
 
 
-def _settings(config: str | None, flags: dict[str, Any]) -> dict[str, Any]:
-    from nago.study.resuming import settings_to_resume
+def _options(config: str | None, flags: dict[str, Any]) -> SearchOptions:
+    from nago.study.request import search_options
+    from nago.study.resuming import options_to_resume
 
-    if config is None:
-        return flags
-    if values.path("config", config).is_dir():
-        return settings_to_resume(config, **flags)
-    written = read_settings(config, SEARCH)
+    if config is not None and values.path("config", config).is_dir():
+        return options_to_resume(config, **flags)
+    written = {} if config is None else read_settings(config, SEARCH)
     for key in {"pins", "ranges", "limits"} & written.keys() & flags.keys():
         flags[key] = values.pairs(key, written[key]) | values.pairs(key, flags[key])
-    return written | flags
+    return search_options({"output": "runs/search"} | written | flags)
 
 
 class _Display:

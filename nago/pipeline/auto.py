@@ -28,7 +28,7 @@ from nago.study.contenders import (
     TIMING,
     Contender,
 )
-from nago.study.request import Request
+from nago.study.request import Request, search_options
 from nago.train.run import Run, older_splits
 from nago.train.storage import load_model
 
@@ -75,7 +75,8 @@ def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoRes
     folder = given.get("output") or Path("runs/auto").absolute()
     shared = {key: value for key, value in given.items() if key not in ("output", "max_hours", "epochs")}
     files.refuse_foreign(folder, RECORD)
-    request = Request({**shared, "space": "hnag-plus-small", "output": folder / TIMING}, True, None, load=True)
+    timing = search_options({**shared, "space": "hnag-plus-small", "output": folder / TIMING})
+    request = Request(timing, trains=True, known=None, load=True)
     frozen = {key: getattr(request.manifest.settings, key) for key in ("dataset", "split", "shape", "seed", "latency")}
     frozen |= {"max_hours": asked.max_hours, "epochs": asked.epochs, "limits": request.manifest.limits}
     frozen |= {"augment": asked.augment} if asked.augment else {}

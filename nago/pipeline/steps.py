@@ -34,11 +34,12 @@ from nago.study.contenders import (
     Contender,
     StoredAuto,
 )
-from nago.study.driver import search
+from nago.study.driver import run_search
 from nago.study.journal import holds_work
 from nago.study.manifest import STUDY_FILE, baseline_folder
+from nago.study.request import search_options
 from nago.study.results import Results
-from nago.study.resuming import settings_to_resume
+from nago.study.resuming import options_to_resume
 from nago.study.study import Study
 from nago.train.run import ARCHITECTURE, SEEN, Run
 from nago.train.spec import RecipeChoices, augments_to_try, resolve_recipe
@@ -200,12 +201,14 @@ class Steps:
             if trial.state is not State.RUNNING and is_late(study):
                 study.end()
 
-        given = {**self.shared, "output": self.folder / name, "objectives": ["val_error"], **settings}
-        if (given["output"] / STUDY_FILE).is_file() and holds_work(given["output"], retry_failed=True):
+        folder = self.folder / name
+        if (folder / STUDY_FILE).is_file() and holds_work(folder, retry_failed=True):
             changes = {key: x for key, x in self.shared.items() if SEARCH.settings[key].may_change}
             code = {"latency": self.shared["latency"]} if callable(self.shared.get("latency")) else {}
-            given = settings_to_resume(given["output"], **changes, **code)  # As it began, also in an older release.
-        return search(on_trial=on_trial, on_step=self.record.note_time, **given)
+            options = options_to_resume(folder, **changes, **code)  # As it began, also in an older release.
+        else:
+            options = search_options({**self.shared, "output": folder, "objectives": ["val_error"], **settings})
+        return run_search(options, on_trial=on_trial, on_step=self.record.note_time)
 
     def time(self, name: str = TIMING) -> list[Contender]:
         """Train the baseline and one sample within the limits for two short epochs, where the engine trains."""

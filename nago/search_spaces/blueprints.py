@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from nago.architecture.network import COSTS
 from nago.architecture.plan import (
     ACTIVATIONS,
     HEADS,
@@ -38,7 +37,7 @@ from nago.generators.graphs import (
 )
 from nago.generators.plugins import GENERATORS, AnyGenerator, PluggedGenerator, check_generator, generator_ranges
 from nago.generators.plus import STEMS, PlusGenerator
-from nago.settings import SEARCHABLE, GeneratorSettings
+from nago.settings import SEARCHABLE, GeneratorSettings, SpaceSettings
 
 PLUS = "hnag-plus"
 SIZE = "size"
@@ -226,8 +225,8 @@ def _recipe_range(name: str, value: object, is_pin: bool) -> Range:
 class Changes:
     """A user's pins and ranges. Each must find a key to apply to."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        pins, spans = (values.pairs(key, given.get(key) or {}) for key in ("pins", "ranges"))
+    def __init__(self, space: SpaceSettings) -> None:
+        pins, spans = dict(space.pins or {}), dict(space.ranges or {})
         if both := pins.keys() & spans.keys():
             raise ConfigError(f"{min(both)} has both a pin and a range. Keep one.")
         self._changes = {key: (value, key in pins) for key, value in (pins | spans).items()}
@@ -358,37 +357,35 @@ def _setting_ranges(family: str, levels: Sequence[str], stages: int) -> dict[str
     return found
 
 
-def weighs_cost(given: Mapping[str, Any]) -> bool:
-    """Whether a search with these settings needs networks of many sizes."""
-    is_objective = any(values.find(objective, (*COSTS, "latency")) for objective in given.get("objectives", ()))
-    return is_objective or any(values.find(cost, ["latency"]) for cost in given.get("limits", ()))
-
-
 def make_blueprint(
-    space: object, image_size: Size, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None
+    space: SpaceSettings,
+    generator: GeneratorSettings,
+    image_size: Size,
+    weighs_cost: bool = False,
+    stored: Mapping[str, Any] | None = None,
 ) -> Blueprint:
-    """The space of that name, changed by the settings in `given`.
+    """The named space that the settings ask for. A search that `weighs_cost` needs networks of many sizes.
 
     `stored` is the blueprint of a study which resumes. Plug-ins that were installed since it began do not join it, and
     it has the key `size` only if it had it then.
     """
-    name = values.choice("space", space, [*SPACES, *GENERATORS.names()], "One of your own needs --plugin FILE.")
-    changes = Changes(given)
-    settings = GeneratorSettings.checked(given)
+    name = values.choice("space", space.space, [*SPACES, *GENERATORS.names()], "One of your own needs --plugin FILE.")
+    changes = Changes(space)
+    settings = generator.given()
     earlier = Blueprint.from_dict(stored) if stored else None
     is_plus = name.startswith(PLUS)
     small_params = SMALL_PLUS_PARAMS if is_plus else _SMALL_PARAMS
     settings.setdefault("max_params", small_params if name.endswith("-small") else default_max_params(image_size))
     if is_plus:
-        blueprint = plus_blueprint(name, settings, given.get("stages"), changes, sizes.is_signal(image_size))
+        blueprint = plus_blueprint(name, settings, space.stages, changes, sizes.is_signal(image_size))
     elif name in SPACES:
-        blueprint = _hierarchical(name, given, settings, changes, earlier)
+        blueprint = _hierarchical(name, settings, space.stages, changes, earlier)
     else:
-        blueprint = _plugged(name, settings | {key: given[key] for key in ["stages"] if key in given}, changes)
+        blueprint = _plugged(name, settings | ({"stages": space.stages} if space.stages else {}), changes)
     if name in SPACES and sizes.is_signal(image_size):
         taps = {key: changes.apply(span, key) for key, span in _OF_SIGNALS.items()}
         blueprint = replace(blueprint, ranges={**blueprint.ranges, **taps})
-    if SIZE not in blueprint.ranges and (changes.has(SIZE) or (weighs_cost(given) and (not earlier or earlier.scales))):
+    if SIZE not in blueprint.ranges and (changes.has(SIZE) or (weighs_cost and (not earlier or earlier.scales))):
         blueprint = replace(blueprint, ranges={**blueprint.ranges, SIZE: changes.apply(_SIZES, SIZE)}, scales=True)
     blueprint = replace(blueprint, ranges={**blueprint.ranges, **changes.recipe_ranges()})
     changes.check_all_used(name)
@@ -412,12 +409,12 @@ def _plugged(name: str, settings: dict[str, Any], changes: Changes) -> Blueprint
 
 
 def _hierarchical(
-    name: str, given: Mapping[str, Any], settings: dict[str, Any], changes: Changes, earlier: Blueprint | None
+    name: str, given: Mapping[str, Any], count: int | None, changes: Changes, earlier: Blueprint | None
 ) -> Blueprint:
     family = name.removesuffix("-small")
     small = name != family
-    settings = {key: value for key, value in settings.items() if key not in LEVELS}
-    fixed = _fixed_settings(settings, given.get("stages"))
+    settings = {key: value for key, value in given.items() if key not in LEVELS}
+    fixed = _fixed_settings(settings, count)
     stages = len(fixed["stage_ratios"])
 
     places = {level: level for level in LEVELS if given.get(level) is None or not is_left_out(given[level])}

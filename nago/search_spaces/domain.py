@@ -4,7 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import ConfigSpace as CS
@@ -18,7 +18,7 @@ from nago.core.sizes import Size
 from nago.core.trial import Config
 from nago.generators.plugins import AnyGenerator
 from nago.search_spaces.blueprints import Blueprint, make_blueprint
-from nago.settings import SPACE
+from nago.settings import SPACE, GeneratorSettings, SpaceSettings
 
 _TRIES = 100
 
@@ -148,7 +148,9 @@ class SearchSpace:
     @classmethod
     def named(cls, name: str, image_size: Size = 32, **settings: Any) -> Self:
         """A space of generators, such as "hnag". `settings` are as for `search`: `pins`, `ranges`, `max_params`, ..."""
-        return cls.of_generators(make_blueprint(name, sizes.checked("image_size", image_size), SPACE.read(settings)))
+        given = SPACE.read(settings)
+        space, generator = replace(SpaceSettings.among(given), space=name), GeneratorSettings.among(given)
+        return cls.of_generators(make_blueprint(space, generator, sizes.checked("image_size", image_size)))
 
     @classmethod
     def of_generators(cls, blueprint: Blueprint) -> Self:

@@ -17,7 +17,7 @@ from nago.generators.graphs import Range, check_ranges, declared_ranges, graph_m
 from nago.generators.on_trunk import TOP_PARAMS, TrunkGenerator
 from nago.search_spaces.blueprints import DEFAULT_MODELS, SIZE, SMALL_PLUS_PARAMS, Blueprint, Changes, pin
 from nago.search_spaces.spaces import GeneratorSpace, Limits, Wanted
-from nago.settings import GeneratorSettings
+from nago.settings import GeneratorSettings, SpaceSettings
 
 if TYPE_CHECKING:
     from nago.search_spaces.domain import SearchSpace
@@ -130,12 +130,15 @@ def _graph_ranges(level: str, spec: object, most_nodes: int, changes: Changes) -
     return graph_model_name(model), spans
 
 
-def trunk_blueprint(space: object, given: Mapping[str, Any], limits: Limits) -> tuple[TrunkBlueprint, TrunkRanges]:
-    """That of the settings in `given`, still without its trunks, and what the settings leave of those."""
-    if not (name := values.find(space, _MOST_NODES)):
+def trunk_blueprint(
+    space: SpaceSettings, generator: GeneratorSettings, limits: Limits
+) -> tuple[TrunkBlueprint, TrunkRanges]:
+    """The one that the settings ask for, still without its trunks, and what the settings leave of those."""
+    if not (name := values.find(space.space, _MOST_NODES)):
         raise ConfigError(f"On a trunk, the space is {' or '.join(_MOST_NODES)}. Leave --space out.")
-    changes = Changes(given)
-    settings = {key: value for key, value in GeneratorSettings.checked(given).items() if key not in LEVELS}
+    changes = Changes(space)
+    given = generator.given()
+    settings = {key: value for key, value in given.items() if key not in LEVELS}
     if "stage_ratios" in settings or ("separable" in settings and "ops" not in settings):
         raise ConfigError("On a trunk, stage_ratios has no effect, and separable needs ops. Leave it out.")
     if is_left_out(given.get("top", "")):
@@ -148,8 +151,8 @@ def trunk_blueprint(space: object, given: Mapping[str, Any], limits: Limits) -> 
             slots[level] = {model: {key: f"{level}_{key}" for key in own}}
             spans |= {f"{level}_{key}": span for key, span in own.items()}
     spans |= {key: changes.apply(span, key) for key, span in _RANGES.items() if _DECIDED_BY.get(key) not in settings}
-    if "stages" in given and "stages" in spans:
-        spans["stages"] = pin(values.integer("stages", given["stages"], 1, MAX_STAGES))
+    if space.stages and "stages" in spans:
+        spans["stages"] = pin(values.integer("stages", space.stages, 1, MAX_STAGES))
     spans |= changes.recipe_ranges()
     ranges = TrunkRanges.of(changes)
     changes.check_all_used(f"{name} on a trunk")

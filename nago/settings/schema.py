@@ -102,6 +102,30 @@ class Group:
         """The group with the values in `given`, and its defaults for the others."""
         return cls(**cls.checked(given))
 
+    def given(self) -> dict[str, Any]:
+        """Its settings that are not at their defaults."""
+        found = ((spec.name, getattr(self, spec.name), spec.default) for spec in fields(self))
+        return {name: value for name, value, default in found if value is not None and value != default}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked groups as one value. A field with `settings` in its metadata maps those that are set to their values."""
+
+    typed_output: Any = field(default=None, kw_only=True)
+    """The setting `output` as the user wrote it."""
+
+    def changed(self, named: Mapping[str, Any]) -> Self:
+        """With these settings on top, which have their own names. Each is checked."""
+        changes = {"typed_output": named.get("output", self.typed_output)}
+        for spec in fields(self):
+            if isinstance(own := getattr(self, spec.name), Group):
+                changes[spec.name] = replace(own, **own.checked(named))
+            elif declared := spec.metadata.get("settings"):
+                checked = {name: declared[name].check(name, x) for name, x in named.items() if name in declared}
+                changes[spec.name] = {**own, **checked}
+        return replace(self, **changes)
+
 
 class Schema:
     """All the settings of one function and its command. `kind` is what messages call one of them."""

@@ -1,17 +1,18 @@
 """The settings of a search and of a refinement."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from nago.core import values
 from nago.core.errors import ConfigError, show
 from nago.core.trial import MAXIMIZE, MINIMIZE
-from nago.settings.recipe import AUGMENTS
+from nago.settings.recipe import AUGMENTS, SEARCHABLE
 from nago.settings.schema import (
     SWITCH,
     Group,
+    Options,
     entry_list,
     epoch_count,
     key_values,
@@ -22,7 +23,15 @@ from nago.settings.schema import (
     unchecked,
     whole,
 )
-from nago.settings.training import changeable
+from nago.settings.training import (
+    CommonSettings,
+    CustomCode,
+    DataSettings,
+    EngineSettings,
+    Execution,
+    FileSettings,
+    changeable,
+)
 
 MAX_TRIALS = 1_000_000
 MAX_RUNGS = 32
@@ -163,7 +172,9 @@ class BudgetSettings(Group):
         epoch_count, "N", "The smallest budget. Default: a quarter of the largest; on a trunk, half."
     )
     max_epochs: int | None = setting(epoch_count, "N", "The largest budget. Default: 120, and 4 to 30 on a trunk.")
-    eta: float = setting(partial(values.number, low=1.1, high=1e6), "X", "The factor between budgets.", 2)
+    eta: float | None = setting(
+        partial(values.number, low=1.1, high=1e6), "X", "The factor between budgets. Default: 2."
+    )
     budgets: list[int] | None = setting(_budgets, "N,N,...", "The budgets in epochs, in place of the three above.")
 
 
@@ -253,3 +264,22 @@ class RefineSettings(Group):
     epochs: int | None = setting(epoch_count, "N", "Each trial's budget. Default: the study's largest, or else 120.")
     trial: int | None = setting(whole(0), "ID", "Take this trial of the study, not the best.")
     pool: int = setting(whole(2, 20_000), "N", "How many samples or variants there are to pick from.", 256)
+
+
+@dataclass(frozen=True)
+class SearchOptions(Options):
+    """All that one search is asked for, checked. `recipe` has those of the recipe's settings that are set."""
+
+    common: CommonSettings = field(default_factory=CommonSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    reading: FileSettings = field(default_factory=FileSettings)
+    space: SpaceSettings = field(default_factory=SpaceSettings)
+    generator: GeneratorSettings = field(default_factory=GeneratorSettings)
+    search: SearchSettings = field(default_factory=SearchSettings)
+    budgets: BudgetSettings = field(default_factory=BudgetSettings)
+    stop: StopSettings = field(default_factory=StopSettings)
+    method: MethodSettings = field(default_factory=MethodSettings)
+    recipe: Mapping[str, Any] = field(default_factory=dict, metadata={"settings": SEARCHABLE})
+    code: CustomCode = field(default_factory=CustomCode)
+    execution: Execution = field(default_factory=Execution)
+    engine: EngineSettings = field(default_factory=EngineSettings)

@@ -82,9 +82,6 @@ class FileSettings(Group):
         _column, "NAME", "Its column of groups, such as patients, or an array of them; or none. Default: group."
     )
 
-    def given(self) -> dict[str, Any]:
-        return FileSettings.checked(vars(self))
-
 
 @dataclass(frozen=True)
 class DataSettings(Group):

@@ -6,7 +6,7 @@ import inspect
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -22,7 +22,7 @@ from nago.methods.base import ENCODER, PROXIES
 from nago.models.baselines import find_model
 from nago.models.spec import ModelSpec
 from nago.search_spaces.spaces import breach
-from nago.settings import SEARCH
+from nago.settings import SEARCH, SearchOptions
 from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.settings.search import MAX_TRIALS
 from nago.study import journal
@@ -38,7 +38,7 @@ from nago.study.manifest import (
     read_baselines,
     write_baseline,
 )
-from nago.study.request import Request, stored_manifest
+from nago.study.request import Request, search_options, stored_manifest
 from nago.study.results import TRIALS
 from nago.study.study import Known, Study
 from nago.study.tasks import OnStep, Task, TrainingTask, TrialJob
@@ -80,11 +80,15 @@ def open_study(request: Request) -> Study:
             is_changed = bool(files.changes(stored.frozen(), manifest.frozen()))
             manifest = manifest if is_changed else replace(manifest, chosen=stored.chosen)
             _start_again(folder, is_changed)
-        if encoder := request.options.get("encoder"):
+        if encoder := request.method_options.get("encoder"):
             encoder.save(folder / ENCODER)
         replace(manifest, plugins=keep_plugins(folder, request.common.plugins, stored)).write(folder)
         return Study(
-            request.typed_output or folder, request.known, request.method.optimizer, request.space.domain, request.timer
+            request.options.typed_output or folder,
+            request.known,
+            request.method.optimizer,
+            request.space.domain,
+            request.timer,
         ).open(lock.pop_all())
 
 
@@ -192,21 +196,38 @@ def search(
 
     >>> nago.search("digits", space="hnag-small", max_epochs=4, trials=12).best_generator()
     """
-    request, task = checked_request(task, known, {**settings, "dataset": dataset}, load=task is None)
-    if task and not request.engine.is_in_process:
-        pack(task)  # Refuses one that cannot be sent.
+    return run_search(search_options({**settings, "dataset": dataset}), task, known, on_trial, on_step)
+
+
+def run_search(
+    options: SearchOptions,
+    task: Function | None = None,
+    known: Known | None = None,
+    on_trial: OnTrial | None = None,
+    on_step: OnStep | None = None,
+) -> Study:
+    request, checked_task = checked_request(task, known, options, load=task is None)
+    if checked_task and not request.engine.is_in_process:
+        pack(checked_task)  # Refuses one that cannot be sent.
     if request.search.detach:
-        return _detached(request, {**SEARCH.named(settings), "dataset": dataset, "task": task, "known": known})
+        return _detached(request, task)
     with open_study(request) as study:
         clock = max((trial.finished or 0 for trial in study.trials), default=0)
         with Dispatcher.open(study.folder, request.engine, clock) as jobs:
             work: Task
             baselines = None
-            if task:
-                work = FunctionTask(task, study.objectives, simulated=request.engine.name == "simulated")
+            if checked_task:
+                work = FunctionTask(checked_task, study.objectives, simulated=request.engine.name == "simulated")
             else:
                 work = TrainingTask(
-                    study, request.data, request.execution, request.device, request.engine, jobs, on_step, request.code
+                    study,
+                    request.data,
+                    request.execution,
+                    request.device,
+                    request.engine,
+                    jobs,
+                    on_step,
+                    request.options.code,
                 )
                 baselines = Baselines(work, request.timer)
             announce([*work.describe(), *([f"Latency: {request.timer}."] if request.timer else [])])
@@ -219,13 +240,15 @@ def search(
     return study
 
 
-def _detached(request: Request, given: dict[str, Any]) -> Study:
+def _detached(request: Request, task: Function | None) -> Study:
     """Set the study up here, where a mistake is seen at once, and have a driver elsewhere run the same search."""
     check_platform("detach", request.common.output or Path.cwd(), is_remote=False)
-    pack(given)  # Refuses what cannot be sent.
+    pack((request.options, task, request.known))  # Refuses what cannot be sent.
     with open_study(request) as study:
-        again = {**given, "output": study.folder, "detach": False, "on_trial": _log_trial}
-        driver = request.engine.driver(study.folder, functools.partial(search, **again))
+        again = request.options.changed({"output": study.folder, "detach": False})
+        driver = request.engine.driver(
+            study.folder, functools.partial(run_search, again, task, request.known, _log_trial)
+        )
     detach(driver)
     log.info("The search is detached. Its log is %s.", study.path / files.JOBS / LOG)
     return study
@@ -287,7 +310,7 @@ def _tell(study: Study, id: int, outcome: Outcome) -> Trial:
 def create_study(*, dataset: Any = None, known: Known | None = None, **settings: Unpack["SearchKeywords"]) -> Study:
     """Start or resume a study for a loop of your own around `ask` and `tell`. Close it, or use it in a `with`."""
     _check_callable("known", known, "config")
-    request = Request({**settings, "dataset": dataset}, trains=False, known=known, retry_failed=False)
+    request = Request(search_options({**settings, "dataset": dataset}), trains=False, known=known, retry_failed=False)
     if request.search.detach:
         raise ConfigError("detach has no effect in a loop of your own. Give nago.search a task.")
     if request.search.prune:
@@ -296,18 +319,20 @@ def create_study(*, dataset: Any = None, known: Known | None = None, **settings:
     return open_study(request)
 
 
-def checked_request(task: Any, known: Known | None, settings: Mapping[str, Any], load: bool) -> tuple[Request, Any]:
+def checked_request(task: Any, known: Known | None, options: SearchOptions, load: bool) -> tuple[Request, Any]:
     """The request of `search`, and its task."""
     _check_callable("task", task, "config, budget, seed")
     _check_callable("known", known, "config")
     if isinstance(task, TableTask):
-        stored = stored_manifest(settings)
+        stored = stored_manifest(options)
         if stored and stored.chosen is None and hasattr(task, "as_in_version_1"):
             task = task.as_in_version_1()
-        request = Request({"space": task.space, **settings}, trains=False, known=known or task.known)
+        if "space" not in options.space.given():
+            options = options.changed({"space": task.space})
+        request = Request(options, trains=False, known=known or task.known)
         task.check(request.manifest.settings.budgets)
     else:
-        request = Request(settings, trains=task is None, known=known, load=load)
+        request = Request(options, trains=task is None, known=known, load=load)
     _warn_of_shape(request)
     if task and request.search.prune and not any(map(inspect.isgeneratorfunction, (task, type(task).__call__))):
         log.warning("Only a task that yields its metrics after each epoch can be pruned.")

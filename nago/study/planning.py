@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from nago.core import files
 from nago.methods.schedules import Hyperband, bracket_plan
-from nago.settings import SEARCH
+from nago.settings import SEARCH, SearchOptions
 from nago.study.driver import checked_request
 from nago.study.functions import Function
 from nago.study.manifest import STUDY_FILE
+from nago.study.request import search_options
 from nago.study.results import planned
 from nago.study.study import Known
 
@@ -29,7 +30,13 @@ def plan_search(
 
     With `estimate`, a few training steps are timed on this machine, which gives `device_hours`.
     """
-    request, _ = checked_request(task, known, {**settings, "dataset": dataset}, load=False)
+    return plan_of(search_options({**settings, "dataset": dataset}), estimate, task, known)
+
+
+def plan_of(
+    options: SearchOptions, estimate: bool, task: Function | None = None, known: Known | None = None
+) -> dict[str, Any]:
+    request, _ = checked_request(task, known, options, load=False)
     manifest = request.manifest
     if folder := request.common.output:
         files.refuse_foreign(folder, STUDY_FILE)

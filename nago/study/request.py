@@ -2,16 +2,17 @@
 
 import logging
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nago import targets
 from nago.architecture.network import COSTS
-from nago.core import files, machine, values
+from nago.core import files, machine, seeds, values
 from nago.core.errors import ConfigError, show
-from nago.core.trial import MAXIMIZE, MINIMIZE, Objectives
+from nago.core.trial import MAXIMIZE, MINIMIZE, Config, Objectives, config_key
 from nago.data.dataset import DataInfo, search_sizes
 from nago.data.formats.published import BUILT_IN
 from nago.engines.dispatch import EngineSetup
@@ -19,18 +20,14 @@ from nago.methods.registry import find_method
 from nago.methods.schedules import geometric_budgets
 from nago.models.baselines import find_model
 from nago.models.weights import check_file
-from nago.search_spaces.spaces import Space
+from nago.search_spaces.blueprints import make_blueprint
+from nago.search_spaces.domain import SearchSpace
+from nago.search_spaces.networks import GeneratedNetworks
+from nago.search_spaces.spaces import CustomSpace, GeneratorSpace, Limits, SingleNetworks, Space
 from nago.settings import (
     SEARCH,
     SEARCHABLE,
-    BudgetSettings,
-    CommonSettings,
-    CustomCode,
-    EngineSettings,
-    Execution,
-    MethodSettings,
-    SearchSettings,
-    StopSettings,
+    SearchOptions,
 )
 from nago.settings.recipe import trunk_epochs
 from nago.settings.search import KNOWN_SIGNALS, MAX_TRIALS, NO_SIGNALS, PROXIES, USUAL_EPOCHS
@@ -47,14 +44,16 @@ from nago.study.manifest import (
     load_plugins,
 )
 from nago.study.results import Results
-from nago.study.spaces import is_study, make_space, make_trunk_space, start_configs
 from nago.study.study import Known, learned_objective
 from nago.study.tasks import TIMED_METRICS, describe_device
 from nago.train.run import older_splits
 from nago.train.spec import DataSpec, RecipeChoices, resolve_recipe
 
 _COSTS = ("params", "flops", "memory", "peak_memory", "latency", "train_seconds")
+_OF_TRAINING = ("train_size", "val_size", "avoid_seed", "baselines", "trunks")
 _PLAIN_ERROR = re.compile(r"([a-z][a-z\d]*[_ /])*(error|err|loss|rmse|mae|mse)", re.IGNORECASE)
+FROM_A_STUDY = 8
+MAX_STARTS = 1_000
 log = logging.getLogger(__name__)
 
 
@@ -66,14 +65,115 @@ def usual_direction(name: str) -> str | None:
     return MINIMIZE if name in _COSTS or (_PLAIN_ERROR.fullmatch(name) and not is_negated) else None
 
 
-def stored_manifest(settings: Mapping[str, Any]) -> Manifest | None:
+def weighs_cost(options: SearchOptions) -> bool:
+    search = options.search
+    is_objective = any(values.find(objective, (*COSTS, LATENCY)) for objective in search.objectives or ())
+    return is_objective or any(values.find(cost, [LATENCY]) for cost in search.limits or ())
+
+
+def make_space(options: SearchOptions, shape: Mapping[str, int], stored: Space | None, limits: Limits | None) -> Space:
+    """The space that the settings ask for, checked. `stored` is that of the study in the output folder.
+
+    Generators narrow their samples to keep `limits`. With None, they keep those that `stored` began with.
+    """
+    asked, seed = options.space.space, options.common.seed
+    earlier = stored.record if stored else {}
+    resumed = earlier.get("generators", {}) if limits is None else {}
+    fitted = limits or resumed.get("limits", {})
+    if isinstance(asked, str):
+        blueprint = make_blueprint(options.space, options.generator, shape["image_size"], weighs_cost(options), resumed)
+        named = GeneratorSpace({"generators": replace(blueprint, limits=fitted).to_dict()}, shape, seed)
+        named.check()
+        return named
+    if idle := [key for key in (*options.space.given(), *options.generator.given()) if key != "space"]:
+        raise ConfigError(f"{idle[0]} has no effect unless space is a name. Remove it.")
+    if isinstance(asked, Space):
+        return asked
+    if isinstance(asked, GeneratedNetworks):
+        operations = GeneratedNetworks(earlier["networks"]).operations if "networks" in earlier else asked.operations
+        networks = SingleNetworks({"networks": asked.record | {"operations": list(operations)}}, shape, seed)
+        networks.check()
+        return networks
+    domain = asked.current() if isinstance(asked, SearchSpace) else SearchSpace(asked)
+    record = {"configspace": domain.to_dict()}
+    if domain.blueprint is None:
+        own = CustomSpace(record, shape, seed)
+        own.domain = domain  # A table's holds more than its record does.
+        return own
+    if lost := [key for key in domain.blueprint.ranges if key not in domain.keys]:
+        raise ConfigError(f"The generators of {domain.blueprint.name} need the key {lost[0]}. Pin it, but keep it.")
+    is_changed = record["configspace"] != SearchSpace.of_generators(domain.blueprint).to_dict()
+    blueprint = replace(domain.blueprint, limits=fitted)
+    changed = GeneratorSpace({"generators": blueprint.to_dict()} | (record if is_changed else {}), shape, seed)
+    changed.check()
+    return changed
+
+
+def is_study(entry: object) -> bool:
+    return isinstance(entry, Results | os.PathLike) or (
+        isinstance(entry, str) and ("=" not in entry or os.path.isdir(entry))
+    )
+
+
+def start_configs(given: Sequence[Any], searched: Space, seed: int, stored: list[Config]) -> list[Config]:
+    """Whole configs: those given, and then the space's own. Keys that are lacking or do not fit the space are drawn.
+
+    A search that resumes keeps its `stored` ones if they came from a study, which may have gone on, or be gone.
+    """
+    if stored and any(map(is_study, given)):
+        return stored
+    space = searched.domain
+    partial: list[Config] = []
+    for entry in given:
+        if is_study(entry):
+            partial += _best_of(entry if isinstance(entry, Results) else Results(entry), space)
+        else:
+            named = values.keywords("key of start_from", values.pairs("start_from", entry), space.keys)
+            partial.append({key: space.keys[key].read(value) for key, value in named.items()})
+        if len(partial) > MAX_STARTS:
+            raise ConfigError(f"start_from holds more than {MAX_STARTS:,} configs. Give fewer.")
+    configs = [space.complete(known, seeds.stream(seed, "start", index)) for index, known in enumerate(partial)]
+    for index, suggested in enumerate(searched.suggestions()):
+        configs.append(space.complete(_fitting(suggested, space), seeds.stream(seed, "suggestion", index)))
+    return list({config_key(config): config for config in configs}.values())
+
+
+def _best_of(study: Results, space: "SearchSpace") -> list[Config]:
+    study.best()  # Says so if there is no result.
+    best = {config_key(trial.config): trial.config for trial in study.pareto_front() + study.ranking()}
+    count = max(FROM_A_STUDY, len(study.pareto_front()))
+    found = [_fitting(config, space) for config in list(best.values())[:count]]
+    if not any(found):
+        raise ConfigError(
+            f"The best configs of {study.folder} have no value that fits this space, whose keys are "
+            f"{show(list(space.keys))}. Start from a study of a like space."
+        )
+    return [config for config in found if config]
+
+
+def _fitting(config: Mapping[str, Any], space: "SearchSpace") -> Config:
+    kept = {}
+    for key in config.keys() & space.keys.keys():
+        try:
+            kept[key] = space.keys[key].read(config[key])
+        except ConfigError:
+            continue
+    return kept
+
+
+def search_options(settings: Mapping[str, Any]) -> SearchOptions:
+    """From the keywords of `search`, or its flags."""
+    return SearchOptions().changed(SEARCH.named(settings))
+
+
+def stored_manifest(options: SearchOptions) -> Manifest | None:
     """That of the study in `output`, if there is one."""
-    folder = CommonSettings.among(SEARCH.named(settings)).output
+    folder = options.common.output
     return Manifest.read(folder) if folder and (folder / STUDY_FILE).exists() else None
 
 
 class Request:
-    """The checked settings of one call, and the `manifest` of the study that they ask for.
+    """The `options` of one call, and the `manifest` of the study that they ask for.
 
     `trains` is whether trials train networks, and do not call a function. With `load`, the data are loaded and the
     manifest is complete. Without, nothing is decoded or downloaded. With `retry_failed`, a study in which all trials
@@ -82,53 +182,38 @@ class Request:
 
     def __init__(
         self,
-        settings: Mapping[str, Any],
+        options: SearchOptions,
         trains: bool,
         known: Known | None,
         load: bool = False,
         retry_failed: bool = True,
     ) -> None:
-        self.stored = stored_manifest(settings)
+        self.options = options
+        self.stored = stored_manifest(options)
         self.retry_failed = retry_failed
-        self.given = given = SEARCH.read(settings)
-        self.typed_output = SEARCH.named(settings).get("output")
         self.trains = trains
         self.known = known
-        self.common = CommonSettings.among(given)
+        self.common, self.search, self.execution = options.common, options.search, options.execution
         has_work = self.stored and self.common.output and holds_work(self.common.output, retry_failed)
         self.resumed = self.stored if has_work else None
-        self.search = SearchSettings.among(given)
-        self.execution = Execution.among(given)
-        self.code = CustomCode.among(given)
-        device = self.execution.device if trains else None
-        self.engine = EngineSetup(EngineSettings.among(given), self.common.output, device)
+        self.engine = EngineSetup(options.engine, self.common.output, self.execution.device if trains else None)
         self.device = describe_device(self.execution, self.engine) if load else self.execution.device
         if trains and machine.rank_count() > 1:
             raise ConfigError("torchrun spreads one network over several GPUs. Start a search without it.")
-        of_training = ("train_size", "val_size", "avoid_seed", "baselines", "trunks", *SEARCHABLE, *vars(self.code))
-        if not trains and (idle := [key for key in of_training if key in given]):
+        given = *options.data.given(), *options.search.given()
+        idle = [*(key for key in _OF_TRAINING if key in given), *options.recipe, *options.code.given()]
+        if idle and not trains:
             raise ConfigError(f"{idle[0]} has no effect with a task of your own. Remove it.")
         load_plugins(self.common.plugins, self.stored, self.common.output)
         if self.search.method is not None:
             find_method(self.search.method)
 
         self._parent = self._study_to_follow()
-        if self._parent:
-            self.given = given = self._parent.data_settings(**given) | given
-        defaults: dict[str, Any] = {"dataset": "digits" if trains else "cifar10"}
-        if self.resumed and self.common.output:
-            defaults |= older_splits(self.common.output, self.resumed.settings.data_version)
-        self.data = DataSpec.of(defaults | given, self.common.seed, for_search=True)
+        self.data = self._data()
         if load and (self.data.is_downloaded or self.search.trunks):
-            Request(settings, trains, known)  # Refuses bad settings before a download, and before any probe.
+            Request(options, trains, known)  # Refuses bad settings before a download, and before any probe.
         info = self._describe(load)
-        stored_space = self.stored.search_space if self.stored else None
-        self.space: Space
-        if self.search.trunks:
-            probing = ("auto" if self.engine.is_remote else self.execution.device) if load else None
-            self.space = make_trunk_space(given, self.data, info, stored_space, self._fitted_limits(), probing)
-        else:
-            self.space = make_space(given, info.shape, self.common.seed, stored_space, self._fitted_limits())
+        self.space = self._space(info, load)
         if trains:
             self.space.check_trainable()
         for weights in {trunk.weights for trunk in self.space.pretrained() if load}:
@@ -146,7 +231,32 @@ class Request:
     @property
     def assumes_shape(self) -> bool:
         """Whether nothing says what images the networks are for."""
-        return not self.trains and not {"dataset", "image_size"} & self.given.keys()
+        return not self.trains and not {"dataset", "image_size"} & self.options.data.given().keys()
+
+    def _data(self) -> DataSpec:
+        """What is not given is as in the study to follow. A study that resumes keeps its splits."""
+        options = self.options
+        if self._parent:
+            options = options.changed(self._parent.data_settings(**options.data.given(), **options.reading.given()))
+        data = options.data
+        if data.dataset is None and not self.trains:
+            data = replace(data, dataset="cifar10")
+        if self.resumed and self.common.output and not data.splits_of:
+            data = replace(
+                data, splits_of=older_splits(self.common.output, self.resumed.settings.data_version).get("splits_of")
+            )
+        return DataSpec.among(data, options.reading, self.common.seed, for_search=True)
+
+    def _space(self, info: DataInfo, load: bool) -> Space:
+        stored = self.stored.search_space if self.stored else None
+        if not self.search.trunks:
+            return make_space(self.options, info.shape, stored, self._fitted_limits())
+        from nago.study.trunks import make_trunk_space
+
+        method = self.search.method and not self.search.objectives and find_method(self.search.method)
+        is_for_a_front = weighs_cost(self.options) or bool(method and method.default_costs)
+        device = ("auto" if self.engine.is_remote else self.execution.device) if load else None
+        return make_trunk_space(self.options, self.data, info, stored, self._fitted_limits(), is_for_a_front, device)
 
     def _study_to_follow(self) -> Results | None:
         """The study whose data and choices hold unless others are given: the first that this one starts from.
@@ -181,7 +291,7 @@ class Request:
         if self.search.prune:
             self._check_pruning(goal)
         self.method.check(self.space.domain, goal.names)
-        self.options = self.method.read_options(MethodSettings.checked(self.given), self.space.domain)
+        self.method_options = self.method.read_options(self.options.method.given(), self.space.domain)
         earlier = self.stored.settings.start_from if self.stored else []
         settings = StudySettings(
             method=self.method.name,
@@ -195,11 +305,11 @@ class Request:
             repeats=self.search.repeats,
             start_from=self.space.starts()
             or start_configs(self.search.start_from, self.space, self.common.seed, earlier),
-            options={key: getattr(value, "fingerprint", value) for key, value in self.options.items()},
+            options={key: getattr(value, "fingerprint", value) for key, value in self.method_options.items()},
             latency=self.timer.name if self.timer else None,
             signals=self._signals(goal),
         )
-        chosen = {key: value for key, value in self.given.items() if key in SEARCHABLE}
+        chosen = dict(self.options.recipe)
         if self._parent:
             carried = carried_choices(self._parent.manifest, chosen)
             chosen = {key: value for key, value in carried.items() if key not in self.space.domain.keys} | chosen
@@ -290,7 +400,7 @@ class Request:
         choices = RecipeChoices(
             chosen | {"epochs": settings.budgets[-1]},
             stored=self.resumed.settings.recipe if self.resumed else None,
-            has_custom_loss=self.code.loss is not None,
+            has_custom_loss=self.options.code.loss is not None,
         )
         for key in SEARCHABLE.keys() & self.space.domain.keys.keys():
             if key in chosen:
@@ -304,17 +414,17 @@ class Request:
             val_size=val_size,
             avoid_seed=asked.avoid_seed,
             recipe=resolve_recipe(choices, info),
-            code=self.code.record(),
+            code=self.options.code.record(),
         )
 
     def _budgets(self, info: DataInfo) -> list[int]:
-        asked = BudgetSettings.among(self.given)
-        if asked.budgets and (clash := [key for key in BudgetSettings.checked(self.given) if key != "budgets"]):
+        asked = self.options.budgets
+        if asked.budgets and (clash := [key for key in asked.given() if key != "budgets"]):
             raise ConfigError(f"budgets and {clash[0]} both set the budgets. Keep one.")
         high, share = asked.max_epochs or USUAL_EPOCHS, 4
         if self.space.pretrained():
             high, share = asked.max_epochs or trunk_epochs(self.data.settings.train_size or info.train_images), 2
-        budgets = asked.budgets or geometric_budgets(asked.min_epochs or max(1, high // share), high, asked.eta)
+        budgets = asked.budgets or geometric_budgets(asked.min_epochs or max(1, high // share), high, asked.eta or 2)
         return budgets if self.method.schedule else budgets[-1:]
 
     def _objectives(self, info: DataInfo) -> Objectives:
@@ -358,7 +468,7 @@ class Request:
     def _stop(self, smallest_budget: int) -> dict[str, float]:
         """The limits on length that the user has set, in this call or an earlier one."""
         earlier = self.resumed.stop if self.resumed and not self.resumed.stop_is_default else {}
-        stop = _finite(earlier | StopSettings.checked(self.given))
+        stop = _finite(earlier | self.options.stop.given())
         if "total_epochs" in stop:
             values.integer("total_epochs", stop["total_epochs"], smallest_budget, MAX_TRIALS * smallest_budget)
         return stop

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from nago.core import values
@@ -10,10 +12,24 @@ from nago.data.dataset import HELD_OUT, OFFICIAL
 from nago.engines.dispatch import TLS_KEYS
 from nago.methods.base import ENCODER
 from nago.search_spaces.spaces import GeneratorSpace
-from nago.settings import SEARCH, SEARCHABLE, CommonSettings, MethodSettings
+from nago.settings import (
+    SEARCH,
+    SEARCHABLE,
+    BudgetSettings,
+    CommonSettings,
+    DataSettings,
+    EngineSettings,
+    Execution,
+    FileSettings,
+    MethodSettings,
+    SearchOptions,
+    SearchSettings,
+    SpaceSettings,
+    StopSettings,
+)
 from nago.settings.search import MAX_TRIALS, merged_limits
 from nago.study.comparison import random_folder
-from nago.study.driver import OnTrial, search
+from nago.study.driver import OnTrial, run_search
 from nago.study.latency import CUSTOM_FUNCTION
 from nago.study.manifest import Manifest, load_plugins
 from nago.study.results import Results
@@ -25,8 +41,50 @@ _CODE = ("method", "loss", "transform", "latency")
 """The settings that may be Python objects, which a study's folder cannot hold."""
 
 
-def settings_to_resume(study: str | os.PathLike[str], **changes: Any) -> dict[str, Any]:
-    """The settings that resume a study of real training, with `changes` to those that may change."""
+def stored_options(folder: Path, manifest: Manifest) -> SearchOptions:
+    """What a study of real training was last run with, apart from its method and any code of the user's."""
+    stored = manifest.settings
+    searched = manifest.search_space.domain.keys
+    engine = {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
+    return SearchOptions(
+        common=CommonSettings(output=folder, seed=stored.seed),
+        data=DataSettings(
+            dataset=follow(manifest.dataset, folder),
+            data_dir=follow(manifest.data_dir, folder),  # type: ignore[arg-type]
+            split=stored.split if stored.split in (OFFICIAL, HELD_OUT) else None,
+            image_size=stored.shape["image_size"],
+            train_size=stored.train_size,
+            val_size=stored.val_size,
+            avoid_seed=stored.avoid_seed,
+            splits_of=older_splits(folder, stored.data_version).get("splits_of"),
+        ),
+        reading=FileSettings.among({"target": stored.target, **manifest.reading}),
+        space=SpaceSettings(space=manifest.search_space),
+        search=SearchSettings(
+            objectives=tuple(stored.objectives),
+            directions=tuple(stored.directions),
+            limits=manifest.limits,
+            repeats=stored.repeats,
+            start_from=tuple(stored.start_from),
+            signals=stored.signals,
+            baselines=tuple(manifest.baselines),
+            prune=manifest.execution.get("prune", False),
+            latency=None if stored.latency == CUSTOM_FUNCTION else stored.latency,
+            keep_checkpoints=manifest.execution.get("keep_checkpoints", False),
+        ),
+        budgets=BudgetSettings(budgets=stored.budgets),
+        stop=StopSettings.among({} if manifest.stop_is_default else manifest.stop),
+        method=replace(
+            MethodSettings.among(stored.options), encoder=stored.options.get("encoder") and folder / ENCODER
+        ),
+        recipe={key: getattr(stored.recipe, key) for key in SEARCHABLE if key not in searched},
+        execution=Execution.among(manifest.execution),
+        engine=EngineSettings.among(engine),
+    )
+
+
+def options_to_resume(study: str | os.PathLike[str], **changes: Any) -> SearchOptions:
+    """The options that resume a study of real training, with `changes` to those that may change."""
     folder = values.path("study", study)
     changes = SEARCH.named(changes)
     manifest = Manifest.read(folder)
@@ -39,53 +97,47 @@ def settings_to_resume(study: str | os.PathLike[str], **changes: Any) -> dict[st
     if manifest.settings.latency == CUSTOM_FUNCTION and "latency" not in changes:
         raise ConfigError(f"{folder} was started with a latency function of your own. Pass it to nago.resume.")
     load_plugins(CommonSettings.among(changes).plugins, manifest, folder)
-    searched = SEARCHABLE.keys() & manifest.search_space.domain.keys.keys()
-    derived = "task", "shape", "data_version", *searched
-    stored = {key: value for key, value in manifest.settings.to_dict().items() if key not in derived}
-    stored |= manifest.reading | manifest.execution | older_splits(folder, manifest.settings.data_version)
-    stored |= {
-        "output": study,
-        "space": manifest.search_space,
-        "method": changes.get("method") or manifest.method(folder).name,
-        "dataset": follow(manifest.dataset, folder),
-        "data_dir": follow(manifest.data_dir, folder),
-        "image_size": manifest.settings.shape["image_size"],
-        "split": stored["split"] if stored["split"] in (OFFICIAL, HELD_OUT) else None,
-        "encoder": folder / ENCODER if stored.get("encoder") else None,
-    }
-    if values.find(changes.get("engine", manifest.engine.get("engine")), [manifest.engine.get("engine", "")]):
-        stored |= {key: follow(value, folder) if key in TLS_KEYS else value for key, value in manifest.engine.items()}
-    stored |= {} if manifest.stop_is_default else manifest.stop
-    cumulative = {
-        "limits": merged_limits(manifest.limits, changes.get("limits")),
-        "baselines": [*manifest.baselines, *values.items(changes.get("baselines", ()))],
-    }
-    return stored | changes | cumulative
+    options = stored_options(folder, manifest)
+    if "engine" in changes and not values.find(changes["engine"], [manifest.engine.get("engine", "")]):
+        options = replace(options, engine=EngineSettings())
+    options = options.changed(changes)
+    search = replace(
+        options.search,
+        method=options.search.method or manifest.method(folder).name,
+        limits=merged_limits(manifest.limits, changes.get("limits")),
+        baselines=tuple(dict.fromkeys([*manifest.baselines, *options.search.baselines])),
+    )
+    return replace(options, search=search, typed_output=study)
 
 
 def resume(
     study: str | os.PathLike[str], *, on_trial: OnTrial | None = None, on_step: OnStep | None = None, **changes: Any
 ) -> Study:
     """Go on with a study from its folder alone, as it last ran. `changes` are settings of `search` that may change."""
-    return search(on_trial=on_trial, on_step=on_step, **settings_to_resume(study, **changes))
+    return run_search(options_to_resume(study, **changes), on_trial=on_trial, on_step=on_step)
 
 
-def random_settings(study: Results, count: object, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a search that trains `count` random configs as the study trains those of its largest budget."""
+def random_options(study: Results, count: object, changes: Mapping[str, Any]) -> SearchOptions:
+    """Those of a search that trains `count` random configs as the study trains those of its largest budget."""
     trials = values.integer("random_samples", count, 1, MAX_TRIALS // 2)
     if "method" in changes:
         raise ConfigError("--random-samples draws at random, and takes no --method. Leave one out.")
-    settings = settings_to_resume(study.folder, **changes, method="random")
+    options = options_to_resume(study.folder, **changes, method="random")
     space = study.space
     if isinstance(space, GeneratorSpace):
         space = space.without_starts(space.seed)
-    dropped = {"start_from", "repeats", "baselines", "prune", "total_epochs", "max_hours", *vars(MethodSettings())}
+    recipe = options.recipe
     if SEARCHABLE.keys() & space.domain.keys.keys():  # The defaults of the others follow what is searched.
-        dropped |= SEARCHABLE.keys() - {"recipe", *(study.manifest.chosen or SEARCHABLE)}
-    return {key: value for key, value in settings.items() if key not in dropped} | {
-        "output": values.as_typed(random_folder(study), study.path),
-        "space": space,
-        "budgets": study.budgets[-1:],
-        "trials": trials + len(space.starts()),
-        "plugins": [*study.manifest.plugin_paths(study.folder), *values.items(changes.get("plugins", ()))],
-    }
+        recipe = {key: recipe[key] for key in recipe if key == "recipe" or key in (study.manifest.chosen or SEARCHABLE)}
+    plugins = *study.manifest.plugin_paths(study.folder), *options.common.plugins
+    return replace(
+        options,
+        common=replace(options.common, output=random_folder(study), plugins=plugins),
+        space=SpaceSettings(space=space),
+        search=replace(options.search, start_from=(), repeats=1, baselines=(), prune=False, signals=None),
+        budgets=BudgetSettings(budgets=study.budgets[-1:]),
+        stop=StopSettings(trials=trials + len(space.starts())),
+        method=MethodSettings(),
+        recipe=recipe,
+        typed_output=values.as_typed(random_folder(study), study.path),
+    )

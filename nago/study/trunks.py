@@ -28,7 +28,11 @@ from nago.data.split import Split
 from nago.generators.graphs import Range
 from nago.models import weights as hub
 from nago.models.trunk import maps_at, measured_trunk, whole_network
-from nago.search_spaces.on_trunk import Option, TrunkRanges
+from nago.search_spaces.on_trunk import Option, TrunkRanges, TrunkSpace, trunk_blueprint
+from nago.search_spaces.spaces import Limits, Space
+from nago.settings import SearchOptions
+from nago.train.device import pick_device, prepared
+from nago.train.spec import DataSpec
 
 AUTO = "auto"
 DEFAULT_TRUNKS = (
@@ -60,11 +64,11 @@ def named_weights(names: Sequence[Any]) -> list[Weights]:
     return list(dict.fromkeys(map(hub.described, listed)))
 
 
-def levels_of(limit: float | None, weighs_cost: bool) -> list[float]:
+def levels_of(limit: float | None, is_for_a_front: bool) -> list[float]:
     """The FLOPs that trunks are chosen for, the largest first."""
-    if limit and not weighs_cost:
+    if limit and not is_for_a_front:
         return [limit]
-    if not weighs_cost:
+    if not is_for_a_front:
         return [MOST_FLOPS / 10**level for level in range(LEVELS_WITHOUT_LIMIT)]
     most = limit or MOST_FLOPS
     count = min(MOST_LEVELS, 1 + round(math.log2(max(1, most / LEAST_FLOPS))))
@@ -239,3 +243,40 @@ def shortlist(
         kept = itertools.islice(dict.fromkeys([*sorted(leaders.values()), *range(len(scored))]), count)
         options += [Option(scored[index][2], level, round(scored[index][0], 4)) for index in sorted(kept)]
     return options
+
+
+def make_trunk_space(
+    options: SearchOptions,
+    data: DataSpec,
+    info: DataInfo,
+    stored: Space | None,
+    limits: Limits | None,
+    is_for_a_front: bool,
+    device: str | None,
+) -> TrunkSpace:
+    """The space with the trunks that probes on that `device` choose. Without one, all that fit are left in.
+
+    The trunks of the `stored` space stay if they were chosen for the same. With `limits` of None, its limits do.
+    """
+    earlier = stored.blueprint if isinstance(stored, TrunkSpace) else None
+    limits = (earlier.limits if earlier else {}) if limits is None else limits
+    blueprint, ranges = trunk_blueprint(options.space, options.generator, limits)
+    named = named_weights(options.search.trunks)
+    held = dict(limits)
+    if most := blueprint.fixed["max_params"]:
+        held["params"] = min(most, held.get("params", most))
+    levels = levels_of(limits.get("flops"), is_for_a_front)
+    asked = {"trunks": [one.name for one in named], "limits": held, "levels": levels, "seed": data.seed}
+    asked["sizes"] = list(map(str, [data.settings.image_size, *ranges]))
+    asked["dataset"] = data.identity if device else earlier and earlier.asked["dataset"]
+    if earlier and earlier.asked == asked:
+        chosen = [Option(**{**one, "trunk": Trunk.of(one["trunk"])}) for one in earlier.trunks.values()]
+    else:
+        found = Candidates(info, held, data.settings.image_size, ranges).by_level(named, levels)
+        chosen = [Option(trunk, level, None) for level, fitting in found.items() for _, trunk in fitting]
+        if device:
+            with prepared(where := pick_device(device), fused=True):
+                chosen = shortlist(found, data.chosen, data.seed, where)
+    space = TrunkSpace({TrunkSpace.key: blueprint.on(chosen, asked).to_dict()}, info.shape, data.seed)
+    space.check()
+    return space

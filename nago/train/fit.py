@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -18,7 +18,10 @@ from nago.core.errors import ConfigError, TrainingError, announce
 from nago.data.dataset import Dataset, held_out
 from nago.data.formats.base import Source
 from nago.generators.plugins import load_plugin
+from nago.models.kernels import native
+from nago.models.kernels.substitutes import Substitutes
 from nago.models.modules import ProbeHead, describe_inputs, describe_outputs, measure_costs
+from nago.models.network import Network
 from nago.models.spec import ModelSpec
 from nago.settings import FIT, CommonSettings, CustomCode, Execution, Recipe, RunSettings
 from nago.settings.recipe import trunk_epochs
@@ -38,7 +41,6 @@ from nago.train.device import (
 from nago.train.inheritance import WarmStart
 from nago.train.loop import Checkpoint, Phase, listening, score, test_metrics, train, weights_of
 from nago.train.maps import FrozenTrunk
-from nago.train.phases import first_phase, phases
 from nago.train.probe import fit_head
 from nago.train.run import RUN_FILE, Provenance, Run
 from nago.train.spec import DataSpec, RecipeChoices, TrainingSpec, model_spec, resolve_recipe, tuning_recipe
@@ -227,7 +229,7 @@ def _train(
         storage.save(checkpoint | {"best": best})
 
     with listening(save, is_stored=spec.folder is not None) as pause:
-        for phase in phases(model, spec):
+        for phase in _phases(model, spec):
             done = len(checkpoint.get("history", ()))
             if done >= phase.last_epoch:
                 continue
@@ -269,6 +271,39 @@ def _train(
         result["trunk_tuned"] = bool(best and best["epoch"] > spec.recipe.epochs)
     weights = best["model"] if best else frozen | weights_of(checkpoint)
     return Progress({"model": weights, "history": checkpoint["history"]}, result)
+
+
+def _execution(spec: TrainingSpec) -> Execution:
+    """For pretrained layers. On a CPU, depthwise convolutions take several times as long in bfloat16 as in float32."""
+    execution, weights = spec.execution, spec.model.pretrained
+    is_slow = weights and weights.has_depthwise and pick_device(execution.device).type == "cpu"
+    return replace(execution, precision="float32") if is_slow and execution.precision == "auto" else execution
+
+
+def _mode(model: nn.Module, spec: TrainingSpec) -> contextlib.AbstractContextManager[object] | None:
+    """The stages on a trunk have fused steps of their own, which take their BatchNorms."""
+    is_wanted = spec.model.pretrained and spec.execution.fused and pick_device(spec.execution.device).type == "cpu"
+    kernels = native.load() if is_wanted and spec.compiles else None
+    return Substitutes(model.get_submodule("trunk") if spec.model.trunk else model, kernels) if kernels else None
+
+
+def _first_phase(model: nn.Module, spec: TrainingSpec) -> Phase:
+    phase = Phase(model, spec.recipe, _execution(spec), spec.seed, _mode(model, spec))
+    if not spec.model.trunk:
+        return phase
+    assert isinstance(model, Network) and model.trunk is not None
+    trunk = FrozenTrunk(model.trunk, spec.model.trunk, spec.data, spec.execution)
+    return replace(phase, model=model.without_trunk(), trunk=trunk)
+
+
+def _phases(model: nn.Module, spec: TrainingSpec) -> Iterator[Phase]:
+    """On a trunk, a second one may tune the whole network. The trunk thaws only once the first has been taken."""
+    yield (first := _first_phase(model, spec))
+    if spec.tuning:
+        assert isinstance(model, Network)
+        model.requires_grad_().train().set_drop_path(0)
+        seed = seeds.derive(spec.seed, "tuning")
+        yield replace(first, model=model, recipe=spec.tuning, seed=seed, trunk=None, earlier=spec.recipe.epochs)
 
 
 def _validator(phase: Phase, spec: TrainingSpec) -> nn.Module | None:
@@ -319,7 +354,7 @@ def _validation(model: nn.Module, spec: TrainingSpec, trunk: FrozenTrunk | None 
 def _scores(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
     data = spec.data.chosen
     if spec.data.for_search and spec.model.trunk:
-        phase = first_phase(model, spec)
+        phase = _first_phase(model, spec)
         metrics = _validation(phase.model, spec, phase.trunk)
     else:
         metrics = _validation(model, spec)

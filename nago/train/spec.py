@@ -126,17 +126,19 @@ class DataSpec:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], seed: int, for_search: bool = False) -> Self:
-        dataset = given.get("dataset", "digits")
-        source = dataset if isinstance(dataset, Dataset) else locate(dataset)
-        settings = replace(DataSettings.among(given), dataset=source, splits_of=None)
-        validates = for_search or bool(settings.val_size or given.get("keep_best"))
+        spec = cls.among(DataSettings.among(given), FileSettings.among(given), seed, for_search)
+        return replace(spec, validates=True) if given.get("keep_best") else spec
+
+    @classmethod
+    def among(cls, settings: DataSettings, reading: FileSettings, seed: int, for_search: bool = False) -> Self:
+        dataset = "digits" if settings.dataset is None else settings.dataset
         return cls(
-            settings,
+            replace(settings, dataset=dataset if isinstance(dataset, Dataset) else locate(dataset), splits_of=None),
             seed,
             for_search,
-            validates,
-            reading=FileSettings.among(given),
-            version=version_of(given.get("splits_of")),
+            validates=for_search or bool(settings.val_size),
+            reading=reading,
+            version=version_of(settings.splits_of),
         )
 
     def changed(self, **changes: Any) -> Self:

@@ -20,7 +20,6 @@ from nago import State
 from nago.core.files import is_held
 from nago.engines.base import Outcome
 from nago.engines.dispatch import Dispatcher
-from nago.study.resuming import settings_to_resume
 
 ENGINES = ["local", "dask", pytest.param("slurm", marks=pytest.mark.slurm)]
 SLEEPER = """
@@ -256,7 +255,7 @@ def test_ctrl_c_says_how_to_resume_and_watch_follows_a_search_to_its_end(cli):
         assert "same command again" in driver.communicate()[1]
     assert (driver.returncode, [is_alive(process.pid) for process in processes]) == (130, [False] * 2)
     assert 0 < json.loads(cli("status", "s", "--json").stdout)["trials"][0]["epochs_done"] < 25
-    assert nago.plan_search(**settings_to_resume("s"))["engine"] == "local"
+    assert json.loads(cli("search", "s", "--dry-run", "--no-estimate", "--json").stdout)["engine"] == "local"
     changes = {"device": "cpu", "compile": False, "engine": "inline"}
     (resumed := threading.Thread(target=nago.resume, args=["s"], kwargs=changes)).start()
     wait_until(Path("s/.holder").exists)

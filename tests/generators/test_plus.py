@@ -20,7 +20,7 @@ import nago
 from nago.architecture.modules import CosineFilters, SqueezeExcite
 from nago.models import blocks
 
-EVERY_OPERATION = "conv3x3,conv7x7,dilated3x3,max3x3,double3x3,inverted3x3,excited3x3"
+EVERY_OPERATION = "conv3x3,conv7x7,dilated3x3,max3x3,double3x3,inverted3x3,excited3x3,depthwise3x3"
 RICH = nago.PlusGenerator("ws:n=5,k=2,p=0.5", 1e5, ops=EVERY_OPERATION, residual=True)
 SMOOTH = replace(RICH, downsample="blur", activation="silu")
 SMALL = {"space": "hnag-plus-small", "max_params": 2e4, "train_size": 200, "val_size": 50, "device": "cpu"}

@@ -13,7 +13,7 @@ import nago
 from nago.models.blocks import executing
 from nago.models.padded import LANES, Lanes, PaddedSteps
 
-EVERY_OPERATION = "conv3x3,dilated3x3,max3x3,double3x3,inverted3x3,excited3x3"
+EVERY_OPERATION = "conv3x3,dilated3x3,max3x3,double3x3,inverted3x3,excited3x3,depthwise3x3"
 PLUS = nago.PlusGenerator("ws:n=5,k=2,p=0.5", 1e5, ops=EVERY_OPERATION, residual=True, head="wide")
 MODELS = {
     "varied": lambda seed: nago.create_model(VARIED.sample(seed, 9, 1), aux=True, drop_path=0.3),

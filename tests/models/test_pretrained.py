@@ -10,9 +10,8 @@ import huggingface_hub
 import numpy as np
 import onnxruntime
 import pytest
-import timm
 import torch
-from helpers import assert_same_weights, image_folder
+from helpers import assert_same_weights, few_cifar_images, image_folder, saved_weights
 from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 
@@ -24,17 +23,9 @@ STILL = QUICK | {"learning_rate": 1e-9}
 NAME = "timm/test_resnet.r160_in1k"
 
 
-def saved(architecture, folder="weights"):
-    model = timm.create_model(architecture, pretrained_cfg_overlay={"license": "mit", "mean": (0.1, 0.2, 0.6)})
-    for weight in model.parameters():
-        torch.nn.init.normal_(weight, std=0.2)
-    timm.models.save_for_hf(model, folder, safe_serialization=True)
-    return folder
-
-
 @pytest.fixture
 def weights():
-    return saved("test_resnet")
+    return saved_weights("test_resnet")
 
 
 @pytest.fixture
@@ -90,8 +81,14 @@ def test_it_has_its_own_size_scaling_and_recipe(weights, colours):
 
 @pytest.mark.parametrize(("given", "is_low"), [({}, True), ({"optimizer": "sgd"}, False), ({"recipe": "fast"}, False)])
 def test_a_transformer_takes_a_lower_rate_which_is_for_adamw_alone(colours, given, is_low):
-    nago.fit(saved("test_vit"), colours, output="run", **QUICK, **given)
+    nago.fit(saved_weights("test_vit"), colours, output="run", **QUICK, **given)
     assert (stored("run")["settings"]["learning_rate"] == 1e-4) == is_low
+
+
+@pytest.mark.parametrize(("deviation", "rate"), [(0.035, 4e-4), (0.3, 1e-3)])
+def test_small_weights_take_a_lower_rate(colours, deviation, rate):
+    nago.fit(saved_weights("test_resnet", deviation=deviation), colours, output="run", **QUICK)
+    assert stored("run")["settings"]["learning_rate"] == rate
 
 
 @pytest.mark.parametrize(
@@ -117,7 +114,7 @@ def test_it_takes_grey_and_many_channel_images(weights, channels, kind):
 
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_vit"])
 def test_a_finished_run_needs_its_pretrained_weights_no_more(colours, architecture):
-    result = nago.fit(saved(architecture), colours, output="run", **QUICK)
+    result = nago.fit(saved_weights(architecture), colours, output="run", **QUICK)
     shutil.rmtree("weights")
     assert_same_weights(nago.load_model("run"), result.model)
     assert nago.evaluate("run", precision="float32")["test_loss"] == pytest.approx(result.metrics["test_loss"], 1e-4)
@@ -137,7 +134,10 @@ def test_the_result_and_the_report_name_the_weights(cli, hub, colours):
 @pytest.mark.parametrize(("architecture", "precision"), [("test_efficientnet", "float32"), ("test_resnet", "bfloat16")])
 def test_depthwise_convolutions_train_in_float32_on_a_cpu(colours, monkeypatch, architecture, precision):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    assert nago.fit(saved(architecture), colours, **QUICK | {"precision": "auto"}).metrics["precision"] == precision
+    assert (
+        nago.fit(saved_weights(architecture), colours, **QUICK | {"precision": "auto"}).metrics["precision"]
+        == precision
+    )
 
 
 def test_a_stopped_run_goes_on_to_the_same_weights(weights, colours):
@@ -155,7 +155,7 @@ def test_a_stopped_run_goes_on_to_the_same_weights(weights, colours):
 def test_a_run_does_not_resume_from_other_weights(weights, colours):
     nago.fit(weights, colours, output="run", **QUICK)
     with pytest.raises(nago.ConfigError, match="other settings: model was"):
-        nago.fit(saved("test_resnet"), colours, output="run", **QUICK)
+        nago.fit(saved_weights("test_resnet"), colours, output="run", **QUICK)
 
 
 def test_as_a_baseline_it_keeps_its_size_and_recipe_and_validates_on_the_studys_images(weights, colours):
@@ -202,11 +202,7 @@ def test_an_unknown_tag_is_refused_with_those_that_exist():
 @pytest.mark.pretrained
 @pytest.mark.slow
 def test_real_weights_learn_from_a_few_images_what_random_ones_cannot():
-    for split, count in ("train", 30), ("test", 30):
-        for source in Path(os.environ["NAGO_CIFAR10"], split).iterdir():
-            Path("few", split, source.name).mkdir(parents=True)
-            for file in sorted(source.iterdir())[:count]:
-                shutil.copy(file, Path("few", split, source.name))
+    few_cifar_images()
     names = "timm/mobilenetv3_small_100.lamb_in1k", "timm/mobilenetv3_small_100"
     pretrained, random = (nago.fit(name, "few", image_size=96, epochs=2).test_accuracy for name in names)
     assert pretrained > 0.45 > 0.3 > random

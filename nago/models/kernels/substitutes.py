@@ -73,7 +73,7 @@ def _same(pair: Any) -> int | None:
 
 def _activation_of(layer: Any) -> type | None:
     """What follows a BatchNorm within its module. None unless the native kernels do all that the module does."""
-    from timm.layers import BatchNormAct2d
+    from timm.layers.norm_act import BatchNormAct2d
 
     if type(layer) not in (nn.BatchNorm2d, BatchNormAct2d) or not (layer.affine and layer.track_running_stats):
         return None
