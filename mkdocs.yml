@@ -30,6 +30,7 @@ nav:
       - data.md
       - shapes.md
       - searching.md
+      - trunks.md
       - reports.md
       - training.md
       - exporting.md

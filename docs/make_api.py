@@ -41,6 +41,7 @@ MEMBERS = {
     "Optimizer": "ask tell loss",
     "PluggedGenerator": "sample",
     "PlusGenerator": "sample",
+    "TrunkGenerator": "sample",
     "Result": "test_accuracy",
     "SearchSpace": "sample mutate",
     "Split": "fingerprint",

@@ -14,6 +14,7 @@ import nago
 from nago.methods.registry import KEYS, METHODS
 from nago.models.baselines import find_model
 from nago.models.trunk import measured_trunk
+from nago.study import journal
 
 ROOT = Path(__file__).parent.parent
 TINY = nago.Generator(nago.WS(3, 2, 0.5), nago.ER(1, 0.5), nago.WS(3, 2, 0.5), max_params=6000)
@@ -111,3 +112,13 @@ def trunk_network(folder, cut=2, side=32):
     """A small network for two classes, on the weights in `folder`."""
     trunk = measured_trunk(find_model(str(folder)).pretrained, cut, (3, side, side))
     return nago.TrunkGenerator(trunk, max_params=trunk.params + 200 * trunk.width).sample(classes=2)
+
+
+def rewrite_journal(study, change):
+    """Store each event of a study as `change` makes it."""
+    path = Path(study, journal.JOURNAL)
+    events = journal.Writer(path).events
+    path.unlink()
+    writer = journal.Writer(path)
+    for event in events:
+        writer.append(change(event))

@@ -28,7 +28,8 @@ def plan_search(
 ) -> dict[str, Any]:
     """Check the settings of `search`, and say what it would do. Nothing is written, decoded or downloaded.
 
-    With `estimate`, a few training steps are timed on this machine, which gives `device_hours`.
+    With `estimate`, a few training steps are timed on this machine, which gives `device_hours`. Trunks are not
+    timed, since that would need their weights.
     """
     return plan_of(search_options({**settings, "dataset": dataset}), estimate, task, known)
 
@@ -58,7 +59,7 @@ def plan_of(
         "total_epochs": None if plan is None else sum(plan),
         "max_hours": manifest.stop.get("max_hours"),
     }
-    if estimate and request.trains:
+    if estimate and request.trains and not request.space.pretrained():
         from nago.study.timing import estimate_hours
 
         elsewhere = request.engine.is_remote and request.execution.device != "cpu"

@@ -154,8 +154,8 @@ class DataSpec:
         info, settings = self.whole.info, self.settings
         if not info.val_images:
             count = max(1, min(_MOST_TO_VALIDATE, round(_SHARE_TO_VALIDATE * info.train_images)))
-            fits = (settings.train_size or math.inf) <= info.train_images - 2 * count
-            settings = replace(settings, val_size=count, train_size=settings.train_size if fits else None)
+            is_all = info.train_images - count < (settings.train_size or 0) <= info.train_images
+            settings = replace(settings, val_size=count, train_size=None if is_all else settings.train_size)
         return self.changed(validates=True, settings=settings)
 
     def for_model(self, model: ModelSpec) -> Self:

@@ -101,12 +101,17 @@ def test_it_is_drawn_in_a_colour_of_its_own(arch):
     assert svg.count("fill: #b5d33d") == sum(node.op == "gated" for node in arch.nodes) + 1  # And the legend's.
 
 
-def test_it_is_edited_and_a_refinement_keeps_its_list_of_operations(arch):
+def test_an_edit_may_name_it_but_none_is_offered_unasked(arch):
     plain = TINY.sample(0)
     edited = nago.apply_edits(plain, "op 1 gated")
     assert edited.nodes[0].op == "gated"
     assert edited.params <= TINY.max_params
     assert "gated" not in {edit.value for edit in nago.list_edits(plain)}
+
+
+def test_a_refinement_keeps_its_list_of_operations(arch):
+    plain = TINY.sample(0)
+    edited = nago.apply_edits(plain, "op 1 gated")
     record = {"architecture": edited.to_dict(), "pool": 8, "seed": 0, "max_params": None}
     stored = json.loads(json.dumps(GeneratedNetworks.new(record).record))
     assert stored["operations"] == [*plan.PAPER_OPERATIONS, "gated"]

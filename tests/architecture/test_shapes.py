@@ -225,10 +225,15 @@ def test_a_long_or_deep_image_keeps_its_ends_and_its_levels(deep, caplog):
     stored = {image[..., 0].astype(int).tobytes() for part in (data.train, data.test) for image in part.images}
     assert stored == {np.asarray(Image.open(path), int).tobytes() for path in Path("images").glob("*/*")}
     assert "WARNING" not in caplog.text
+    assert nago.load_dataset("images", splits_of=VERSION_1).shape == (3, 16, 16)
+
+
+@pytest.mark.parametrize("deep", [False, True])
+def test_the_ends_of_a_long_or_deep_image_are_learnt_and_predicted(deep):
+    marks_at_the_ends((16, 48), deep)
     assert nago.fit("speedrun", "images", epochs=8, batch_size=8, output="run").test_accuracy == 1
     assert {row["class"] for row in nago.predict("run", "images/left")} == {"left"}
     assert nago.predict("run", np.asarray(Image.open("images/none/0.png"))[None])[0]["class"] == "none"
-    assert nago.load_dataset("images", splits_of=VERSION_1).shape == (3, 16, 16)
 
 
 def test_a_given_size_shows_the_whole_image_and_a_large_one_keeps_its_proportions(cli):

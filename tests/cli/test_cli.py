@@ -26,21 +26,34 @@ def test_each_command_prints_a_next_one_that_works(cli, tmp_path):
     assert "Wrote" in cli(*following(cli(*following(scored)))).stdout
 
 
-def test_json_has_the_promised_keys(cli):
+@pytest.fixture
+def ask(cli):
+    """What a command prints as JSON, beside the study `s`."""
+
     def ask(*words):
         return json.loads(cli(*words, "--json").stdout)
 
     ask("search", *SMALL_FLAGS, "--max-epochs", "2", "--trials", "3", "--no-compile", "--output", "s")
+    return ask
+
+
+def test_the_json_of_status_has_each_trial(ask):
     trials = ask("status", "s")["trials"]
     assert [(t["id"], t["state"], t["budget"]) for t in trials] == [(0, "done", 1), (1, "done", 1), (2, "done", 2)]
     assert trials[0]["config"]["mid_n"] == 1
     assert trials[0]["metrics"]["latency"] > 0
+
+
+def test_the_json_of_info_has_costs_that_add_up(ask):
     paths = [row["path"] for row in ask("sample", "s", "-n", "2")["architectures"]]
     arch, info = nago.Architecture.load(paths[1]), ask("info", paths[1])
     assert (info["params"], info["nodes"], arch.image_size) == (arch.params, len(arch.operations), 8)
     assert sum(row["flops"] for row in info["stages"]) == info["flops"]
     assert sum(row["memory"] for row in info["stages"]) == pytest.approx(info["memory"])
 
+
+def test_the_json_of_several_trainings_has_their_mean_and_spread(ask):
+    ask("sample", "s", "-n", "2")
     both = ask("train", "s", "-n", "2", "--epochs", "1", "--output", "both")
     first, second = (run["test_accuracy"] for run in both["runs"])
     assert (both["test_accuracy"], both["count"]) == (pytest.approx((first + second) / 2), 2)

@@ -15,7 +15,7 @@ VERSIONS = sorted(FIXTURES.iterdir())
 
 
 with_studies = pytest.mark.parametrize("expected", VERSIONS[:2], ids=lambda path: path.name, indirect=True)
-"""Version 3 is of runs alone."""
+"""The study of version 3 stands on a trunk, and has tests of its own."""
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
@@ -86,3 +86,16 @@ def test_a_run_of_version_3_remembers_what_it_has_seen():
     digits = nago.load_dataset("digits").train
     mixed = nago.Dataset.from_arrays(digits.images, digits.labels)
     assert nago.evaluate("run", mixed)["test_seen"] == 200
+
+
+def test_a_stored_run_on_a_trunk_gives_its_logits_without_the_pretrained_weights():
+    expected = json.loads((VERSIONS[2] / "trunk" / "expected.json").read_text())
+    logits = nago.load_model(VERSIONS[2] / "trunk" / "run")(torch.linspace(-1, 1, 256).view(1, 1, 16, 16))[0]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+
+
+def test_a_stored_study_on_a_trunk_opens_whole_and_gives_its_sample():
+    expected = json.loads((VERSIONS[2] / "trunk" / "expected.json").read_text())
+    study = nago.load_study(VERSIONS[2] / "trunk" / "study")
+    assert [[trial.config["trunk"], trial.metrics["val_loss"]] for trial in study.trials] == expected["trials"]
+    assert study.sample() == [nago.Architecture.load(VERSIONS[2] / "trunk" / "run" / "architecture.json")]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,6 @@ from nago.methods import morph
 from nago.methods.morph import fitted, random_move
 from nago.reporting.hpbandster import export_hpbandster
 from nago.search_spaces.networks import GeneratedNetworks
-from nago.study.refining import refine_settings
 from nago.train.run import WEIGHTS, Run
 
 TRAINING = {"train_size": 300, "val_size": 100, "batch_size": 50, "epochs": 4, "device": "cpu", "compile": False}
@@ -72,12 +72,13 @@ def test_with_parallel_and_failing_trials_it_goes_on_and_resumes_with_the_same_p
         for batch in range(6):
             for trial in reversed([study.ask() for _ in range(4)]):
                 study.tell(trial, error="lost") if (trial.id + batch) % 4 == 0 else told(study, trial)
-        expected = study._optimizer.ask(np.random.default_rng(0))
+        shutil.copytree("first", "copy")
+        expected = study.ask()
     assert "model" in [trial.source for trial in study.trials]
     parents = [study.trial(trial.parent) for trial in study.trials if trial.parent is not None]
     assert {(parent.state, parent.budget) for parent in parents} == {("done", 4)}
-    with study_of(output="first") as again:
-        assert again._optimizer.ask(np.random.default_rng(0)) == expected
+    with study_of(output="copy") as again:
+        assert again.ask() == expected
 
 
 def test_a_move_of_a_large_network_changes_many_nodes_of_one_stage():
@@ -110,9 +111,20 @@ def test_the_regression_agrees_with_a_gaussian_process(monkeypatch):
     assert deviation == pytest.approx(other_deviation * np.sqrt(y @ other.alpha_ / 6))
 
 
+def test_a_dry_run_plans_rounds_of_short_trials(cli):
+    DIGITS_ARCH.save("arch.json")
+    plan = cli("refine", "arch.json", "--method=morph", "--epochs=4", "--dry-run", "--no-estimate", "--json").stdout
+    assert json.loads(plan)["trials_by_budget"] == {"1": 89, "4": 11}
+
+
+def test_a_parent_whose_weights_are_missing_is_named(cli):
+    study = nago.refine(DIGITS_ARCH, method="morph", trials=2, output="s", **TRAINING)
+    for id in 0, 1:
+        (study.trial_folder(id) / WEIGHTS).unlink()
+    assert "is missing" in cli("search", "s", "--trials", 3, status=2).output
+
+
 def test_children_start_from_the_weights_of_their_parent_also_after_the_study_has_moved(cli):
-    plan = nago.plan_search(**refine_settings(DIGITS_ARCH, method="morph", **TRAINING))
-    assert plan["trials_by_budget"] == {"1": 89, "4": 11}
     nago.refine(DIGITS_ARCH, method="morph", trials=3, output="first", **TRAINING)
     Path("first").rename("moved")
     status = json.loads(cli("search", "moved", "--trials", 12, "--no-compile", "--json").stdout)
@@ -127,10 +139,6 @@ def test_children_start_from_the_weights_of_their_parent_also_after_the_study_ha
     export_hpbandster(study, Path("logs"))
     logged = [json.loads(line)[1] for line in Path("logs/configs.json").read_text().splitlines()]
     assert logged == [trial.config for trial in study.trials]
-
-    for id in 0, 1, 11:
-        (runs[id].folder / WEIGHTS).unlink()
-    assert "is missing" in cli("search", "moved", "--trials", 13, status=2).output
 
 
 @pytest.mark.slow

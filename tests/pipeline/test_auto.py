@@ -12,8 +12,10 @@ import pytest
 from helpers import ROOT, image_folder
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 import nago
+from nago.cli import app
 from nago.data.dataset import DataInfo
 from nago.pipeline import auto
 from nago.pipeline import steps as pipeline_steps
@@ -26,6 +28,7 @@ from nago.train.run import Run
 from nago.train.spec import DataSpec
 
 IMAGE_SECONDS = 0.02
+SETTINGS = {"max_hours": 0.1, "limits": {"params": 30_000}, "device": "cpu", "output": "a"}
 ORDINARY = Contender(
     **{
         "name": "ours",
@@ -42,6 +45,10 @@ ORDINARY = Contender(
 
 @pytest.fixture
 def clock(monkeypatch):
+    return counted_time(monkeypatch)
+
+
+def counted_time(monkeypatch):
     """Each trained image takes IMAGE_SECONDS, and nothing else takes any time. At `alarm`, the user presses Ctrl-C."""
     clock = SimpleNamespace(now=0.0, alarm=None)
     clock.monotonic = clock.perf_counter = lambda: clock.now
@@ -66,28 +73,63 @@ def colours():
     return image_folder(Path("colours"), ("blue", "red", "green"), count=40, size=(8, 8))
 
 
-def test_it_searches_confirms_trains_exports_and_ends_on_time_also_when_interrupted(clock, colours, cli):
-    settings = {"max_hours": 0.1, "limits": {"params": 30_000}, "device": "cpu", "output": "a"}
-    for clock.alarm in 60, 330:
-        with pytest.raises(KeyboardInterrupt):
-            nago.auto(colours, **settings)
-        assert "Next: nago" in cli("status", "a", "--watch").stdout
-    result = nago.auto(colours, **settings)
-    assert clock.now == pytest.approx(360, rel=0.1)
-    assert result.metrics["seconds"] == pytest.approx(clock.now)
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """`auto` in the folder `a`, after two interruptions. `stops` has what `nago status` said at each."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home := tmp_path_factory.mktemp("auto"))
+        clock, stops = counted_time(patch), []
+        colours = image_folder(Path("colours"), ("blue", "red", "green"), count=40, size=(8, 8))
+        for clock.alarm in 60, 330:
+            with pytest.raises(KeyboardInterrupt):
+                nago.auto(colours, **SETTINGS)
+            stops.append(CliRunner().invoke(app, ["status", "a", "--watch"]).stdout)
+        return SimpleNamespace(result=nago.auto(colours, **SETTINGS), seconds=clock.now, stops=stops, home=home)
+
+
+@pytest.fixture
+def result(finished, monkeypatch):
+    monkeypatch.chdir(finished.home)
+    return finished.result
+
+
+one_auto = pytest.mark.xdist_group("auto")
+
+
+@one_auto
+def test_it_ends_on_time_also_when_interrupted(finished):
+    assert ["Next: nago" in said for said in finished.stops] == [True, True]
+    assert finished.seconds == pytest.approx(360, rel=0.1)
+    assert finished.result.metrics["seconds"] == pytest.approx(finished.seconds)
+
+
+@one_auto
+def test_its_model_learns_keeps_the_limit_and_is_exported(result):
     assert result.test_accuracy == nago.evaluate("a/final")["test_accuracy"] == 1
     assert result.metrics["params"] == result.model.arch.params <= 30_000
+    assert onnxruntime.InferenceSession("a/model.onnx").get_inputs()[0].shape[1:] == [3, 8, 8]
+
+
+@one_auto
+def test_its_verdict_names_the_rivals_and_the_mirroring(result):
     assert "speedrun, which is over your limits" in result.verdict
     assert "random sample" in result.verdict
     assert "mirrored, since a test showed that mirroring is safe" in result.verdict
     assert json.loads(Path("a/final/run.json").read_text())["settings"]["augment"] in ("light", "crop")
+
+
+@one_auto
+def test_its_report_and_status_open_with_the_final_network(result, cli):
     opening = Path("a/report.html").read_text().partition("<nav>")[0]
     assert "The final network reaches 100.00% test accuracy. The search" in opening
     assert "The final network is" in opening and "The mean of" in opening
     assert {"answer", "contenders", "classes", "front"} <= nago.report("a").tables.keys()
     assert json.loads(cli("status", "a", "--json").stdout)["output"] == "a/final"
-    assert onnxruntime.InferenceSession("a/model.onnx").get_inputs()[0].shape[1:] == [3, 8, 8]
 
+
+@one_auto
+def test_it_confirms_the_searchs_best_and_trains_on_all_images(result):
+    colours = "colours"
     search, confirming = nago.load_study("a/search"), nago.load_study("a/confirming")
     assert len(search.trials) > 5
     assert confirming.trials[0].config == search.best().config
@@ -95,13 +137,15 @@ def test_it_searches_confirms_trains_exports_and_ends_on_time_also_when_interrup
         nago.load_dataset(colours).train
     )
 
-    ended = clock.now
-    flags = "--dataset", colours, "--limit", "params=30k", "--device", "cpu", "--output", "a"
+
+@one_auto
+def test_the_same_command_again_trains_nothing_and_other_hours_are_refused(result, cli, clock):
+    flags = "--dataset", "colours", "--limit", "params=30k", "--device", "cpu", "--output", "a"
     again = json.loads(cli("auto", *flags, "--max-hours", "0.1", "--json").stdout)
-    assert (again, clock.now) == (result.metrics, ended)
+    assert (again, clock.now) == (result.metrics, 0)
     assert again["baselines"][0].keys() >= {"name", "val_error", "params", "flops"}
     with pytest.raises(nago.ConfigError, match="max_hours"):
-        nago.auto(colours, **settings | {"max_hours": 2})
+        nago.auto("colours", **SETTINGS | {"max_hours": 2})
 
 
 @pytest.mark.slow

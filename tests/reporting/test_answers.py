@@ -10,26 +10,19 @@ from pathlib import Path
 import ConfigSpace as CS
 import numpy as np
 import pytest
-from helpers import SMALL_SEARCH, plane
+from helpers import SMALL_SEARCH, plane, rewrite_journal
 from scipy import stats
 from test_values import plots
 
 import nago
 from nago.reporting import units
 from nago.study import statistics as study_statistics
-from nago.study.results import Results
 from nago.study.statistics import Gap, Noise
 from nago.targets import CLASSES
 
 
 def findings(report):
     return dict(report.tables["answer"][["question", "answer"]].values)
-
-
-def rewritten(monkeypatch, change):
-    """Each trial is read as `change` makes it."""
-    reset = Results._reset
-    monkeypatch.setattr(Results, "_reset", lambda self, events: reset(self, map(change, events)))
 
 
 def told(errors, method="random", budgets=(1,)):
@@ -43,9 +36,9 @@ RANDOM = [0.5, 0.52, 0.48, 0.55, 0.47, 0.51]
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(0.1, "is ahead of the mean of 6"), (0.6, "is one of")])
-def test_the_winner_is_set_against_the_random_configs_alone(monkeypatch, error, verdict):
+def test_the_winner_is_set_against_the_random_configs_alone(error, verdict):
     told([*RANDOM, error, 0.9])
-    rewritten(monkeypatch, lambda trial: replace(trial, source="model") if trial.id >= 6 else trial)
+    rewrite_journal("s", lambda trial: replace(trial, source="model") if trial.id >= 6 else trial)
     found = findings(nago.report("s"))
     assert verdict in found["In short"]
     mean, deviation = statistics.mean(RANDOM), statistics.stdev(RANDOM)
@@ -56,7 +49,7 @@ def test_the_winner_is_set_against_the_random_configs_alone(monkeypatch, error, 
     assert "the luck of a trial is not measured" in found["How sure it is"]
 
 
-def test_trials_from_a_parents_weights_are_no_random_samples_and_no_short_trials(monkeypatch):
+def test_trials_from_a_parents_weights_are_no_random_samples_and_no_short_trials():
     told([*RANDOM, *[0.01] * 20], "hyperband", [1, 2])
 
     def heir(trial):
@@ -65,7 +58,7 @@ def test_trials_from_a_parents_weights_are_no_random_samples_and_no_short_trials
         source = "control" if trial.id % 2 else "inherited"
         return replace(trial, source=source, budget=1, config={"x": trial.id % 10 / 10, "y": 0.0})
 
-    rewritten(monkeypatch, heir)
+    rewrite_journal("s", heir)
     report = nago.report("s")
     assert "has error 0.47" in findings(report)["In short"]
     assert "6 random configs" in findings(report)["Against random samples"]
@@ -98,26 +91,42 @@ def test_the_luckiest_of_many_equal_networks_is_rarely_said_to_beat_another():
     assert np.mean([is_claimed(row[0] + 0.15, row[1:], 30) for row in errors]) > 0.95
 
 
-def test_a_trained_study_opens_with_its_figures_and_each_has_one_spelling_and_a_unit():
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
     settings = {"objectives": ["val_error", "memory", "latency"], "method": "random", "compile": False}
-    study = nago.search(budgets=[1], trials=2, baselines=["speedrun"], output="s", **SMALL_SEARCH | settings)
-    report = nago.report(study)
+    study = nago.search(
+        budgets=[1], trials=2, baselines=["speedrun"], output=tmp_path_factory.mktemp("s"), **SMALL_SEARCH | settings
+    )
+    return study, nago.report(study)
+
+
+def test_a_trained_study_opens_with_its_figures(trained):
+    study, report = trained
     best, [baseline] = study.best().metrics, study.baselines()
     found = findings(report)
     assert f"reaches {best['val_error']:.2%} validation error" in found["In short"]
     assert f"speedrun reaches {baseline['val_error']:.2%}" in found["Against baselines"]
     low, high = stats.binomtest(round(50 * best["val_error"]), 50).proportion_ci(method="wilson")
     assert f"{low:.2%} to {high:.2%}" in found["How sure it is"]
-
-    text = html.unescape(report.files[0].read_text().partition("<script>")[0])
+    text = report.files[0].read_text()
     assert text.index("What was found") < text.index("<nav>") < text.index("Pareto front</h2>")
+
+
+def test_each_figure_in_a_table_has_one_spelling_and_a_unit(trained):
+    study, report = trained
+    best = study.best().metrics
+    text = html.unescape(report.files[0].read_text().partition("<script>")[0])
     assert "FLOPs count two for each multiply-add" in text
     cells = dict(re.findall(r'data-label="([^"]*)">([^<]*)', text.partition('id="winner"')[2].partition("</tr>\n")[0]))
     assert cells["validation error"] == f"{best['val_error']:.2%}"
     assert (cells["mean memory"], cells["latency"]) == (f"{best['memory']:.4g} MiB", f"{best['latency']:.4g} ms")
+
+
+def test_plots_spell_their_figures_as_the_tables_do(trained):
+    study, report = trained
     axes = {plot["layout"][axis]["title"]["text"] for plot in plots(report, "front") for axis in ("xaxis", "yaxis")}
     assert axes == {"validation error", "mean memory (MiB)", "latency (ms)"}
-    assert f"validation error: {cells['validation error']}" in json.dumps(plots(report, "front"))
+    assert f"validation error: {study.best().metrics['val_error']:.2%}" in json.dumps(plots(report, "front"))
     assert plots(report, "progress")[1]["layout"]["xaxis"]["title"]["text"] == "time of all trials so far (s)"
 
 

@@ -35,16 +35,29 @@ def searched(output="s", **settings):
     return nago.search(space=space, task=noisy, output=output, **defaults | settings)
 
 
-def test_a_report_finds_what_was_put_into_the_task():
-    study = searched()
-    tables = nago.report(study).tables
+@pytest.fixture(scope="module")
+def reported(tmp_path_factory):
+    study = searched(tmp_path_factory.mktemp("s"))
+    return study, nago.report(study).tables
+
+
+def test_a_report_finds_the_winner_and_the_noise_that_were_put_into_the_task(reported):
+    study, tables = reported
     assert tables["winner"].trial.tolist() == [study.best().id]
     assert tables["budgets"].correlation.item() > 0.9
     assert tables["spread"]["sd within"].item() == pytest.approx(0.02, rel=0.3)
     assert tables["spread"]["sd between"].item() == pytest.approx(12**-0.5, rel=0.3)  # That of a uniform x.
+
+
+def test_a_report_finds_the_one_setting_that_matters(reported):
+    _, tables = reported
     first, *others = tables["settings"].itertuples()
     assert first.setting == "x" and all(abs(other.importance) < 0.05 for other in others)
     assert tables["distribution"]["median"].item() == pytest.approx(0.5, abs=0.2)
+
+
+def test_a_report_lists_every_trial_and_the_causes_of_failures(reported):
+    study, tables = reported
     failed = [trial for trial in study.trials if trial.state == "failed"]
     assert tables["failures"][["cause", "count"]].values.tolist() == [["out of memory", len(failed)]]
     assert tables["trials"].id.tolist() == list(range(160))

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,7 +32,9 @@ def pictures(report):
     return [np.asarray(Image.open(io.BytesIO(base64.b64decode(picture)))) for picture in found]
 
 
-def test_a_run_shows_the_curves_confusions_and_mistakes_that_its_predictions_give(cli):
+@pytest.fixture
+def run():
+    """A run on 300 digits, and what its predictions for 200 more give."""
     digits = nago.load_dataset("digits").train
     x, y = digits.images[:500, ..., 0], digits.labels[:500]
     np.savez("d.npz", x_train=x[:300], y_train=y[:300], x_test=x[300:], y_test=y[300:])
@@ -40,23 +43,38 @@ def test_a_run_shows_the_curves_confusions_and_mistakes_that_its_predictions_giv
     taken = np.array([one["label"] for one in predictions])
     right = np.array([one["top"][str(label)] for one, label in zip(predictions, y[300:], strict=True)])
     worst = [row for row in np.argsort(right) if taken[row] != y[300 + row]][:12]
+    return SimpleNamespace(x=x, y=y, result=result, taken=taken, worst=worst)
 
-    report = nago.report("run", formats="pdf", with_inputs=True)
+
+def test_a_run_shows_the_mistakes_that_its_predictions_give(run):
+    x, y, taken, worst = run.x, run.y, run.taken, run.worst
+    report = nago.report("run", with_inputs=True)
     assert f"reaches {np.mean(taken == y[300:]):.2%} test accuracy" in findings(report)["In short"]
     table = report.tables["mistakes"]
     assert (table.row.tolist(), table.predicted.tolist()) == (worst, list(map(str, taken[worst])))
     assert np.array_equal(pictures(report), x[300:][worst])
+
+
+def test_a_run_shows_its_confusions_and_curves(run):
+    y, taken, result = run.y, run.taken, run.result
+    report = nago.report("run", formats="pdf")
     cells = re.findall(r'rgba\(.*?\)">(\d+)<', section(report, "classes"))
     assert list(map(int, cells)) == confusion_matrix(y[300:], taken).ravel().tolist()
     curves = [trace["y"] for trace in plots(report, "training")[0]["data"]]
     assert curves == [[epoch[key] for epoch in result.history] for key in ("train_loss", "val_loss")]
     assert Path("run/report/classes-1.pdf").exists()
 
+
+def test_status_shows_a_runs_curves_confusions_and_mistakes(run, cli):
+    result, worst = run.result, run.worst
     shown = cli("status", "run").stdout
     assert all(text in shown for text in ("2 of 2 epochs", "validation loss", "true \\ predicted", f"row {worst[0]}: "))
     status = json.loads(cli("status", "run", "--json", "--watch").stdout)
     assert (status["state"], status["history"], status["result"]) == ("finished", result.history, result.metrics)
 
+
+def test_mistakes_keep_their_rows_but_get_no_pictures_once_the_data_have_changed(run):
+    x, y, worst = run.x, run.y, run.worst
     np.savez("d.npz", x_train=x[:300], y_train=y[:300], x_test=x[300:][::-1], y_test=y[300:][::-1])
     changed = nago.report("run", with_inputs=True)
     assert not pictures(changed) and "test split has changed" in changed.notes[0]
@@ -85,8 +103,8 @@ def test_a_wrong_label_is_the_worst_mistake_and_its_file_is_named(size, cli):
     assert pictures(report)
 
 
-@pytest.mark.parametrize("target", ["labels", "number"])
-def test_several_labels_and_numbers_of_signals_have_mistakes_of_their_kind(cli, target):
+def run_on_signals(target):
+    """Its targets, its predictions, its report and its worst mistake."""
     x = np.random.default_rng(0).normal(size=(90, 2, 24))
     y = x.mean(2) > 0 if target == "labels" else x.mean(2) * [1, 100]
     np.savez("d.npz", x_train=x[:60], y_train=y[:60], x_test=x[60:], y_test=y[60:])
@@ -95,7 +113,12 @@ def test_several_labels_and_numbers_of_signals_have_mistakes_of_their_kind(cli, 
     predictions = nago.predict("run", x[60:], layout="ncl")
     found = np.array([list((one.get("numbers") or one["probabilities"]).values()) for one in predictions])
     report = nago.report("run", with_inputs=True)
-    first = report.tables["mistakes"].iloc[0]
+    return y, found, report, report.tables["mistakes"].iloc[0]
+
+
+@pytest.mark.parametrize("target", ["labels", "number"])
+def test_several_labels_and_numbers_have_mistakes_of_their_kind(target):
+    y, found, report, first = run_on_signals(target)
     if target == "labels":
         assert first.row == np.where(y[60:], found, 1 - found).prod(1).argmin()
         assert len(first.missed) == np.sum(y[60 + first.row] & (found[first.row] <= 0.5))
@@ -106,10 +129,20 @@ def test_several_labels_and_numbers_of_signals_have_mistakes_of_their_kind(cli, 
         groups = plots(report, "classes")[1]["data"][1]
         order = np.argsort(y[60:, 1]).reshape(10, 3)
         assert groups["y"] == pytest.approx(found[order, 1].mean(1), abs=1e-2)
+
+
+@pytest.mark.parametrize("target", ["labels", "number"])
+def test_signals_are_drawn_on_request_and_called_signals(cli, target):
+    *_, report, first = run_on_signals(target)
     assert section(report, "mistakes").count("<polyline") == 2 * len(report.tables["mistakes"])
     assert "<polyline" not in section(nago.report("run"), "mistakes")
     assert "30 test signals" in findings(report)["How sure it is"]
     assert f"row {first.row}: " in cli("status", "run").stdout
+
+
+@pytest.mark.parametrize("target", ["labels", "number"])
+def test_the_offered_command_adds_a_baseline_for_any_target(cli, target):
+    *_, report, _ = run_on_signals(target)
     cli(*shlex.split(report.tables["answer"].command.dropna().item())[1:])
     assert "the baseline speedrun" in findings(nago.report("run"))["In short"]
 

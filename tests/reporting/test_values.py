@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import plane
+from helpers import plane, rewrite_journal
 
 import nago
-from nago.study.results import Results
 
 ODD = "caf\udce9\x1b[31m"
 SHOWN = r"caf\udce9\x1b[31m"
@@ -47,10 +46,16 @@ def searched(output, signs):
     return output
 
 
-@pytest.mark.parametrize("signs", [(-1, 1), (-1, -1), (1, -1)])
-def test_a_maximised_objective_gives_the_mirror_image(signs):
-    plain = nago.report(searched("plain", (1, 1)), formats="hpbandster")
-    mirror = nago.report(searched("mirror", signs), formats="hpbandster")
+@pytest.fixture(scope="module", params=[(-1, 1), (-1, -1), (1, -1)])
+def mirrored(request, tmp_path_factory):
+    """The reports of one search and of its mirror image, and the signs of the latter."""
+    folder = tmp_path_factory.mktemp("mirrored")
+    plain = nago.report(searched(folder / "plain", (1, 1)), formats="hpbandster")
+    return plain, nago.report(searched(folder / "mirror", request.param), formats="hpbandster"), request.param
+
+
+def test_a_maximised_objective_gives_the_mirror_image_of_each_plot(mirrored):
+    plain, mirror, signs = mirrored
     axes = {"a": signs[0], "b": signs[1]}
     for section in "progress", "front", "spread", "settings", "distribution":
         assert plots(plain, section)
@@ -64,17 +69,30 @@ def test_a_maximised_objective_gives_the_mirror_image(signs):
                     assert trace[axis] == pytest.approx([sign * value for value in other[axis]])
                 zoom = sorted(sign * end for end in layout.get("range", []))
                 assert ours["layout"][f"{axis}axis"].get("range", []) == pytest.approx(zoom)
+
+
+def test_a_maximised_objective_gives_the_same_front_and_the_mirrored_best(mirrored):
+    plain, mirror, signs = mirrored
     assert mirror.tables["front"].trial.tolist() == plain.tables["front"].trial.tolist()
     assert mirror.tables["studies"].directions.item().count("maximize") == signs.count(-1)
     best = mirror.tables["distribution"]["highest" if signs[0] < 0 else "lowest"].item()
     assert best == signs[0] * plain.tables["distribution"]["lowest"].item()
     assert ("Results below the bottom" if signs[0] < 0 else "Results above the top") in mirror.files[0].read_text()
+
+
+def test_hpbandsters_losses_are_the_same_for_a_maximised_objective(mirrored):
+    plain, mirror, _ = mirrored
     losses = [
         [json.loads(line)[3]["loss"] for line in one.files[-1].read_text().splitlines()] for one in (plain, mirror)
     ]
     assert losses[0] == losses[1]
-    assert len(plots(nago.report(["plain", "mirror"]), "front")) == 2
-    assert len(plots(nago.report(["plain", "mirror"]), "progress")) == (4 if signs[0] < 0 else 2)
+
+
+def test_studies_of_other_directions_get_plots_of_their_own(mirrored):
+    plain, mirror, signs = mirrored
+    both = nago.report([one.files[0].parent for one in (plain, mirror)])
+    assert len(plots(both, "front")) == 2
+    assert len(plots(both, "progress")) == (4 if signs[0] < 0 else 2)
 
 
 def test_undecodable_bytes_and_escapes_are_shown_as_text():
@@ -104,16 +122,15 @@ def test_undecodable_bytes_and_escapes_are_shown_as_text():
     ],
     ids=range(5),
 )
-def test_odd_values_are_ranked_and_reported(monkeypatch, choices, results):
+def test_odd_values_are_ranked_and_reported(choices, results):
     nago.search(space=plane(), task=lambda *_: 0, method="random", budgets=[1], repeats=2, trials=48, output="s")
-    reset = Results._reset
 
     def odd(trial):
         kind = trial.id // 2 % 4
         result = results[kind] if isinstance(results[kind], int) else results[kind] * (1 - trial.id % 2 / 100)
         return replace(trial, config=trial.config | {ODD: choices[kind]}, metrics={"error": result})
 
-    monkeypatch.setattr(Results, "_reset", lambda self, events: reset(self, map(odd, events)))
+    rewrite_journal("s", odd)
     report = nago.report("s", formats="csv,pdf,hpbandster")
     assert report.tables["settings"].setting[0] == ODD
     assert np.isfinite(report.tables["spread"][["sd within", "sd between", "share between"]]).all(axis=None)

@@ -7,7 +7,6 @@ from helpers import SMALL_SEARCH, bowl, plane
 
 import nago
 from nago import State
-from nago.study import driver
 from nago.train.run import Run
 
 
@@ -98,7 +97,7 @@ def test_real_training_stops_a_network_that_does_not_learn_also_if_its_result_wa
     settings |= {"space": "hnag-plus-small", "pins": {"bottom_n": 1}, "max_params": 2e4, "objectives": "val_loss"}
     nago.search(**settings, max_epochs=5, trials=3, prune=True, output="s")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(driver, "_tell", lambda *_: 1 / 0)
+        patch.setattr(nago.Study, "tell", lambda *_, **__: 1 / 0)
         nago.resume("s", trials=4)
     stored = Run(nago.load_study("s").trial_folder(3)).metrics().history
     study = nago.resume("s")

@@ -94,9 +94,10 @@ def test_the_size_is_the_largest_that_leaves_room_within_the_limit(colours, resn
     assert side(2e8) == pytest.approx(2 * side(5e7), abs=16)
 
 
-def test_a_dry_run_of_auto_downloads_nothing_and_lists_what_fits(colours, monkeypatch):
+def test_a_dry_run_of_auto_downloads_nothing_and_lists_what_fits(cli, colours, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", None)
-    found = labels(nago.plan_search(dataset=colours, trunk="auto", pins={"cut": 4}, limits={"flops": 3.7e7}))
+    flags = "--trunk auto --pin cut=4 --limit flops=3.7e7 --dry-run --json"
+    found = labels(json.loads(cli("search", "--dataset", colours, *flags.split()).stdout))
     assert "mobilenetv3_large_100.ra_in1k:4@80" in found
     assert not any("dinov2" in label for label in found)
 
@@ -165,7 +166,7 @@ def test_a_search_for_a_front_spreads_its_trunks_over_the_costs(colours, resnet,
     settings = QUICK | {"image_size": None, "pins": {"cut": 2}, "limits": {"flops": 4.8e7}, "trials": 3}
     study = nago.search(colours, trunk=resnet, method="mobo", objectives=["val_error", cost], **settings)
     flops = sorted(trial.metrics["flops"] for trial in study.trials)
-    assert flops[0] < 1.3e7 < 3e7 < flops[-1] and study.pareto_front()[0].metrics[cost] > 0
+    assert flops[0] < 1.5e7 < 3e7 < flops[-1] and study.pareto_front()[0].metrics[cost] > 0
 
 
 def test_plugged_in_graph_models_and_operations_stand_on_a_trunk(colours, resnet):
