@@ -1,7 +1,8 @@
 """One MOBO search on pretrained trunks for error against FLOPs, beside plainly fine-tuned timm models. One thread.
 
-DATA has train/<class>/ and test/<class>/. Of the search's front, the best point under each of a few costs is trained to
-the end and tested. RIVAL is run as `RIVAL finetune FOLDER --model NAME --size N --seconds S`, and prints JSON with its
+DATA has train/<class>/ and test/<class>/. Of the search's front, the best point under each of a few costs is trained and
+tested: with the epochs of tuning that fit 75 s, and at least four.
+RIVAL is run as `RIVAL finetune FOLDER --model NAME --size N --seconds S`, and prints JSON with its
 `test_accuracy` and `flops`. It gets as long as our first network that costs more has trained, and at least 150 s.
 The picture goes to docs/. Finished steps are not repeated.
 """
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import HERE, first_images, record, recorded, timed_fit
+from common import HERE, first_images, pace, record, recorded, timed_fit
 from matplotlib.figure import Figure
 
 import nago
@@ -23,7 +24,7 @@ import nago
 NAME = "trunk_front"
 CEILINGS = [5e8 / 2**halvings for halvings in range(7)]
 SEARCH = {"method": "mobo", "objectives": ["val_error", "flops"], "limits": {"flops": CEILINGS[0]}, "max_epochs": 6}
-FINAL = {"epochs": 6, "tune_epochs": 4}
+FROZEN_EPOCHS, FEWEST_TUNING_EPOCHS, SECONDS = 6, 4, 75
 RIVALS = {
     "mobilenetv3_small_050.lamb_in1k@96": 7e6,
     "mobilenetv3_small_100.lamb_in1k@128": 3.8e7,
@@ -42,13 +43,18 @@ def front_points(study: nago.Study) -> list[nago.Trial]:
 
 def trained(study: nago.Study, trial: nago.Trial, folder: Path) -> dict[str, Any]:
     [arch] = study.sample(trial=trial.id)
-    result, seconds = timed_fit(arch, nago.load_dataset(folder, image_size=arch.image_size), augment="light", **FINAL)
+    data = nago.load_dataset(folder, image_size=arch.image_size)
+    settings = {"augment": "light", "epochs": FROZEN_EPOCHS}
+    start, epoch = pace(arch, data, tune_epochs=1, **settings) if arch.trunk.flops < 1e8 else (SECONDS, 1)
+    tune_epochs = max(FEWEST_TUNING_EPOCHS, int((SECONDS - start) / epoch))
+    result, seconds = timed_fit(arch, data, tune_epochs=tune_epochs, **settings)
     found = {key: result.metrics[key] for key in ("test_accuracy", "test_images", "flops", "trunk_tuned")}
     return found | {"trunk": trial.config["trunk"], "seconds": seconds}
 
 
 def fine_tuned(rival: Path, name: str, folder: Path, ours: list[dict[str, Any]]) -> dict[str, Any]:
     model, size = name.split("@")
+    ours = sorted(ours, key=lambda one: one["flops"])
     seconds = next((one["seconds"] for one in ours if one["flops"] >= RIVALS[name]), ours[-1]["seconds"])
     flags = ["--model", model, "--size", size, "--seconds", str(max(150, round(seconds)))]
     done = subprocess.run([sys.executable, rival, "finetune", folder, *flags], check=True, stdout=subprocess.PIPE)

@@ -40,7 +40,7 @@ class Weights:
 
         Transformers and ConvNeXts lose what they have learnt at the rates that suit networks with BatchNorm.
         """
-        return min(float(f"{_RELATIVE_RATE * self.scale:.0e}"), 1e-3 if self.has_batch_norm else 1e-4)
+        return min(float(f"{_RELATIVE_RATE * self.scale:.0e}"), 4e-3 if self.has_batch_norm else 1e-4)
 
     def moments(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation of each channel that it expects of 8-bit pixels."""

@@ -87,7 +87,7 @@ def _recipes() -> Rows:
         {"name": name} | asdict(nago.Recipe.suited({"recipe": recipe, "epochs": epochs}, augment, size, images=50_000))
         for recipe in ("paper", "fast")
         for name, (augment, size, epochs) in cases.items()
-    ] + [{"name": "pretrained"} | asdict(nago.Recipe.suited({"recipe": "finetune"}, "photo", 224, images=50_000))]
+    ]
 
 
 _LISTS = {

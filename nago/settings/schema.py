@@ -105,7 +105,9 @@ class Group:
     def given(self) -> dict[str, Any]:
         """Its settings that are not at their defaults."""
         found = ((spec.name, getattr(self, spec.name), spec.default) for spec in fields(self))
-        return {name: value for name, value, default in found if value is not None and (default is None or value != default)}
+        return {
+            name: value for name, value, default in found if value is not None and (default is None or value != default)
+        }
 
 
 @dataclass(frozen=True)

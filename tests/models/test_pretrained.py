@@ -85,7 +85,7 @@ def test_a_transformer_takes_a_lower_rate_which_is_for_adamw_alone(colours, give
     assert (stored("run")["settings"]["learning_rate"] == 1e-4) == is_low
 
 
-@pytest.mark.parametrize(("deviation", "rate"), [(0.035, 4e-4), (0.3, 1e-3)])
+@pytest.mark.parametrize(("deviation", "rate"), [(0.035, 4e-4), (0.1, 1e-3), (1.0, 4e-3)])
 def test_small_weights_take_a_lower_rate(colours, deviation, rate):
     nago.fit(saved_weights("test_resnet", deviation=deviation), colours, output="run", **QUICK)
     assert stored("run")["settings"]["learning_rate"] == rate
