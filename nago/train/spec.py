@@ -1,6 +1,5 @@
 """One training as a frozen value, with all that a worker needs; and the one function that resolves its recipe."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace

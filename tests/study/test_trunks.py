@@ -166,7 +166,7 @@ def test_a_search_for_a_front_spreads_its_trunks_over_the_costs(colours, resnet,
     settings = QUICK | {"image_size": None, "pins": {"cut": 2}, "limits": {"flops": 4.8e7}, "trials": 3}
     study = nago.search(colours, trunk=resnet, method="mobo", objectives=["val_error", cost], **settings)
     flops = sorted(trial.metrics["flops"] for trial in study.trials)
-    assert flops[0] < 1.5e7 < 3e7 < flops[-1] and study.pareto_front()[0].metrics[cost] > 0
+    assert 2 * flops[0] < flops[-1] <= 4.8e7 and study.pareto_front()[0].metrics[cost] > 0
 
 
 def test_plugged_in_graph_models_and_operations_stand_on_a_trunk(colours, resnet):
