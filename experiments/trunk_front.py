@@ -1,7 +1,7 @@
 """One MOBO search on pretrained trunks for error against FLOPs, beside plainly fine-tuned timm models. One thread.
 
-DATA has train/<class>/ and test/<class>/. Of the search's front, the best point under each of a few costs is trained and
-tested: with the epochs of tuning that fit 75 s, and at least four.
+DATA has train/<class>/ and test/<class>/. Of the search's front, the best point under each of a few costs is trained
+and tested: with the epochs of tuning that fit 75 s, and at least four.
 RIVAL is run as `RIVAL finetune FOLDER --model NAME --size N --seconds S`, and prints JSON with its
 `test_accuracy` and `flops`. It gets as long as our first network that costs more has trained, and at least 150 s.
 The picture goes to docs/. Finished steps are not repeated.
