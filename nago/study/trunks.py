@@ -267,12 +267,12 @@ def make_trunk_space(
         held["params"] = min(most, held.get("params", most))
     levels = levels_of(limits.get("flops"), is_for_a_front)
     asked = {"trunks": [one.name for one in named], "limits": held, "levels": levels, "seed": data.seed}
-    asked["sizes"] = list(map(str, [data.settings.image_size, *ranges]))
+    asked["sizes"] = list(map(str, [options.data.image_size, *ranges]))
     asked["dataset"] = data.identity if device else earlier and earlier.asked["dataset"]
     if earlier and earlier.asked == asked:
         chosen = [Option(**{**one, "trunk": Trunk.of(one["trunk"])}) for one in earlier.trunks.values()]
     else:
-        found = Candidates(info, held, data.settings.image_size, ranges).by_level(named, levels)
+        found = Candidates(info, held, options.data.image_size, ranges).by_level(named, levels)
         chosen = [Option(trunk, level, None) for level, fitting in found.items() for _, trunk in fitting]
         if device:
             with prepared(where := pick_device(device), fused=True):

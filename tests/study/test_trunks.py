@@ -154,6 +154,13 @@ def test_a_study_resumes_to_the_same_trials_without_probing_again(colours, resne
     assert "Probing" not in caplog.text
 
 
+def test_a_search_that_starts_from_a_study_still_chooses_the_trunks_size(study, resnet):
+    plan = nago.plan_search(
+        trunk=resnet, start_from=study.folder, ranges={"image_size": "32..48"}, limits={"flops": 9e6}
+    )
+    assert {label.rpartition("@")[2] for label in labels(plan)} <= {"32", "48"}
+
+
 def test_a_study_does_not_resume_on_changed_weights(colours):
     nago.search(colours, trunk=saved_weights("test_resnet"), output="study", **ONE)
     saved_weights("test_resnet")
