@@ -177,11 +177,16 @@ class Blueprint:
         return cls(**{**record, "ranges": spans})
 
 
+def operation_settings(op: str) -> dict[str, Any]:
+    """A generator's arguments for a value of the key `op`, where `sep_conv3x3` is the separable form."""
+    return {"ops": op.removeprefix("sep_"), "separable": float(op.startswith("sep_"))}
+
+
 def _plus(config: Config, fixed: Mapping[str, Any]) -> PlusGenerator:
     own = "residual", "stem", "stem_halvings", "downsample", "head", "activation"
     searched: dict[str, Any] = {key: config[key] for key in own if key in config}
     if "op" in config:
-        searched |= {"ops": config["op"].removeprefix("sep_"), "separable": float(config["op"].startswith("sep_"))}
+        searched |= operation_settings(config["op"])
     if "widening" in config:  # The last stage's width over the first's. Those between rise evenly.
         stages = values.integer("stages", config["stages"], 1, MAX_STAGES)
         rise = (config["widening"] - 1) / max(1, stages - 1)

@@ -15,7 +15,15 @@ from nago.core.trial import Config
 from nago.generators.generator import LEVELS, checked_limits, checked_max_params, is_left_out
 from nago.generators.graphs import Range, check_ranges, declared_ranges, graph_model_name, split_spec
 from nago.generators.on_trunk import TOP_PARAMS, TrunkGenerator
-from nago.search_spaces.blueprints import DEFAULT_MODELS, SIZE, SMALL_PLUS_PARAMS, Blueprint, Changes, pin
+from nago.search_spaces.blueprints import (
+    DEFAULT_MODELS,
+    SIZE,
+    SMALL_PLUS_PARAMS,
+    Blueprint,
+    Changes,
+    operation_settings,
+    pin,
+)
 from nago.search_spaces.spaces import GeneratorSpace, Limits, Wanted
 from nago.settings import GeneratorSettings, SpaceSettings
 
@@ -90,7 +98,7 @@ class TrunkBlueprint(Blueprint):
             [(model, keys)] = options.items()
             searched[slot] = {"model": model} | {name: config[key] for name, key in keys.items()}
         if "op" in config:
-            searched |= {"ops": config["op"].removeprefix("sep_"), "separable": float(config["op"].startswith("sep_"))}
+            searched |= operation_settings(config["op"])
         if "stages" in config:
             searched["channel_ratios"] = [2**stage for stage in range(config["stages"])]
         most = with_share(trunk.params, self.fixed.get("max_params") or trunk.params + usual)

@@ -202,7 +202,7 @@ class TrainingTask:
 
     def _inheritance(self, parent: int, data: DataSpec) -> Inheritance:
         folder = self.study.trial_folder(parent)
-        if not (folder / WEIGHTS).is_file():
+        if not Run(folder).is_finished:
             raise ConfigError(
                 f"{folder / WEIGHTS} is missing, and the next trials start from it. Restore it, or go on from the "
                 f"best network so far: nago refine {self.study.path} --output NEW_FOLDER."

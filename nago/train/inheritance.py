@@ -166,7 +166,7 @@ class WarmStart:
     @classmethod
     def of(cls, folder: Path, data: Dataset) -> Self:
         run = Run.existing(folder)
-        if not (folder / WEIGHTS).is_file():
+        if not run.is_finished:
             raise ConfigError(f"{folder} has no {WEIGHTS} to start from. Run its training command again to finish it.")
         with (folder / WEIGHTS).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -259,7 +259,7 @@ class Storage:
         stored = run.metrics()
         if stored.history and run.manifest().initial_weights != manifest.initial_weights:
             log.warning("%s began with other weights. Its stored ones replace those of the module.", run.folder)
-        if not stored.result or not (run.folder / WEIGHTS).exists():
+        if not stored.result or not run.is_finished:
             return Progress(load_checkpoint(run) or {})
         if self._board:
             self._board.write(stored.history, stored.result)
@@ -282,7 +282,7 @@ class Storage:
 
         def write() -> tuple[dict[str, Any], History]:
             if self._run:
-                if (seen := self._spec.data.seen_after) and not (self._run.folder / WEIGHTS).exists():
+                if (seen := self._spec.data.seen_after) and not self._run.is_finished:
                     seen.save(self._run.folder / SEEN)
                 save_weights(self._run, model)
                 self._run.write_metrics(RunMetrics(history, result, self._scored_on()))
