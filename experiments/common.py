@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,34 @@ def published(dataset: object) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def first_images(data: Path, per_class: int | None) -> Iterator[Path]:
-    """A folder of links to the first training images of each class, and to its first 200 test images."""
+def linked(files: Mapping[str, Iterable[Path]]) -> Iterator[Path]:
+    """A folder with one for each key, in which links to those files lie in folders for their classes."""
     with tempfile.TemporaryDirectory() as scratch:
-        for split, count in ("train", per_class), ("test", 200):
-            for source in (data / split).glob("[!.]*/"):
-                (folder := Path(scratch, split, source.name)).mkdir(parents=True)
-                for file in sorted(source.glob("[!.]*"))[:count]:
-                    (folder / file.name).symlink_to(file.resolve())
+        for part, found in files.items():
+            for file in found:
+                (folder := Path(scratch, part, file.parent.name)).mkdir(parents=True, exist_ok=True)
+                (folder / file.name).symlink_to(file.resolve())
         yield Path(scratch)
+
+
+def files_by_class(folder: Path) -> list[list[Path]]:
+    return [sorted(source.glob("[!.]*")) for source in folder.glob("[!.]*/")]
+
+
+def first_images(data: Path, per_class: int | None) -> contextlib.AbstractContextManager[Path]:
+    """A folder of links to the first training images of each class, and to its first 200 test images."""
+    counts = {"train": per_class, "test": 200}
+    return linked({part: [x for own in files_by_class(data / part) for x in own[: counts[part]]] for part in counts})
+
+
+def held_out_images(data: Path, per_class: int | None) -> contextlib.AbstractContextManager[Path]:
+    """Like `first_images`, but the last 30% of each class's training images, and at most 200, stand for the test."""
+    parts: dict[str, list[Path]] = {"train": [], "test": []}
+    for own in files_by_class(data / "train"):
+        held = min(200, round(0.3 * len(own)))
+        parts["train"] += own[:-held][:per_class]
+        parts["test"] += own[-held:]
+    return linked(parts)
 
 
 def timed_fit(model: Any, data: nago.Dataset, **settings: Any) -> tuple[nago.Result, float]:

@@ -34,6 +34,8 @@ from .papers.darts import Darts, DartsNetwork
 from .papers.delta_nas import ContextPredictor, DifferencePredictor, label_pairs
 from .papers.encoder import Encoder, pretrain_encoder
 from .pipeline.auto import AutoResult, auto
+from .pipeline.conditions import Conditions
+from .pipeline.families import Candidate, Family, register_family
 from .pipeline.fit_many import fit_many
 from .reporting.hpbandster import import_hpbandster
 from .reporting.report import Report, report
@@ -65,9 +67,11 @@ __all__ = [
     "ArrayFormat",
     "AutoResult",
     "Batches",
+    "Candidate",
     "Chain",
     "Classes",
     "Complete",
+    "Conditions",
     "ConfigError",
     "ContextPredictor",
     "Costs",
@@ -78,6 +82,7 @@ __all__ = [
     "Edit",
     "Encoder",
     "Execution",
+    "Family",
     "Format",
     "Generator",
     "GraphModel",
@@ -138,6 +143,7 @@ __all__ = [
     "predict",
     "pretrain_encoder",
     "refine",
+    "register_family",
     "register_format",
     "register_generator",
     "register_graph_model",

@@ -11,6 +11,8 @@ from nago.core.errors import ConfigError, message_of, printable
 from nago.core.sizes import Sides, Size
 
 _RELATIVE_RATE = 0.011
+WHOLE = -1
+"""The cut before the classifier. Its maps are the network's pooled features, of one pixel."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Trunk:
     peak_memory: float
 
     def __post_init__(self) -> None:
-        whole = {"cut": 0, "channels": 1, "width": 1, "params": 0, "flops": 0}
+        whole = {"cut": WHOLE, "channels": 1, "width": 1, "params": 0, "flops": 0}
         values.settle(
             self,
             **{name: values.integer(f"The trunk's {name}", getattr(self, name), low) for name, low in whole.items()},
@@ -82,12 +84,14 @@ class Trunk:
         )
 
     def __str__(self) -> str:
-        return printable(f"{self.weights.name} up to cut {self.cut}, at {sizes.text(self.image_size)}")
+        part = "" if self.cut == WHOLE else f" up to cut {self.cut},"
+        return printable(f"{self.weights.name}{part} at {sizes.text(self.image_size)}")
 
     @property
     def label(self) -> str:
         """A short name without spaces, such as mobilenetv3_large_100.ra_in1k:4@80."""
-        return f"{PurePath(self.weights.name).name}:{self.cut}@{sizes.flag(self.image_size)}"
+        cut = "" if self.cut == WHOLE else f":{self.cut}"
+        return f"{PurePath(self.weights.name).name}{cut}@{sizes.flag(self.image_size)}"
 
     @property
     def input_shape(self) -> sizes.Shape:

@@ -122,8 +122,19 @@ def load_plugins(settings: dict[str, Any]) -> list[str]:
 
 
 class _Handler(logging.Handler):
+    """Says each warning once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            say(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            say(f"Warning: {message}")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from rich.progress import Progress
 import nago
 from nago.cli.command import Report, as_table, clock_time, load_plugins, progress_bars, redraw, say
 from nago.cli.settings_file import read_settings
-from nago.core import values
+from nago.core import files, values
 from nago.core.errors import ConfigError, printable
 from nago.core.trial import MAXIMIZE, State, Trial, samples_of
 from nago.reporting.units import COSTS, counted
@@ -76,6 +76,11 @@ def _status(folder: Path, typed: str, every: bool, is_killed: bool) -> _Status:
     from nago.study.journal import without_collecting
 
     step = latest_step(folder)
+    if step == folder and (folder / files.AUTO).is_file():
+        following = values.command_line("status", typed, "--watch")
+        return _Status(
+            Report({"output": typed, "state": "starting"}, [f"{typed} has trained nothing yet."], following), []
+        )
     check_folder(step)
     if runs := [Trained(run, run.folder.name) for run in runs_in(step)]:
         found = run_status.report(step, runs, typed, every)
@@ -89,14 +94,14 @@ def _status(folder: Path, typed: str, every: bool, is_killed: bool) -> _Status:
         return _Status(found, [step, read_board(step), *trials], step == folder and study.is_finished)
 
 
-def cancel(folder: Annotated[str, typer.Argument(help="The --output of nago search or nago train.")]) -> Report:
+def cancel(folder: Annotated[str, typer.Argument(help="The --output of nago search, train or auto.")]) -> Report:
     """Stop a search or a training, and end its jobs. Running its command again goes on from the checkpoints."""
     from nago.study.manifest import STUDY_FILE
 
     ended = nago.cancel(folder)
     driver = "The driver is stopped." if ended["drivers"] else "No driver was running."
     line = f"{driver} Ended {ended['slurm_jobs']} Slurm jobs." if ended["slurm_jobs"] else driver
-    is_study = (values.path("folder", folder) / STUDY_FILE).exists()
+    is_study = any((values.path("folder", folder) / name).exists() for name in (STUDY_FILE, files.AUTO))
     return Report(
         ended, [line], values.command_line("status", folder) if is_study else values.command_line("train", "--help")
     )
@@ -332,10 +337,16 @@ class _Display:
 
 
 def auto(**settings: Any) -> Report:
-    """Search, train and export the best model that --max-hours allow. The same command again resumes."""
-    metrics = nago.auto(**settings).metrics
+    """Make the best model that --max-hours allow, and export it. The same command again resumes."""
+    started = time.monotonic()  # Its imports count.
+    from nago.pipeline.auto import run_auto
+
+    result = run_auto(settings, started)
+    metrics = result.metrics
+    if "verdict" not in metrics:
+        return Report(metrics, [result.verdict], values.command_line("status", metrics["output"], "--watch"))
     shown = [
-        metrics["verdict"],
+        result.verdict,
         f"It has {metrics['params']:,} parameters and {metrics['flops']:,} FLOPs. "
         f"All this took {clock_time(metrics['seconds'])}.",
         f"Written: {', '.join(metrics[key] for key in ('output', 'onnx', 'report') if metrics[key])}.",

@@ -21,6 +21,7 @@ from nago.core.errors import ConfigError, show
 
 MAX_JSON_BYTES = 16 * 2**20
 JOBS = "jobs"
+AUTO = "auto.json"
 SET_ASIDE = "set-aside"
 _MOST_CHANGES = 12
 LOCK, _HOLDER, _PARTIAL = ".lock", ".holder", ".partial"

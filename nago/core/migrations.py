@@ -31,6 +31,7 @@ _RUN_BEFORE_VERSION_3: Record = {
     "is_files": None,
     "initial_weights": None,
     "pretrained": None,
+    "cut": None,
 }
 _FRAME_OF_VERSION_1 = {"stem": "paper", "stem_halvings": 0, "head": "wide", "activation": "relu"}
 _STOP_OF_VERSION_1 = {"trials": 100}
@@ -90,6 +91,57 @@ def outcome(record: Mapping[str, Any]) -> Record:
         return dict(record)
     value = dict(value)
     return dict(record) | {"curve": value.pop("$curve", ()), "pruned": value.pop("$pruned", False), "value": value}
+
+
+def _contender(record: Mapping[str, Any]) -> Record:
+    kept = "name", "run", "budget", "train_size", "val_size", "params", "flops", "latency", "image_seconds"
+    images = record["budget"] * record["train_size"]
+    return {key: record[key] for key in (*kept, "keeps_limits")} | {
+        "family": {"search": "scratch"}.get(record["kind"], record["kind"]),
+        "is_searched": record["kind"] == "search",
+        "metrics": {key: value for key, value in record.items() if key.startswith("val_") and key != "val_size"},
+        "images": images,
+        "seconds": images * record["image_seconds"],
+    }
+
+
+def auto(record: Mapping[str, Any]) -> Record:
+    """auto.json of version 1. It raced only from scratch: its timing stands for the heats, and it confirmed finalists.
+
+    Its final training was in final/ itself.
+    """
+    old = record["steps"]
+    found = {"settings": record["settings"], "seconds": old.get("seconds", record["seconds"]), "steps": {}}
+    if "timing" not in old:
+        return found
+    timed = list(map(_contender, old["timing"]))
+    steps: Record = {"timing": timed, "goal": {"metric": "val_error", "class_weights": None}}
+    steps |= {key: old[key] for key in ("augmenting", "mirroring") if key in old}
+    if "plan" in old:
+        steps["heats"] = timed if old["plan"] else []
+    if old.get("plan"):
+        steps |= {"teacher": None, "probing": {"trunks": [], "large": None, "missing": []}, "search plan": "scratch"}
+    if "search" in old:
+        steps["search"] = {"family": "scratch", "trials": None}
+    if "confirming" in old:
+        steps["finalists"] = list(map(_contender, old["confirming"]))
+    found |= {"steps": steps, "current": next((key for key in ("confirming", "search") if key in old), "timing")}
+    if "choice" in old:
+        chosen = _contender(old["choice"])
+        entry = {key: chosen[key] for key in ("name", "family", "image_seconds", "is_searched")}
+        entry |= {
+            "run": "final",
+            "model": {"run": chosen["run"]},
+            "image_size": None,
+            "epochs": old["choice"]["epochs"],
+        }
+        steps["choice"] = {"entry": entry, "hours": record["settings"]["max_hours"]}
+        found["current"] = "final"
+        if "final" in old:
+            steps["training"] = True
+            own = {"run": "final", "budget": entry["epochs"], "seconds": old["final"]["train_seconds"]}
+            found["best"] = chosen | own
+    return found
 
 
 def data_version(folder: Path) -> int:

@@ -41,6 +41,12 @@ def shift_and_flip(
     return shifted.view(x.shape).masked_fill_(is_padding[..., None], 0)
 
 
+def turned(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Each square image upside down, and transposed, each with the probability 1/2. With a mirror, that is 8 views."""
+    x = torch.where(_uniform(x, generator).view(-1, 1, 1, 1) < 0.5, x.flip(1), x)
+    return torch.where(_uniform(x, generator).view(-1, 1, 1, 1) < 0.5, x.transpose(1, 2), x).contiguous()
+
+
 def _inside(places: Tensor, side: int, mode: str) -> Tensor:
     """Each of `places`, or for one beyond an edge the place that pads it."""
     return side - 1 - (side - 1 - places.abs()).abs() if mode == "reflect" else places.clamp(0, side - 1)

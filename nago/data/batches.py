@@ -164,8 +164,8 @@ class Batches:
         """One augmented epoch. The images that do not fill a last batch sit out, so that every step has one shape.
 
         `kind` is none, flip, shift (a padded crop), crop (both), photo (a resized crop, a flip and colour jitter),
-        light (a small shift and a flip), or strong: crop or photo, as is usual for the image size, and then
-        TrivialAugment. For signals it may also be mask (the cutout alone) or warp.
+        light (a small shift and a flip), turn (light, and right angles), or strong: crop or photo, as is usual for the
+        image size, and then TrivialAugment. For signals it may also be mask (the cutout alone) or warp.
 
         To go on within an epoch, give the batch to `start` at, and the `generator` as it then stood.
         """
@@ -193,6 +193,8 @@ class Batches:
                 x = augment.colour_jitter(x if is_photos else augment.resized_crop(x, self._size, generator), generator)
             elif kind in ("none", "mask"):
                 x = self._centre(x)
+            elif kind == "turn":
+                x = augment.turned(self._shifted(self._centre(x), "light", generator), generator)
             elif kind == "warp":
                 x = augment.warp(self._centre(x), generator)
             else:

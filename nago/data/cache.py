@@ -74,12 +74,21 @@ def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterato
                 yield from results
 
 
+def _key_of(image: Image.Image, shown: Image.Image) -> int:
+    return image_key(*shown.size, (image if images.is_deep_grey(image) else shown).tobytes())
+
+
+def content_key(path: images.File) -> int:
+    """The key of its whole image. Raises whatever Pillow raises on a broken file."""
+    with images.open_image(path) as image:
+        return _key_of(image, images.shown(image, strict=False))
+
+
 def _examine(path: images.File, strict: bool) -> tuple[int, int, int, bool]:
     with images.open_image(path) as image:
         is_deep = images.is_deep(image)
         shown = images.shown(image, strict)
-        exact = image if images.is_deep_grey(image) else shown
-        pixels = image_key(*shown.size, exact.tobytes())
+        pixels = _key_of(image, shown)
         has_frames = images.has_frames(image)
     with images.open_bytes(path) as file:
         content = checksum(hashlib.file_digest(file, "sha256").digest())

@@ -164,6 +164,21 @@ def _progress(job: Job) -> int:
     return int(getattr(job, "progress", int)())
 
 
+def _check_wanted(jobs: Path) -> None:
+    if (jobs / _CANCELLED).exists():
+        raise SearchError("It was stopped by nago cancel. Run the same command again to go on.")
+
+
+@contextlib.contextmanager
+def driving(folder: Path) -> Iterator[Callable[[], None]]:
+    """Be the driver of the work in `folder`. Gives a function that raises SearchError once that is cancelled."""
+    jobs = folder.resolve() / files.JOBS
+    with files.writing_to(jobs):
+        (jobs / _CANCELLED).unlink(missing_ok=True)
+        retire(jobs)
+        yield functools.partial(_check_wanted, jobs)
+
+
 class Dispatcher:
     """A job is given up after `retries` retries. A loss after which its checkpoint had grown does not count."""
 
@@ -178,9 +193,7 @@ class Dispatcher:
     def open(cls, folder: Path, settings: EngineSetup, clock: float = 0) -> Iterator["Dispatcher"]:
         """For the study or runs in `folder`. A simulated engine starts at `clock`."""
         jobs = folder.resolve() / files.JOBS
-        with files.writing_to(jobs):
-            (jobs / _CANCELLED).unlink(missing_ok=True)
-            retire(jobs)
+        with driving(folder):
             board = Board(jobs)
             with contextlib.closing(settings.start(jobs, board, clock)) as engine:
                 yield cls(jobs, engine, settings.retries, board)
@@ -193,8 +206,7 @@ class Dispatcher:
         return len(self) < self._engine.slots
 
     def check_wanted(self) -> None:
-        if (self._jobs / _CANCELLED).exists():
-            raise SearchError("It was stopped by nago cancel. Run the same command again to go on.")
+        _check_wanted(self._jobs)
 
     def start(self, id: int, job: Job, key: str = "", resumed: bool = True) -> None:
         """Hand a job to the engine. One that finished while no driver ran is collected, and not run again.
@@ -250,13 +262,27 @@ class Dispatcher:
 
 
 def cancel(folder: str | os.PathLike[str]) -> dict[str, int]:
-    """Stop the driver of a study or of final runs, from any machine that sees the folder, and end its jobs.
+    """Stop the driver of a study, of final runs or of `auto`, from any machine that sees the folder, and end its jobs.
 
     Nothing that is finished or checkpointed is lost. Returns how many `drivers` and `slurm_jobs` were ended.
     """
-    jobs = values.path("folder", folder) / files.JOBS
-    if not jobs.is_dir():
-        raise ConfigError(f"{jobs.parent} has never had jobs. Give the --output of nago search or nago train.")
+    home = values.path("folder", folder)
+    is_auto = (home / files.AUTO).is_file()
+    if not is_auto and not (home / files.JOBS).is_dir():
+        raise ConfigError(f"{home} has never had jobs. Give the --output of nago search, train or auto.")
+
+    def of_steps() -> list[dict[str, int]]:
+        return [_cancel(jobs) for jobs in sorted(home.glob(f"*/{files.JOBS}")) if is_auto]
+
+    retire(home / files.JOBS)
+    found = [*of_steps(), *map(_cancel, home.glob(files.JOBS)), *of_steps()]  # A step may begin in the meantime.
+    return {
+        "drivers": max((one["drivers"] for one in found), default=0),
+        "slurm_jobs": sum(one["slurm_jobs"] for one in found),
+    }
+
+
+def _cancel(jobs: Path) -> dict[str, int]:
     retire(jobs)
     lock, drivers = filelock.FileLock(jobs / files.LOCK), 0
     try:

@@ -144,6 +144,8 @@ class Board:
 
     def saw_work(self) -> None:
         forget_idle_drivers(self._jobs)
+        if (home := self._jobs.parent.parent).joinpath(files.AUTO).is_file():  # Its driver is that of all its steps.
+            forget_idle_drivers(home / files.JOBS)
 
     def note_held(self, reason: str) -> None:
         self._held[reason] += 1

@@ -19,7 +19,7 @@ PRETRAINED = "pretrained "
 
 
 def _with_probe_head(model: Any) -> "nn.Module":
-    from nago.models.modules import with_probe_head
+    from nago.models.heads import with_probe_head
 
     return with_probe_head(model, model.get_classifier())
 

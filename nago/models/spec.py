@@ -45,6 +45,8 @@ class ModelSpec(ABC):
     pretrained: Weights | None = None
     trunk: Trunk | None = None
     """One that stays frozen while what stands on it trains."""
+    cut: Trunk | None = None
+    """What a run stores of a pretrained network that is cut, and has no architecture."""
     initial_weights: str | None = None
     """Words for those, where a user might expect others."""
 

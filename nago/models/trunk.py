@@ -1,19 +1,25 @@
 """Cut a network of timm's by its own interface, `forward_intermediates`, and measure what is left."""
 
+import copy
 import functools
 import inspect
-from typing import Any
+import math
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from nago.architecture.measuring import measure
 from nago.architecture.network import MIB_PER_FLOAT
-from nago.architecture.trunk import Trunk, Weights
+from nago.architecture.trunk import WHOLE, Trunk, Weights
 from nago.core import sizes
 from nago.core.errors import ConfigError, printable
 from nago.core.sizes import Shape
+from nago.models.heads import ProbeHead
 from nago.models.weights import network, pretrained_network
+
+_NARROW_MAP = 200
 
 
 def _finest(model: Any) -> dict[str, bool]:
@@ -43,14 +49,53 @@ class TrunkModule(nn.Module):
     def __init__(self, model: Any, cut: int) -> None:
         super().__init__()
         try:
-            model.prune_intermediate_layers([cut], **_finest(model))
+            if cut != WHOLE:
+                model.prune_intermediate_layers([cut], **_finest(model))
         except AssertionError as error:  # That is how timm refuses an index.
             raise ConfigError(f"The trunk has no cut {cut}: {error}.") from error
         self.cut = cut
         self.network = model
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.cut == WHOLE:
+            features: Tensor = self.network(images)
+            return features[:, :, None, None]
         return maps_at(self.network, images, [self.cut])[0]
+
+
+def _cells(trunk: Trunk) -> list[int]:
+    """The rows and columns that its maps are pooled to. Few channels say too little without their places."""
+    return [min(side, 2 if trunk.width <= _NARROW_MAP else 1) for side in trunk.sides]
+
+
+def pooled(maps: Tensor, trunk: Trunk) -> Tensor:
+    """(images, features). It is adaptive average pooling, in the form that ONNX takes."""
+    if (cells := _cells(trunk)) == [1, 1]:
+        return maps.mean((2, 3))
+    strides = [side // count for side, count in zip(trunk.sides, cells, strict=True)]
+    kernel = [side - (count - 1) * stride for side, count, stride in zip(trunk.sides, cells, strides, strict=True)]
+    return F.avg_pool2d(maps, kernel, strides).flatten(1)
+
+
+class PooledTrunk(nn.Module):
+    """The module of that `cut`, and a linear layer on its pooled maps."""
+
+    def __init__(self, trunk: TrunkModule, cut: Trunk, outputs: int) -> None:
+        super().__init__()
+        self.trunk: TrunkModule | None = trunk
+        self.cut = cut
+        self.head = ProbeHead(cut.width * math.prod(_cells(cut)), outputs)
+
+    def without_trunk(self) -> Self:
+        """A module that takes the trunk's maps, and shares the head with this one."""
+        top = copy.copy(self)
+        top._modules = {"head": self.head}
+        top.trunk = None
+        return top
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(pooled(images if self.trunk is None else self.trunk(images), self.cut))
+        return logits
 
 
 def create_trunk(trunk: Trunk, is_pretrained: bool) -> TrunkModule:

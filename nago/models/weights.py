@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 TIMM = "timm/"
 CONFIG, TENSORS = "config.json", "model.safetensors"
+_HUB_SECONDS = 4
 _KEPT = ("input_size", "fixed_input_size", "mean", "std", "num_classes", "first_conv", "classifier", "label_offset")
 
 
@@ -46,20 +47,36 @@ def holds_weights(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and any(any(folder.glob(f"*.{kind}")) for kind in ("safetensors", "bin", "pth"))
 
 
-def _downloaded(name: str) -> Path:
-    """From the hub's cache if it is there, which needs no network."""
-    import huggingface_hub
+def _repository(name: str) -> str:
     import timm
 
     config: Any = timm.models.get_pretrained_cfg(name.removeprefix(TIMM))
     if not config.hf_hub_id or config.hf_hub_filename:
         raise ConfigError(f"{name} is not on the hub as {TENSORS}. Choose another tag, or give a folder of weights.")
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(config.hf_hub_id, TENSORS), str):
+    return str(config.hf_hub_id)
+
+
+def is_on_disk(weights: Weights) -> bool:
+    import huggingface_hub
+
+    if not weights.name.startswith(TIMM):
+        return True
+    return isinstance(huggingface_hub.try_to_load_from_cache(_repository(weights.name), TENSORS), str)
+
+
+def _downloaded(name: str) -> Path:
+    """From the hub's cache if it is there, which needs no network."""
+    import huggingface_hub
+
+    repository = _repository(name)
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, TENSORS), str):
         return Path(cached)
     try:
-        return Path(huggingface_hub.hf_hub_download(config.hf_hub_id, TENSORS))
+        # A download would try a hub that is out of reach again and again, for minutes.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, TENSORS), timeout=_HUB_SECONDS)
+        return Path(huggingface_hub.hf_hub_download(repository, TENSORS))
     except Exception as error:  # The hub's client and its HTTP library raise many kinds.
-        raise NotDownloaded(config.hf_hub_id) from error
+        raise NotDownloaded(repository) from error
 
 
 def _file(name: str) -> Path:

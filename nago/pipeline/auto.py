@@ -1,47 +1,72 @@
-"""`auto`: time, search, confirm, train, export and report."""
+"""`auto`: check what the user gave, race the families, and say what came of it."""
 
-import importlib.util
+import functools
+import hashlib
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
+
 from nago import targets
-from nago.core import files, values
-from nago.core.errors import ConfigError
-from nago.data.dataset import held_out
+from nago.core import files, migrations, values
+from nago.core.errors import ConfigError, announce
+from nago.data.dataset import Dataset, held_out
+from nago.data.unlabelled import Unlabelled
+from nago.engines.base import check_platform, pack
+from nago.engines.dispatch import driving
+from nago.engines.driver import LOG, detach
+from nago.generators.plugins import load_plugin
 from nago.inference.export import export
-from nago.pipeline.steps import Plan, Record, Steps
-from nago.reporting.auto import augment_verdict, mirror_verdict, verdict, without_search
+from nago.models.kernels import native
+from nago.pipeline import best
+from nago.pipeline.race import CLOSING_SECONDS, Lap, Setup
+from nago.pipeline.record import Record, check_settings
+from nago.pipeline.rounds import Rounds
+from nago.pipeline.studies import Studies, timing_settings
+from nago.reporting.auto import verdict
 from nago.reporting.report import report
-from nago.settings import AUTO, AutoSettings
+from nago.reporting.subjects import Trained
+from nago.settings import AUTO, SEARCH, AutoSettings, CommonSettings, Execution
 from nago.study.contenders import (
-    AUGMENTING,
     BASELINE,
     CHOICE,
-    CONFIRMING,
     FINAL,
+    FINALISTS,
+    HEATS,
     MIRRORING,
-    RECORD,
     SEARCHING,
     TIMING,
     Contender,
+    StoredAuto,
+    in_lap,
 )
+from nago.study.manifest import STUDY_FILE
 from nago.study.request import Request, search_options
+from nago.study.tasks import describe_device
 from nago.train.run import Run, older_splits
+from nago.train.spec import DataSpec
 from nago.train.storage import load_model
 
 if TYPE_CHECKING:
     from nago.settings.keywords import AutoKeywords
 
-ONNX, REPORT = "model.onnx", "report.html"
+REPORT = "report.html"
+_RARE = 0.25
+"""A class is rare if it has less than this much of an even share."""
+_TIMING_SECONDS, _OVERRUN = 4, 1.1
+_COMPILING_SECONDS = 120
+"""A shorter run does not repay building the kernels."""
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class AutoResult:
-    """`metrics` are those of the final run, with `baselines`, `verdict`, `seconds`, `onnx` and `report`."""
+    """`metrics` are those of the final run, with `family`, `pretrained`, `baselines`, `verdict`, `seconds`, `onnx` and
+    `report`. After `detach`, they have only `output`."""
 
     metrics: dict[str, Any] = field(repr=False)
     verdict: str
@@ -61,78 +86,181 @@ class AutoResult:
 def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoResult:
     """Make the best model that `max_hours` allow, in `output`, by default runs/auto. The same call again resumes.
 
-    It searches `hnag-plus`, and trains its best few again beside the baseline and random samples. The one that
-    validates best is trained on all training images, and only that is tested. With too little time, it is the baseline.
-    On arrays it first tries which augmentation suits them. It mirrors a user's images only if a test shows no harm.
+    It races pretrained networks that are cut and tuned, generated stages on their trunks, a probe on a large network,
+    generated networks from scratch, and the baselines. It searches the leading family, trains the winner on all
+    training inputs, and tests only that. `final/` always holds the best network so far. With more hours, it goes on.
 
     >>> nago.auto("cifar10", max_hours=1, limits={"flops": 5e7}).test_accuracy
     """
-    started = time.monotonic()
-    given = AUTO.read({**settings, "dataset": dataset})
+    return run_auto({**settings, "dataset": dataset}, time.monotonic())
+
+
+def _has_rare_class(data: Dataset) -> bool:
+    counts = np.bincount(data.train.strata)
+    return data.kind.has_classes and bool(counts[counts > 0].min() < _RARE * counts.mean())
+
+
+def _goal(asked: AutoSettings, data: Dataset) -> dict[str, Any]:
+    """The `metric` that judges, and any `class_weights`. A rare class counts as much as a common one, unless asked."""
+    metric = asked.objective and values.choice("objective", asked.objective, data.kind.validation_metrics)
+    is_balanced = metric == "val_balanced_error" or asked.class_weights == "balanced"
+    is_balanced |= not metric and not asked.class_weights and _has_rare_class(data)
+    return {
+        "metric": metric or ("val_balanced_error" if is_balanced and data.kind.has_classes else "val_error"),
+        "class_weights": asked.class_weights or ("balanced" if is_balanced else None),
+    }
+
+
+def _frozen(setup: Setup) -> dict[str, Any]:
+    """What a folder is started with. All but the hours must stay."""
+    asked, whole = setup.asked, setup.data.whole
+    found = {
+        "dataset": whole.identity(validation=True),
+        "split": whole.split,
+        "shape": whole.info.shape,
+        "seed": setup.data.seed,
+        "latency": setup.timer and setup.timer.name,
+        "max_hours": asked.max_hours,
+        "epochs": asked.epochs,
+        "limits": setup.limits,
+    }
+    own = {key: x for key, x in asked.given().items() if key in ("augment", "objective", "class_weights", "pretrained")}
+    if setup.unlabelled:
+        own["unlabelled"] = hashlib.sha256(setup.unlabelled.keys.tobytes()).hexdigest()[:16]
+    return found | own
+
+
+def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, Any]]:
+    """The setup, and the settings that its studies take. Nothing is written."""
     if "max_hours" not in given:
         raise ConfigError("auto needs to know how long it may take. Give --max-hours, such as 1 or 0.1.")
-    asked = AutoSettings.among(given)
+    asked, common = AutoSettings.among(given), CommonSettings.among(given)
+    if asked.unlabelled and not asked.pretrained:
+        raise ConfigError("unlabelled needs a pretrained teacher to label them. Leave it or --no-pretrained out.")
+    files.refuse_foreign(folder, files.AUTO)
+    for plugin in common.plugins:
+        load_plugin(plugin)
+    shared = {
+        key: x for key, x in given.items() if key in SEARCH.settings and key not in ("output", "max_hours", "detach")
+    }
+    if (folder / TIMING / STUDY_FILE).is_file():
+        shared |= older_splits(folder / TIMING, migrations.data_version(folder / TIMING))
+    data = DataSpec.of(shared, common.seed)
+    info = data.describe() if data.is_downloaded else data.whole.info  # Bad settings must not wait for a download.
+    request = Request(search_options(timing_settings(shared, info)), trains=True, known=None)
+    held_out(data.whole)
+    device = describe_device(request.execution, request.engine)
+    execution = request.execution
+    here = replace(execution, device="cpu", backend="auto") if request.engine.is_remote else execution
+    unlabelled = Unlabelled.beside(asked.unlabelled, data.whole, common.seed) if asked.unlabelled else None
+    setup = Setup(asked, data, request.manifest.limits, request.timer, unlabelled, request.engine, here)
+    _goal(asked, data.whole)
+    check_settings(folder, _frozen(setup))
+    more = [f"Unlabelled: {len(unlabelled):,}, less {unlabelled.known:,} that it has already."] if unlabelled else []
+    announce([*data.whole.describe(), *more, f"Device: {device}."])
+    return setup, shared
+
+
+def run_auto(settings: Mapping[str, Any], started: float) -> AutoResult:
+    """`started` is the `time.monotonic()` from which its hours count."""
+    given = AUTO.read(settings)
     folder = given.get("output") or Path("runs/auto").absolute()
-    shared = {key: value for key, value in given.items() if key not in ("output", "max_hours", "epochs")}
-    files.refuse_foreign(folder, RECORD)
-    timing = search_options({**shared, "space": "hnag-plus-small", "output": folder / TIMING})
-    request = Request(timing, trains=True, known=None, load=True)
-    frozen = {key: getattr(request.manifest.settings, key) for key in ("dataset", "split", "shape", "seed", "latency")}
-    frozen |= {"max_hours": asked.max_hours, "epochs": asked.epochs, "limits": request.manifest.limits}
-    frozen |= {"augment": asked.augment} if asked.augment else {}
-    shared |= older_splits(folder / TIMING, request.manifest.settings.data_version)
-    data = replace(request.data, for_search=False).whole  # A fault in the test split must not wait for the end.
-    held_out(data)
-    can_export = importlib.util.find_spec("onnx") is not None
-    if not can_export:
-        log.warning("There will be no ONNX file, which needs NAGO's extra 'onnx'. nago export can write it later.")
-
-    with files.writing_to(folder):
-        record = Record(folder, frozen, started)
-        steps = Steps(folder, asked, shared, data.info, len(data.test or ()), request.engine.parallel or 1, record)
-        contenders = record.contenders(TIMING, steps.time)
-        augments: dict[str, float] = {}
-        mirror_test = None
-        if planned := record.step("plan", lambda: steps.plan(contenders)):
-            plan = Plan(**planned)
-            if augments := record.step(AUGMENTING, lambda: steps.try_augments(plan)):
-                steps = replace(steps, shared={**shared, "augment": next(iter(augments))})
-            configs = record.step(SEARCHING, lambda: steps.search(plan))
-            contenders = record.contenders(CONFIRMING, lambda: steps.confirm(plan, configs))
-            scoring = (
-                replace(request.execution, device="cpu", backend="auto")
-                if request.engine.is_remote
-                else request.execution
-            )
-            mirror_test = record.step(MIRRORING, lambda: steps.test_mirroring(contenders, request.data.whole, scoring))
-        chosen = Contender(**record.step(CHOICE, lambda: steps.choose(contenders, bool(planned)).to_dict()))
-        if planned:
-            lines = augment_verdict(augments, data.kind) + verdict(contenders, chosen, data.kind)
-        else:
-            lines = [without_search(chosen, asked.max_hours)]
-        log.info("%s", " ".join(lines))
-        metrics = record.again(FINAL, lambda: steps.train(chosen, mirror_test))  # The test split may have changed.
-        augment = Run(folder / FINAL).manifest().settings.recipe.augment
-        lines += mirror_verdict(mirror_test, augment, data.image_size, data.kind)
-        score = f"{data.kind.title} is {data.kind.text(metrics[data.kind.headline])}"
-        lines.append(f"After {chosen.epochs} epochs on all training data, its test {score}.")
-        if can_export:
-            export(folder / FINAL, folder / ONNX)
-        report(folder, folder / REPORT)
-        seconds = record.step("seconds", lambda: record.seconds)
-
     typed = values.as_typed(folder, AUTO.named(settings).get("output", ""))
-    shown = "name", "val_error", "params", "flops", "keeps_limits", "budget", "train_size", "val_rmse", "val_mean_ap"
-    baselines = [one.to_dict() for one in contenders if one.kind == BASELINE]
-    metrics = metrics | {
+    setup, shared = _checked(given, folder)
+    if not best.can_export():
+        log.warning("There will be no ONNX file, which needs NAGO's extra 'onnx'. nago export can write it later.")
+    if given.get("detach"):
+        return _detached(given | {"output": folder, "detach": False}, setup, typed)
+    with files.writing_to(folder), driving(folder) as check_wanted:
+        record = Record(folder, _frozen(setup), started, check_wanted)
+        best.repair(folder)
+        try:
+            _race(setup, shared, record, Execution.among(given))
+        except KeyboardInterrupt:
+            if record.stored.best:
+                log.info("The best network so far is in %s.", typed / FINAL)
+            raise
+    return _result(record.stored, folder, typed)
+
+
+def _resumed(given: Mapping[str, Any]) -> None:
+    run_auto(given, time.monotonic())
+
+
+def _detached(given: Mapping[str, Any], setup: Setup, typed: Path) -> AutoResult:
+    folder = given["output"]
+    check_platform("detach", folder, is_remote=False)
+    pack(given)  # Refuses what cannot be sent.
+    with files.writing_to(folder):
+        Record(folder, _frozen(setup), time.monotonic(), lambda: None)
+    detach(setup.engine.driver(folder, functools.partial(_resumed, given)))
+    return AutoResult({"output": str(typed)}, f"It is detached. Its log is {typed / files.JOBS / LOG}.", folder)
+
+
+def _warn_if_short(record: Record) -> None:
+    needed = record.seconds + (_TIMING_SECONDS + CLOSING_SECONDS) * record.slowness
+    if needed > _OVERRUN * record.allowed:
+        log.warning(
+            f"max_hours gives {record.allowed:.3g} s, but even the shortest training, with its export and its report, "
+            f"needs about {needed:.0f} s. It goes on with that. Give --max-hours {4 * needed / 3600:.2g} or more."
+        )
+
+
+def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execution) -> None:
+    stored, whole = record.stored, setup.data.whole
+    was_finished = stored.is_finished
+    if not stored.steps:
+        _warn_if_short(record)
+    if execution.compile is None and record.allowed < _COMPILING_SECONDS and not native.is_built():
+        execution, shared = replace(execution, compile=False), shared | {"compile": False}
+    goal = stored.steps.get("goal") or _goal(setup.asked, whole)
+    recipe = {"augment": setup.asked.augment, "class_weights": goal["class_weights"]}
+    objective = (
+        "val_loss" if goal["metric"] in ("val_error", "val_accuracy") and whole.kind.has_classes else goal["metric"]
+    )
+    studies = Studies(record, shared | recipe, whole.info, objective)
+    rounds = Rounds(record, setup.data, recipe, execution, setup.engine)
+    timed = record.contenders(TIMING, studies.time)
+    record.step("goal", lambda: goal)
+    while True:
+        if not stored.is_finished:
+            was_finished = False
+            Lap(setup, record, rounds, studies, timed).run()
+        if stored.steps[in_lap(CHOICE, stored.lap)]["hours"] >= setup.asked.max_hours:
+            break
+        stored.lap += 1
+    final = Run(record.folder / FINAL)
+    best.score_on_test(final, rounds.data(final.image_size(), None), setup.here)
+    if best.can_export() and not (record.folder / best.ONNX).exists():
+        export(final.folder, record.folder / best.ONNX)
+    if not was_finished:
+        record.finish()
+    report(record.folder, record.folder / REPORT)
+    if not was_finished:
+        record.finish()
+
+
+def _result(stored: StoredAuto, folder: Path, typed: Path) -> AutoResult:
+    final = Trained(Run(folder / FINAL), FINAL)
+    assert stored.best
+    raced = stored.contenders(FINALISTS) + stored.contenders(HEATS) + stored.contenders(TIMING)
+    baselines = {one.name: one for one in reversed(raced) if one.family == BASELINE}
+
+    def shown(one: Contender) -> dict[str, Any]:
+        own = {key: getattr(one, key) for key in ("name", "params", "flops", "keeps_limits", "budget", "train_size")}
+        return own | dict(one.metrics)
+
+    metrics: dict[str, Any] = final.result | {
         "output": str(typed / FINAL),
-        "onnx": str(typed / ONNX) if can_export else None,
+        "onnx": str(typed / best.ONNX) if best.can_export() else None,
         "report": str(typed / REPORT),
-        "baselines": [{key: one[key] for key in shown if key in one} for one in baselines],
-        "searched": bool(planned),
-        "augment": augment,
-        "mirror_test": mirror_test,
-        "verdict": " ".join(lines),
-        "seconds": seconds,
+        "family": stored.best["family"],
+        "pretrained": final.result.get("pretrained"),
+        "baselines": list(map(shown, baselines.values())),
+        "searched": bool(stored.result(SEARCHING)),
+        "augment": final.settings.recipe.augment,
+        "mirror_test": stored.result(MIRRORING),
+        "verdict": "\n".join(verdict(stored, final)),
+        "seconds": stored.seconds,
     }
     return AutoResult(metrics, metrics["verdict"], folder)

@@ -68,8 +68,8 @@ def fit_many(
 
     writes = several and machine.rank() == 0
     with files.writing_to(folder) if writes else contextlib.nullcontext():
-        if writes and not (folder / SUMMARY).exists():
-            files.write_json(folder / SUMMARY, files.stamp("summary", VERSION) | {"count": 0})
+        if writes:
+            mark_as_several(folder)
         outcomes: dict[int, Any] = {}
         places = [str(values.as_typed(place, FIT_MANY.named(settings)["output"])) for place in models]
         ended = _in_turn(specs, on_epoch, on_step) if engine.is_in_process else _dispatched(specs, folder, engine)
@@ -86,6 +86,12 @@ def fit_many(
             names = [name for name in named if name not in failed]
             files.write_json(folder / SUMMARY, files.stamp("summary", VERSION) | summary | {"runs": names})
     return summary | {"runs": runs}
+
+
+def mark_as_several(folder: Path) -> None:
+    """As the folder of several runs."""
+    if not (folder / SUMMARY).exists():
+        files.write_json(folder / SUMMARY, files.stamp("summary", VERSION) | {"count": 0})
 
 
 def _plan(

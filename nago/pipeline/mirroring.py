@@ -4,20 +4,23 @@ If it does, that network is as good on mirrored inputs as on the inputs themselv
 training, so it finds harm that the noise between two trainings would hide.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from nago.core import seeds
-from nago.data.dataset import Dataset
+from nago.data.dataset import DataInfo, Dataset
 from nago.data.split import Split
 from nago.settings import Execution
 from nago.targets.base import Members
 from nago.train.device import pick_device, prepared
 from nago.train.loop import score
 from nago.train.run import Provenance, Run
+from nago.train.spec import RecipeChoices, resolve_recipe
 from nago.train.storage import load_model
 
 SAFE, HARMFUL, UNCLEAR = "safe", "harmful", "unclear"
@@ -28,13 +31,18 @@ _LEVEL = 0.025
 
 @dataclass(frozen=True)
 class MirrorTest:
-    """`error` and `mirrored_error` are the network's on so many `images`. `worst` is a class that mirroring harms."""
+    """`error` and `mirrored_error` are the network's on so many `images`. `worst` is a class that mirroring harms.
+
+    If mirroring is safe, `turning` is the outcome for square images that are mirrored along their diagonal. The two
+    mirrors together give every right angle.
+    """
 
     outcome: str
     images: int
     error: float
     mirrored_error: float
     worst: str | None = None
+    turning: str | None = None
 
 
 def _bounds(differences: np.ndarray, level: float = _LEVEL) -> tuple[float, float]:
@@ -84,7 +92,24 @@ def mirror_test(folder: Path, data: Dataset, most: int, execution: Execution) ->
 
     losses, error = scored(split)
     shuffled, _ = scored(replace(split, labels=labels))
-    model.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(-1))
-    mirrored, mirrored_error = scored(split)
-    outcome, worst = judge(losses, mirrored, shuffled, data.kind.members(split.labels[split.rows]))
-    return MirrorTest(outcome, len(split), error, mirrored_error, None if worst is None else data.class_names[worst])
+    members = data.kind.members(split.labels[split.rows])
+    with model.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(-1)):
+        mirrored, mirrored_error = scored(split)
+    outcome, worst = judge(losses, mirrored, shuffled, members)
+    turning = None
+    if outcome == SAFE and isinstance(data.image_size, int):
+        with model.register_forward_pre_hook(lambda _, inputs: inputs[0].mT.contiguous()):
+            turning = judge(losses, scored(split)[0], shuffled, members)[0]
+    named = None if worst is None else data.class_names[worst]
+    return MirrorTest(outcome, len(split), error, mirrored_error, named, turning)
+
+
+def augment_after(test: Mapping[str, Any] | None, chosen: str | None, info: DataInfo, epochs: int) -> str | None:
+    """That of the final training: the `chosen` one, or its mirroring form if the `test` found that safe."""
+    if not test or test["outcome"] != SAFE:
+        return chosen
+    if (chosen or info.augment) == "none":
+        return "flip"
+    if test.get("turning") == SAFE:
+        return "turn"
+    return resolve_recipe(RecipeChoices({"epochs": epochs}), replace(info, augment="crop")).augment

@@ -1,20 +1,18 @@
-"""What the search of `nago auto` gained, in sentences; and the report on its folder."""
+"""What the race of `nago auto` found, in sentences; and the report on its folder."""
 
-import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nago.core import files, sizes, values
 from nago.core.errors import show
 from nago.reporting import units
+from nago.reporting.findings import listed
 from nago.reporting.parts import (
     AGAINST_BASELINES,
-    AGAINST_RANDOM,
     CERTAINTY,
     COST,
-    GREY,
     WHAT_WAS_FOUND,
     Answer,
     Cell,
@@ -26,199 +24,241 @@ from nago.reporting.parts import (
 )
 from nago.reporting.runs import run_certainty, run_figures, run_score, run_sections, weaknesses
 from nago.reporting.subjects import Trained
-from nago.reporting.units import counted
+from nago.reporting.units import counted, duration
 from nago.settings.recipe import MIRRORING_AUGMENTS
 from nago.study.contenders import (
     AUGMENTING,
     BASELINE,
     FINAL,
-    FOUND,
+    FINALISTS,
+    HEATS,
     MIRRORING,
-    RANDOM,
-    RECORD,
+    SEARCHING,
+    TEACHER,
     Contender,
+    Judge,
     StoredAuto,
-    errors_of,
-    lead_over,
-    lead_over_random,
 )
-from nago.study.statistics import FEWEST_RANDOM, Gap, interval
-from nago.targets import CLASSES, Target
+from nago.study.statistics import interval
 from nago.train.run import Run
 
-
-def augment_verdict(errors: Mapping[str, float], target: Target) -> list[str]:
-    """What the error is, and which augmentation was chosen. `errors` has that of each, the best first."""
-    lines = [f"The error is: {target.error_meaning}."] if target.error_meaning else []
-    if errors:
-        unit = units.of_training("val_error", target)
-        tried = ", ".join(f"{name} {unit.text(error)}" for name, error in errors.items())
-        lines.append(f"Of the augmentations, {next(iter(errors))} validated best, in one trial each ({tried}).")
-    return lines
+_CHEAPER = 0.75
+"""A model costs less if it has at most this share of the FLOPs."""
+_PRETRAINING = {"in1k": "ImageNet-1k", "lvd142m": "LVD-142M"}
+"""By the last word of a tag of timm's."""
 
 
-def mirror_verdict(test: Mapping[str, Any] | None, augment: str, size: sizes.Size | None, target: Target) -> list[str]:
-    """Whether the final training, with that `augment`, mirrors its images, and what the `test` of that found."""
-    if sizes.is_signal(size or 0):
-        return []
-    done = "Training images are mirrored" if augment in MIRRORING_AUGMENTS else "No image is mirrored"
-    if not test:
-        return [f"{done}."]
-    error, mirrored = map(units.of_training("val_error", target).text, (test["error"], test["mirrored_error"]))
-    figures = f"on {test['images']:,} images, an error of {error} became {mirrored} in the mirror"
-    if test["outcome"] == "harmful":
-        worst = f", above all to {show(test['worst'])}" if test["worst"] else ""
-        return [f"{done}, since a test showed that mirroring does harm{worst}: {figures}."]
-    found = "showed that mirroring is safe" if test["outcome"] == "safe" else "could not rule out harm"
-    return [f"{done}, since a test {found}: {figures}."]
-
-
-def without_search(chosen: Contender, max_hours: float) -> str:
-    network = f"the baseline {chosen.name}" if chosen.kind == BASELINE else "a sample within your limits"
-    return f"max_hours={values.text(max_hours)} is too little for a search, so this is {network}."
+def pretraining(weights: str) -> str:
+    data = _PRETRAINING.get(weights.replace(".", "_").rpartition("_")[2])
+    return f"{weights}, pretrained on {data}" if data else f"the pretrained {weights}"
 
 
 @dataclass(frozen=True)
-class Judged:
-    """Sentences on contenders that were each trained once, and validated on the same images."""
+class Verdict:
+    """Sentences on a finished race. `final` is the run in final/."""
 
-    contenders: Sequence[Contender]
-    chosen: Contender
-    target: Target = CLASSES
+    stored: StoredAuto
+    final: Trained
 
     @property
-    def _unit(self) -> units.Unit:
-        return units.of_training("val_error", self.target)
+    def judge(self) -> Judge:
+        return self.stored.judge(self.final.target)
 
-    def _errors(self, kind: str) -> list[float]:
-        return errors_of(self.contenders, kind)
+    @property
+    def unit(self) -> units.Unit:
+        return self.final.unit(self.judge.metric)
 
-    def _gaps(self, kind: str) -> dict[str, tuple[float, Gap | None]]:
-        """The error of each baseline, or the mean of the random samples, with the lead of the search's best over it."""
-        if not self._errors(FOUND) or not (errors := self._errors(kind)):
-            return {}
-        if kind == RANDOM:
-            name = f"The mean of {units.counted(len(errors), 'random sample')}"
-            return {name: (statistics.fmean(errors), lead_over_random(self.contenders, self.target))}
-        over = {True: "", False: ", which is over your limits"}
-        return {
-            f"The baseline {one.name}{over[one.keeps_limits]}": (
-                one.val_error,
-                lead_over(one, self.contenders, self.target),
+    @property
+    def best(self) -> Contender:
+        return Contender.of(self.stored.best or {})
+
+    @property
+    def rounds(self) -> dict[str, list[Contender]]:
+        """Those that ran, the last first."""
+        return {name: found for name in (FINALISTS, HEATS) if (found := self.stored.contenders(name))}
+
+    def _figure(self, contender: Contender) -> str:
+        return self.unit.text(self.judge.value(contender))
+
+    def _leader(self, contenders: Sequence[Contender]) -> Contender:
+        """The final network, if it took part."""
+        ranked = self.judge.ranked(contenders)
+        within = [one for one in ranked if one.keeps_limits] or ranked
+        return next((one for one in within if one.name == self.best.name), within[0])
+
+    def score(self) -> str:
+        """What follows "It reaches". Where rare classes count as much as common ones, the balanced figure leads."""
+        if self.judge.metric != "val_balanced_error":
+            return run_score(self.final)
+        balanced = self.final.unit("test_balanced_accuracy")
+        return f"{balanced.text(self.final.result['test_balanced_accuracy'])} {balanced.name} ({run_score(self.final)})"
+
+    def network(self) -> list[str]:
+        final, best = self.final, self.best
+        name = f"the baseline {best.name}" if best.family == BASELINE else best.name
+        data = counted(final.settings.train_size, f"training {final.inputs}")
+        lines = [f"The final network is {name}, after {counted(len(final.history), 'epoch')} on {data}."]
+        if final.settings.init_from:
+            lines.append("Those went on from its earlier training.")
+        if best.pretrained:
+            lines.append(f"It began with the weights of {pretraining(best.pretrained)}.")
+        if not self.rounds:
+            hours = values.text(self.stored.settings["max_hours"])
+            lines.insert(0, f"max_hours={hours} is too little for a search, so this is {name}.")
+        return lines + self.stored.notes
+
+    def teacher(self) -> list[str]:
+        taught = self.stored.result(TEACHER)
+        if not taught or "teacher" not in self.final.result:
+            has_unlabelled = "unlabelled" in self.stored.settings
+            return ["The unlabelled inputs were not used, since no teacher validated better than it."] * has_unlabelled
+        teacher = Contender.of(taught["teacher"])
+        more = f", and labelled {taught['unlabelled']:,} more inputs" if taught["unlabelled"] else ""
+        name = pretraining(self.final.result["teacher"])
+        return [f"Its teacher was a probe on {name}, which had a {self.unit.name} of {self._figure(teacher)}{more}."]
+
+    def race(self) -> list[str]:
+        """Each family's best, in the heats."""
+        lines = [f"The error is: {meaning}."] if (meaning := self.final.target.error_meaning) and self.rounds else []
+        for name, contenders in reversed(self.rounds.items()):
+            ranked = self.judge.ranked(contenders)
+            firsts = {one.family: one for one in reversed(ranked)}.values()
+            shown = [
+                f"{self._figure(one)} for {one.name}{'' if one.keeps_limits else ', which is over your limits'}"
+                for one in ranked
+                if one in firsts or name == FINALISTS
+            ]
+            where = "In the heats" if name == HEATS else "Among the finalists"
+            lines.append(f"{where}, the {self.unit.name} on {ranked[0].val_size:,} inputs was {'; '.join(shown)}.")
+        return lines
+
+    def search(self) -> list[str]:
+        if not (searched := self.stored.result(SEARCHING)):
+            return (
+                ["There was no search: no generator was near the lead, or the time was short."] if self.rounds else []
             )
-            for one in self.contenders
-            if one.kind == kind
-        }
+        trials = f" in {counted(searched['trials'], 'trial')}" if searched["trials"] else ""
+        said = f"The family {searched['family']} was searched{trials}"
+        finalists = self.stored.contenders(FINALISTS)
+        found = [one for one in finalists if one.is_searched]
+        if not found or not (others := [one for one in finalists if not one.is_searched]):
+            return [f"{said}."]
+        rival = self.judge.ranked(others)[0]
+        gap = self.judge.lead(self.judge.ranked(found)[0], rival, len(found))
+        return [f"{said}. Against {rival.name}, its best is {units.gap_words(gap, self.unit)}."]
 
-    def best(self) -> list[str]:
-        if not (errors := self._errors(FOUND)):
-            return []
-        error = self._unit.text(min(errors))
-        return [f"Trained from scratch, the best of {len(errors)} from the search has a validation error of {error}."]
+    def baselines(self) -> list[str]:
+        """Each in the last round that it took part in."""
+        lines: dict[str, str] = {}
+        for contenders in self.rounds.values():
+            leader = self._leader(contenders)
+            for one in contenders:
+                if one.family == BASELINE and one.name not in (self.best.name, leader.name):
+                    gap = self.judge.lead(leader, one, len(contenders) - 1)
+                    lengths = f"after {duration(max(one.seconds, leader.seconds))} of training"
+                    words = units.gap_words(gap, self.unit)
+                    lines.setdefault(
+                        one.name, f"Against the baseline {one.name}, {leader.name} was {words}, {lengths}."
+                    )
+        if self.rounds and self.best.run.startswith(("training", FINAL)):
+            length = duration(self.final.seconds)
+            lines[""] = (
+                f"None of this compares them at the final training's length of {length}, where gaps may be smaller."
+            )
+        return list(lines.values())
 
-    def against(self, kind: str) -> list[str]:
+    def cheaper(self) -> list[str]:
+        close: dict[str, str] = {}
+        for contenders in self.rounds.values():
+            leader = self._leader(contenders)
+            for one in contenders:
+                is_cheaper = one.keeps_limits and one.flops <= _CHEAPER * self.best.flops
+                if is_cheaper and self.judge.lead(leader, one).outcome not in ("better", "ahead"):
+                    figures = f"{self._figure(one)} against {self._figure(leader)}"
+                    close.setdefault(one.name, f"{one.name} ({units.count(one.flops)} FLOPs, {figures})")
+        return [f"At lower cost, within the noise: {listed(list(close.values()))}."] if close else []
+
+    def augmentation(self) -> list[str]:
         lines = []
-        for name, (error, gap) in self._gaps(kind).items():
-            if not gap:
-                outcome = f"A comparison takes {FEWEST_RANDOM}, so no gain is shown."
-            elif gap.outcome == "level":
-                outcome = f"That is within the noise of {self._unit.gap(gap.margin)}, so no gain is shown."
-            else:
-                outcome = f"The search {'gained' if gap.size > 0 else 'lost'} {self._unit.gap(abs(gap.size))}."
-            lines.append(f"{name}: {self._unit.text(error)}. {outcome}")
-        return lines
+        if tried := self.stored.result(AUGMENTING):
+            each = ", ".join(f"{name} {self.unit.text(figure)}" for name, figure in tried.items())
+            lines.append(f"Of the augmentations, {next(iter(tried))} validated best, in one trial each ({each}).")
+        if sizes.is_signal(self.final.image_size or 0):
+            return lines
+        return [*lines, self._mirroring(self.stored.result(MIRRORING))]
 
-    def in_short(self) -> str:
-        outcomes: dict[str, list[str]] = {}
-        for kind, name in (BASELINE, "the baseline"), (RANDOM, "random samples"):
-            for _, gap in self._gaps(kind).values():
-                verb = {"better": "beat", "worse": "lost to"}.get(gap.outcome if gap else "", "showed no gain over")
-                outcomes.setdefault(verb, []).append(name)
-        parts = (verb + " " + (" or " if "no" in verb else " and ").join(names) for verb, names in outcomes.items())
-        return f"The search {', and '.join(parts) or 'could not be compared with anything'}."
-
-    def choice(self) -> list[str]:
-        lines = [f"The final network is {self.chosen.name}."]
-        if any(one.val_error < self.chosen.val_error and one.keeps_limits for one in self.contenders):
-            lines.insert(0, "A network that validated better was too slow for its final training.")
-        return lines
+    def _mirroring(self, test: Mapping[str, Any] | None) -> str:
+        is_mirrored = self.final.settings.recipe.augment in MIRRORING_AUGMENTS
+        done = "Training images are mirrored" if is_mirrored else "No image is mirrored"
+        done += " and turned" * (self.final.settings.recipe.augment == "turn")
+        if not test or (test["outcome"] == "safe" and not is_mirrored):
+            return f"{done}."
+        error, mirrored = map(self.final.unit("val_error").text, (test["error"], test["mirrored_error"]))
+        figures = f"on {test['images']:,} images, an error of {error} became {mirrored} in the mirror"
+        if test["outcome"] == "harmful":
+            worst = f", above all to {show(test['worst'])}" if test["worst"] else ""
+            return f"{done}, since a test showed that mirroring does harm{worst}: {figures}."
+        found = "showed that mirroring is safe" if test["outcome"] == "safe" else "could not rule out harm"
+        return f"{done}, since a test {found}: {figures}."
 
 
-def verdict(contenders: Sequence[Contender], chosen: Contender, target: Target = CLASSES) -> list[str]:
-    judged = Judged(contenders, chosen, target)
-    return [*judged.best(), *judged.against(BASELINE), *judged.against(RANDOM), *judged.choice()]
-
-
-def _plot(rivals: list[Contender], chosen: Contender, final: Trained) -> Plot:
-    def marks(name: str, group: list[Contender], style: Any, colour: int) -> Series:
-        x, y = ([getattr(one, key) for one in group] for key in ("flops", "val_error"))
-        ends = (interval(*one.figure(final.target)) for one in group)
-        return Series(name, x, y, style, colour, [one.name for one in group], list(filter(None, ends)))
-
-    def of_kind(kind: str) -> list[Contender]:
-        return [one for one in rivals if one.kind == kind and one.name != chosen.name]
-
-    series = [
-        replace(marks("random", of_kind(RANDOM), "cloud", GREY), intervals=()),
-        marks("searched", of_kind(FOUND), "points", 0),
-        marks("baseline", of_kind(BASELINE), "diamonds", 2),
-        marks("chosen", [chosen], "star", 1),
+def verdict(stored: StoredAuto, final: Trained) -> list[str]:
+    """Paragraphs: what the user got, how the race went, and how the inputs were augmented."""
+    said = Verdict(stored, final)
+    paragraphs = [
+        [f"It reaches {said.score()}.", *said.network(), *said.teacher()],
+        said.race(),
+        [*said.search(), *said.baselines(), *said.cheaper()],
+        said.augmentation(),
     ]
-    title = f"The contenders after {counted(chosen.budget, 'epoch')}, with 95% intervals"
-    return Plot(final.unit("flops"), final.unit("val_error"), [one for one in series if one.x], title)
+    return [" ".join(lines) for lines in paragraphs if lines]
 
 
-def _answer(name: str, record: StoredAuto, final: Trained) -> Answer:
-    steps = record.steps
-    chosen = record.chosen
-    rivals = record.confirmed
-    seconds = steps.get("seconds", record.seconds)
-    hours = record.settings["max_hours"]
-    data = f"{counted(final.settings.train_size, final.inputs)} of {final.manifest.dataset_name}"
-    found = [f"It trained for {counted(chosen.epochs, 'epoch')} on all {data}.", *weaknesses(final)]
-    headline = f"The final network reaches {run_score(final)}."
-    certainty = run_certainty(final)
-    comparisons = []
-    if rivals:
-        judged = Judged(rivals, chosen, final.target)
-        augments = augment_verdict(steps.get(AUGMENTING, {}), final.target)
-        found = [*judged.choice(), *found, *augments]
-        unknown = "Unknown. The time did not allow for one, or it failed."
-        comparisons = [
-            Finding(AGAINST_BASELINES, " ".join(judged.best() + (judged.against(BASELINE) or [unknown]))),
-            Finding(AGAINST_RANDOM, " ".join(judged.against(RANDOM)) or unknown),
-        ]
-        headline += f" {judged.in_short()}"
-        certainty += (
-            f" The comparisons rest on one training each, of {counted(chosen.budget, 'epoch')} on "
-            f"{counted(chosen.train_size, final.inputs)}, and on {chosen.val_size:,} for validation."
-        )
-    else:
-        headline += " There was no time for a search."
-        found.insert(0, without_search(chosen, hours))
-    cost = f"All of it took {units.duration(seconds)}, with max_hours={values.text(hours)}."
-    cost += f" The final training took {units.duration(final.seconds)} on {final.result['device']}."
-    found += mirror_verdict(steps.get(MIRRORING), final.settings.recipe.augment, final.image_size, final.target)
+def _plot(said: Verdict) -> Plot | None:
+    """Of the round with the most contenders."""
+    if not said.rounds:
+        return None
+    name, contenders = max(said.rounds.items(), key=lambda found: len(found[1]))
+    series = []
+    for colour, family in enumerate(dict.fromkeys(one.family for one in contenders)):
+        own = [one for one in contenders if one.family == family]
+        ends = [found for one in own if (found := interval(*said.judge.figure(one)))]
+        x, y = [float(one.flops) for one in own], list(map(said.judge.value, own))
+        style: Any = "diamonds" if family == BASELINE else "points"
+        series.append(Series(family, x, y, style, colour, [one.name for one in own], ends))
+    return Plot(said.final.unit("flops"), said.unit, series, f"The {name}, by family, with 95% intervals")
+
+
+def _answer(name: str, said: Verdict) -> Answer:
+    stored, final = said.stored, said.final
+    found = [*said.network(), *said.teacher(), *weaknesses(final), *said.augmentation()]
+    cost = f"All of it took {duration(stored.seconds)}, with max_hours={values.text(stored.settings['max_hours'])}."
+    cost += f" The final network's training took {duration(final.seconds)} on {final.result['device']}."
     findings = [
         Finding(WHAT_WAS_FOUND, " ".join(found)),
-        *comparisons,
-        Finding(COST, cost),
-        Finding(CERTAINTY, certainty),
+        Finding(AGAINST_BASELINES, " ".join([*said.race(), *said.search(), *said.baselines()])),
+        Finding(COST, " ".join([cost, *said.cheaper()])),
+        Finding(CERTAINTY, run_certainty(final) + " The comparisons rest on one training each." * bool(said.rounds)),
     ]
-    figures = run_figures(final) | {"time in all": units.duration(seconds)}
-    return Answer(name, headline, figures, findings, _plot(rivals, chosen, final) if rivals else None)
+    headline = f"The final network reaches {said.score()}." + " There was no time for a search." * (not said.rounds)
+    figures = run_figures(final) | {"time in all": duration(stored.seconds)}
+    return Answer(name, headline, figures, [one for one in findings if one.text], _plot(said))
 
 
 def auto_sections(folder: Path, name: str, with_inputs: bool) -> list[Section]:
     """Those of a finished folder, without the search's."""
-    record = StoredAuto.read(folder)
     final = Trained(Run(folder / FINAL), FINAL)
-    about = "Each was trained from scratch, on one split with one recipe. Only the final network saw the test split."
+    said = Verdict(StoredAuto.read(folder), final)
+    about = "Within a round, all had the same time and validation inputs. Only the final network saw the test split."
     table = Section("contenders", "The contenders", about)
-    with files.intact(folder / RECORD):
-        answer = _answer(name, record, final)
-        for one in sorted(record.confirmed, key=lambda one: one.val_error):
-            shown = "val_error", "params", "flops", "latency"
-            cells = {key: Cell.of(getattr(one, key), final.unit(key)) for key in shown}
-            table.rows.append({"name": one.name, "budget": one.budget} | cells)
+    with files.intact(folder / files.AUTO):
+        answer = _answer(name, said)
+        for round, contenders in said.rounds.items():
+            for one in said.judge.ranked(contenders):
+                figures = {said.judge.metric: said.judge.value(one), "train_seconds": one.seconds}
+                figures |= {key: getattr(one, key) for key in ("params", "flops", "latency")}
+                cells = {key: Cell.of(value, final.unit(key)) for key, value in figures.items()}
+                table.rows.append(
+                    {"name": one.name, "family": one.family, "round": round, "budget": one.budget} | cells
+                )
     return [opening([answer], units.ABOUT_COSTS, "run"), table, *run_sections([final], with_inputs)]

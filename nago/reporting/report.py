@@ -21,7 +21,7 @@ from nago.reporting.page import page
 from nago.reporting.parts import Section, opening
 from nago.reporting.runs import run_answers, run_sections
 from nago.reporting.subjects import Subject, Trained, check_folder, runs_in, short_names
-from nago.study.contenders import SEARCHING, is_finished, latest_step
+from nago.study.contenders import SEARCHING, StoredAuto, in_lap, is_finished, latest_step
 from nago.study.manifest import STUDY_FILE
 from nago.study.results import Results
 
@@ -69,9 +69,10 @@ class _Content:
 def _of_auto(folder: Path, with_inputs: bool) -> _Content:
     [name] = short_names([folder])
     sections = auto_sections(folder, name, with_inputs)
-    if not (folder / SEARCHING / STUDY_FILE).is_file():
+    searched = in_lap(SEARCHING, StoredAuto.read(folder).raced_lap)
+    if not (folder / searched / STUDY_FILE).is_file():
         return _Content([name], [], sections)
-    search = Subject(Results(folder / SEARCHING), SEARCHING, 0)
+    search = Subject(Results(folder / searched), searched, 0)
     found = (section([search]) for section in SECTIONS if section is not answer)
     sections += [replace(one, title=f"Search: {one.title}") for one in found if one.rows or one.plots]
     return _Content([name], [search], sections)

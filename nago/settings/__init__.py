@@ -80,7 +80,7 @@ SEARCH = Schema(
 AUTO = Schema(
     "setting of auto",
     AutoSettings.settings(),
-    SearchSettings.settings("limits", "latency"),
+    SearchSettings.settings("limits", "latency", "detach"),
     CommonSettings.settings(),
     DataSettings.settings("dataset", "data_dir", "split", "image_size"),
     FileSettings.settings(),

@@ -186,8 +186,13 @@ class AutoKeywords(TypedDict, total=False):
     max_hours: float | str | None
     epochs: float | str | None
     augment: str | None
+    objective: str | None
+    class_weights: Any
+    pretrained: bool | str | None
+    unlabelled: str | os.PathLike[str] | None
     limits: Any
     latency: Any
+    detach: bool | str | None
     output: str | os.PathLike[str] | None
     seed: float | str | None
     plugins: Any

@@ -10,8 +10,8 @@ from nago.core.errors import ConfigError, show
 from nago.core.sizes import Size
 from nago.settings.schema import Group, epoch_count, non_negative, one_of, setting, whole
 
-AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "mask", "warp")
-MIRRORING_AUGMENTS = ("flip", "light", "crop", "photo", "strong")
+AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "turn", "mask", "warp")
+MIRRORING_AUGMENTS = ("flip", "light", "crop", "photo", "strong", "turn")
 _DERIVED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
 FAST, PAPER, FINETUNE = "fast", "paper", "finetune"
@@ -175,6 +175,8 @@ def mirroring(augment: str, image_size: Size) -> list[str]:
         return [f"Half of the training signals are reversed in time, by augment={augment}."] * (
             augment in MIRRORING_AUGMENTS
         )
+    if augment == "turn":
+        return ["Training images are mirrored, and turned by right angles, by augment=turn."]
     if augment in MIRRORING_AUGMENTS:
         return [f"Half of the training images are mirrored, by augment={augment}."]
     return [f"No image is mirrored, by augment={augment}. Where a mirror image has the same target, crop may gain."]

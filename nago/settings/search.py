@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nago.core import values
@@ -159,7 +160,7 @@ class SearchSettings(Group):
         "which returns milliseconds. Default: cpu, in a search on a CPU.",
     )
     detach: bool = changeable(
-        values.boolean, SWITCH, "Return at once. The search goes on as a Slurm job, or else in the background.", False
+        values.boolean, SWITCH, "Return at once. It goes on as a Slurm job, or else in the background.", False
     )
     keep_checkpoints: bool = changeable(values.boolean, SWITCH, "Keep the weights of finished trials.", False)
 
@@ -255,6 +256,18 @@ class AutoSettings(Group):
         "NAME",
         "The augmentation. Default: what auto's own tests find; it mirrors only if that is safe.",
     )
+    objective: str | None = setting(
+        unchecked,
+        "NAME",
+        "The validation metric that judges. Default: val_error; with a rare class, val_balanced_error.",
+    )
+    class_weights: str | tuple[float, ...] | None = setting(
+        SEARCHABLE["class_weights"].check,
+        "balanced|none|X,X,...",
+        "Weigh each class in the loss. Default: balanced, if a class is rare.",
+    )
+    pretrained: bool = setting(values.boolean, SWITCH, "Let pretrained networks take part.", True)
+    unlabelled: Path | None = setting(values.path, "PATH", "More inputs, without labels, for a teacher to label.")
 
 
 @dataclass(frozen=True)

@@ -1,115 +1,155 @@
-"""What `auto` stores of its steps, and how its contenders compare."""
+"""What `auto` stores of its race, and how its contenders compare."""
 
-import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from nago.core import files
-from nago.study.statistics import Figure, Gap, lead, noise_of_mean
+from nago.core import files, migrations, sizes
+from nago.study.statistics import Figure, Gap
 from nago.targets import Target
 
-VERSION = 1
-RECORD = "auto.json"
-TIMING, AUGMENTING, SEARCHING, CONFIRMING, FINAL = "timing", "augmenting", "search", "confirming", "final"
+VERSION = 2
+TIMING, HEATS, AUGMENTING, SEARCHING = "timing", "heats", "augmenting", "search"
+TEACHER, FINALISTS, TRAINING = "teacher", "finalists", "training"
 """The steps that have a folder, in their order."""
-MIRRORING = "mirroring"
-CHOICE = "choice"
-FOUND, RANDOM, BASELINE = "search", "random", "baseline"
-"""Where a contender comes from."""
+PROBING, MIRRORING, CHOICE = "probing", "mirroring", "choice"
+FINAL = "final"
+"""The run of the best network so far."""
+BASELINE, SCRATCH = "baseline", "scratch"
+"""The families that every race has."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contender:
-    """A network that trained once in the folder `run`, for `budget` epochs, and took `image_seconds` for an image.
+    """A network of a `family` that trained in the folder `run`, on `images` inputs in `budget` epochs and `seconds`.
 
-    The one that is chosen has the `epochs` of its final training.
+    `image_seconds` are those to train all of it on one input. `metrics` are its figures on `val_size` inputs.
     """
 
     name: str
-    kind: str
+    family: str
     run: str
     budget: int
     train_size: int
     val_size: int
-    val_error: float
-    val_loss: float
-    val_rmse: float | None = None
-    val_mean_ap: float | None = None
+    metrics: Mapping[str, float]
     params: int
     flops: int
     latency: float
+    images: int
+    seconds: float
     image_seconds: float
     keeps_limits: bool
-    epochs: int = 0
+    image_size: sizes.Size | None = None
+    pretrained: str | None = None
+    is_searched: bool = False
+    is_tuned: bool = False
+    """Whether it stands on a trunk that gained from being tuned."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value is not None}
+        return asdict(self)
 
-    def figure(self, target: Target) -> Figure:
-        return Figure("val_error", self.val_error, self.val_size, target)
-
-
-def errors_of(contenders: Sequence[Contender], kind: str) -> list[float]:
-    return [one.val_error for one in contenders if one.kind == kind]
-
-
-def _best_found(contenders: Sequence[Contender], target: Target) -> tuple[Figure, int]:
-    """The figure of the search's best, and the number of networks that it is the best of."""
-    best = min((one for one in contenders if one.kind == FOUND), key=lambda one: one.val_error)
-    return best.figure(target), sum(one.kind != BASELINE for one in contenders)
-
-
-def lead_over(baseline: Contender, contenders: Sequence[Contender], target: Target) -> Gap:
-    """That of the search's best."""
-    best, picked_from = _best_found(contenders, target)
-    return lead(best, baseline.figure(target), picked_from)
-
-
-def lead_over_random(contenders: Sequence[Contender], target: Target) -> Gap | None:
-    """That of the search's best over the mean of the random samples. None if those are too few."""
-    best, picked_from = _best_found(contenders, target)
-    errors = errors_of(contenders, RANDOM)
-    if not (spread := noise_of_mean(errors)):
-        return None
-    return Gap(statistics.fmean(errors) - best.value, best.noise + spread, picked_from)
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**{**record, "image_size": record.get("image_size") and sizes.checked("size", record["image_size"])})
 
 
 @dataclass(frozen=True)
-class StoredAuto:
-    """The content of auto.json: its `settings`, the `seconds` that it has taken, and what its `steps` gave."""
+class Judge:
+    """Compares contenders by a validation `metric` of the `target`."""
 
-    settings: Mapping[str, Any]
-    seconds: float
-    steps: Mapping[str, Any]
+    metric: str
+    target: Target
+
+    def value(self, contender: Contender) -> float:
+        return contender.metrics[self.metric]
+
+    def error(self, contender: Contender) -> float:
+        """Lower is better. What is maximised is at most 1."""
+        return 1 - self.value(contender) if self.metric in self.target.maximized else self.value(contender)
+
+    def score(self, contender: Contender) -> float:
+        """What ranks them; lower is better. A count of errors moves in steps, so the loss has an equal say."""
+        error = self.error(contender) + 1 / max(1, contender.val_size)
+        is_a_count = self.metric in ("val_error", "val_accuracy") and self.target.has_classes
+        return math.sqrt(error * contender.metrics["val_loss"]) if is_a_count else error
+
+    def ranked(self, contenders: Iterable[Contender]) -> list[Contender]:
+        return sorted(contenders, key=lambda one: (self.score(one), one.metrics["val_loss"]))
+
+    def figure(self, contender: Contender) -> Figure:
+        return Figure(self.metric, self.value(contender), contender.val_size, self.target)
+
+    def lead(self, first: Contender, second: Contender, picked_from: int = 1) -> Gap:
+        noise = self.figure(first).noise + self.figure(second).noise
+        return Gap(self.error(second) - self.error(first), noise if noise.known else None, picked_from)
+
+
+def in_lap(step: str, lap: int) -> str:
+    """The name of a step, and of its folder. More hours for a finished folder make a further lap."""
+    return step if lap == 1 else f"{step}-{lap}"
+
+
+@dataclass
+class StoredAuto:
+    """The content of auto.json: its `settings`, the `seconds` that it has taken, and what its `steps` gave.
+
+    `best` is the contender whose network is in final/, and `current` is the folder that is being worked on. `notes` say
+    what was left out, and why.
+    """
+
+    settings: dict[str, Any]
+    seconds: float = 0.0
+    steps: dict[str, Any] = field(default_factory=dict)
+    lap: int = 1
+    best: dict[str, Any] | None = None
+    current: str = TIMING
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / RECORD
+        path = folder / files.AUTO
         with files.intact(path):
-            stored = files.unstamp(files.read_json(path), "auto", VERSION, path)
-            return cls(dict(stored["settings"]), stored["seconds"], dict(stored["steps"]))
+            stored = files.read_json(path)
+            record = files.unstamp(stored, "auto", VERSION, path)
+            return cls(**(migrations.auto(record) if stored["version"] == 1 else record))
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / RECORD, files.stamp("auto", VERSION) | vars(self))
+        files.write_json(folder / files.AUTO, files.stamp("auto", VERSION) | vars(self))
 
     @property
-    def confirmed(self) -> list[Contender]:
-        return [Contender(**one) for one in self.steps.get(CONFIRMING, [])]
+    def is_finished(self) -> bool:
+        return self.current == FINAL and in_lap(TRAINING, self.lap) in self.steps
 
     @property
-    def chosen(self) -> Contender:
-        return Contender(**self.steps[CHOICE])
+    def raced_lap(self) -> int:
+        """The last lap that had heats. One with little time only trains the best network further."""
+        return next((lap for lap in range(self.lap, 0, -1) if self.steps.get(in_lap(HEATS, lap))), 1)
+
+    def result(self, step: str) -> Any:
+        """What that step gave in the last race, if it ran."""
+        return self.steps.get(in_lap(step, self.raced_lap))
+
+    def contenders(self, step: str) -> list[Contender]:
+        return list(map(Contender.of, self.result(step) or ()))
+
+    def judge(self, target: Target) -> Judge:
+        return Judge(self.steps["goal"]["metric"], target)
 
 
 def latest_step(folder: Path) -> Path:
-    """The study or run that a folder of `auto` has come to. Any other folder stands for itself."""
-    if not (folder / RECORD).is_file():
+    """The study or runs that a folder of `auto` has come to. Any other folder stands for itself."""
+    if not (folder / files.AUTO).is_file():
         return folder
-    steps = (folder / name for name in (FINAL, CONFIRMING, SEARCHING, AUGMENTING, TIMING))
-    return next((step for step in steps if any(step.glob("*.json"))), folder)
+    steps = (folder / name for name in (StoredAuto.read(folder).current, FINAL, TIMING))
+    return next((step for step in steps if any(step.glob("run.json")) or _has_begun(step)), folder)
+
+
+def _has_begun(folder: Path) -> bool:
+    return (folder / "study.json").is_file() or any(folder.glob("*/run.json"))
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / RECORD).is_file() and FINAL in StoredAuto.read(folder).steps
+    return (folder / files.AUTO).is_file() and StoredAuto.read(folder).is_finished

@@ -205,7 +205,9 @@ def run_search(
     known: Known | None = None,
     on_trial: OnTrial | None = None,
     on_step: OnStep | None = None,
+    is_quiet: bool = False,
 ) -> Study:
+    """A search that is a step of other work `is_quiet` about its settings and its results."""
     request, checked_task = checked_request(task, known, options, load=task is None)
     if checked_task and not request.engine.is_in_process:
         pack(checked_task)  # Refuses one that cannot be sent.
@@ -230,9 +232,12 @@ def run_search(
                     request.options.code,
                 )
                 baselines = Baselines(work, request.timer)
-            announce([*work.describe(), *([f"Latency: {request.timer}."] if request.timer else [])])
+            if not is_quiet:
+                announce([*work.describe(), *([f"Latency: {request.timer}."] if request.timer else [])])
             _drive(study, work, baselines, jobs, on_trial or (lambda study, trial: None))
         study.write_winner()
+    if is_quiet:
+        return study
     if limit := study.ended_by:
         log.info("The search has reached its limit %s=%s.", limit, values.text(study.manifest.stop[limit]))
     for warning in study.warnings():

@@ -4,11 +4,12 @@ A probe underrates an early cut, which trained stages lift the most. So it only 
 and of each resolution stay for the trials to judge.
 """
 
+import bisect
 import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,10 +28,11 @@ from nago.data.dataset import DataInfo, Dataset
 from nago.data.split import Split
 from nago.generators.graphs import Range
 from nago.models import weights as hub
-from nago.models.trunk import maps_at, measured_trunk, whole_network
+from nago.models.trunk import create_trunk, maps_at, measured_trunk, pooled, whole_network
 from nago.search_spaces.on_trunk import Option, TrunkRanges, TrunkSpace, trunk_blueprint
 from nago.search_spaces.spaces import Limits, Space
 from nago.settings import SearchOptions
+from nago.study.latency import LATENCY
 from nago.train.device import pick_device, prepared
 from nago.train.spec import DataSpec
 
@@ -49,11 +51,13 @@ LEAST_FLOPS, MOST_FLOPS = 6e6, 4e9
 SHORTLIST, MOST_LEVELS, LEVELS_WITHOUT_LIMIT = 6, 8, 3
 _SHARES = {8: 0.5, 16: 0.75, 32: 0.85}
 """Of a limit, what a trunk may take, by how far it has reduced the images. An early cut leaves more to its stages."""
+_FULL_SHARE = 0.998
+_ROUGH = 1.02
+"""A size is measured if its FLOPs by the pixel are at most this many times those allowed."""
 _MOST_CUTS, _LEAST_MAP_SIDE, _REFERENCE_SIDE = 4, 3, 128
 _MOST_BYTES = 2**31
 """Arrays are resized in memory, so they are not tried at sizes that would take more than this."""
 _PROBE_FLOPS, _FEWEST_PROBED, _MOST_PROBED, _FEWEST_A_CLASS = 4e10, 250, 1_500, 10
-_NARROW_MAP = 200
 _PENALTIES = (30, 100, 300, 1_000, 3_000, 10_000)
 log = logging.getLogger(__name__)
 
@@ -121,12 +125,17 @@ def cuts_of(weights: Weights, channels: int, wanted: Range | None) -> list[Cut]:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The trunks that fit data with that `info`, and the `limits` on counted costs. `size` is one that the user set."""
+    """The trunks that fit data with that `info`, and the `limits` on counted costs. `size` is one that the user set.
+
+    Trunks that take no stages `fill` the limits. With `latency`, which times a trunk, they keep a limit on that too.
+    """
 
     info: DataInfo
     limits: Mapping[str, float]
     size: Size | None
-    ranges: TrunkRanges
+    ranges: TrunkRanges = TrunkRanges(None, None)
+    fill: bool = False
+    latency: Callable[[Trunk], float] | None = None
 
     def _sizes(self, cut: Cut) -> list[Size]:
         """In the proportions of the data, the largest first."""
@@ -134,7 +143,8 @@ class Candidates:
             return [self.size]
         height, width = sizes.sides(self.info.image_size)
         span = self.ranges.sides
-        sides = SIDES if span is None else span.choices or {span.low, span.high, *range(16, int(span.high), 16)}
+        usual = range(SIDES.start, SIDES.stop, SIDES.step // (1 + self.fill))
+        sides = usual if span is None else span.choices or {span.low, span.high, *range(16, int(span.high), 16)}
         found = []
         for side in sorted((side for side in sides if _within(span, side)), reverse=True):
             scale = side / math.sqrt(height * width)
@@ -148,15 +158,21 @@ class Candidates:
     def largest(self, cut: Cut, flops: float) -> Trunk | None:
         """The cut at the largest size at which it leaves room for stages, within those `flops` and the limits."""
         share = max(_SHARES.values()) if self.size or self.ranges.sides else _SHARES[cut.resolution]
-        most = {cost: share * limit for cost, limit in {**self.limits, "flops": flops}.items()}
-        for size in self._sizes(cut):
-            if cut.pixel_flops * sizes.area(size) <= most["flops"]:
-                trunk = measured_trunk(cut.weights, cut.index, sizes.input_shape(self.info.channels, size))
-                if all(getattr(trunk, cost) <= limit for cost, limit in most.items()):
-                    return trunk
-                if trunk.params > most.get("params", math.inf):
-                    break
-        return None
+        most = {cost: (_FULL_SHARE if self.fill else share) * x for cost, x in {**self.limits, "flops": flops}.items()}
+        slowest = most.pop(LATENCY, math.inf)
+
+        def trunk_at(size: Size) -> Trunk:
+            return measured_trunk(cut.weights, cut.index, sizes.input_shape(self.info.channels, size))
+
+        def fits(size: Size) -> bool:
+            trunk = trunk_at(size)
+            is_within = all(getattr(trunk, cost) <= limit for cost, limit in most.items())
+            return is_within and (not self.latency or self.latency(trunk) <= slowest)
+
+        tried = [size for size in self._sizes(cut) if cut.pixel_flops * sizes.area(size) <= _ROUGH * most["flops"]]
+        first = next((place for place, size in enumerate(tried[:2]) if fits(size)), None)
+        first = bisect.bisect(tried, False, min(2, len(tried)), key=fits) if first is None else first
+        return trunk_at(tried[first]) if tried[first:] else None
 
     def by_level(self, named: Sequence[Weights], levels: Sequence[float]) -> dict[float, list[tuple[int, Trunk]]]:
         """Each trunk with its resolution, under the lowest level that it fits."""
@@ -179,8 +195,9 @@ class Candidates:
         return found
 
 
-def _probed_rows(split: Split, count: int, seed: int) -> Split:
+def probed_rows(split: Split, affordable: float, seed: int) -> Split:
     """Of many classes only some, so that each has enough images to learn from."""
+    count = int(np.clip(affordable, _FEWEST_PROBED, _MOST_PROBED))
     classes = seeds.stream(seed, "probed classes").permutation(np.unique(split.strata))
     share = np.isin(split.strata, classes[: max(2, count // _FEWEST_A_CLASS)])
     chosen = split.pick(share) if share.sum() >= min(count, len(split)) / 2 else split
@@ -188,15 +205,14 @@ def _probed_rows(split: Split, count: int, seed: int) -> Split:
 
 
 def _features(trunk: Trunk, data: Dataset, rows: Split, device: torch.device) -> Iterator[tuple[Any, Any]]:
-    model = whole_network(trunk.weights, trunk.input_shape, is_pretrained=True)
+    model: Any = create_trunk(trunk, is_pretrained=True)
     model.to(device, memory_format=torch.channels_last)
     moments = trunk.weights.moments(trunk.channels) if data.train.is_eight_bit else data.normalisation
     for images, labels in Batches(rows, data.image_size, *moments, device).in_order(32):
         resized = F.interpolate(images, trunk.input_shape[1:], mode="bicubic", antialias=True)
         with torch.no_grad():
-            [found] = maps_at(model, resized.contiguous(memory_format=torch.channels_last), [trunk.cut])
-        pooled = F.adaptive_avg_pool2d(found, 2 if trunk.width <= _NARROW_MAP else 1)
-        yield pooled.flatten(1).double().cpu().numpy(), labels.cpu().numpy()
+            found = pooled(model(resized.contiguous(memory_format=torch.channels_last)), trunk)
+        yield found.double().cpu().numpy(), labels.cpu().numpy()
 
 
 def probe(trunk: Trunk, data: Dataset, rows: Split, device: torch.device) -> float:
@@ -231,18 +247,23 @@ def shortlist(
     options = []
     for level, candidates in found.items():
         most = max(trunk.flops for _, trunk in candidates)
-        rows = _probed_rows(data.train, int(np.clip(_PROBE_FLOPS / most, _FEWEST_PROBED, _MOST_PROBED)), seed)
+        rows = probed_rows(data.train, _PROBE_FLOPS / most, seed)
         trunks = [(resolution, replace(trunk, weights=fetched[trunk.weights])) for resolution, trunk in candidates]
         scored = [(probe(trunk, data, rows, device), resolution, trunk) for resolution, trunk in trunks]
-        scored.sort(key=lambda one: -one[0])
-        for score, _, trunk in scored:
-            log.debug("%s: probe %.3f", trunk.label, score)
-        leaders: dict[int | Weights, int] = {}
-        for index, (_, resolution, trunk) in reversed(list(enumerate(scored))):
-            leaders |= {resolution: index, trunk.weights: index}
-        kept = itertools.islice(dict.fromkeys([*sorted(leaders.values()), *range(len(scored))]), count)
-        options += [Option(scored[index][2], level, round(scored[index][0], 4)) for index in sorted(kept)]
+        options += best_probed(scored, level, count)
     return options
+
+
+def best_probed(scored: Sequence[tuple[float, int, Trunk]], level: float, count: int) -> list[Option]:
+    """From each trunk with its score and resolution. The best of each network and of each resolution stay first."""
+    ranked = sorted(scored, key=lambda one: -one[0])
+    for score, _, trunk in ranked:
+        log.debug("%s: probe %.3f", trunk.label, score)
+    leaders: dict[int | Weights, int] = {}
+    for index, (_, resolution, trunk) in reversed(list(enumerate(ranked))):
+        leaders |= {resolution: index, trunk.weights: index}
+    kept = itertools.islice(dict.fromkeys([*sorted(leaders.values()), *range(len(ranked))]), count)
+    return [Option(ranked[index][2], level, round(ranked[index][0], 4)) for index in sorted(kept)]
 
 
 def make_trunk_space(

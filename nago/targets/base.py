@@ -204,6 +204,10 @@ class Target(ABC):
     def decoded(self, outputs: "Tensor", names: Sequence[str], top: int) -> Iterator[dict[str, Any]]:
         """What `predict` gives for each row of a batch's outputs."""
 
+    def taught(self, outputs: "Tensor") -> "Tensor":
+        """A teacher's outputs as the targets of its student."""
+        return outputs
+
     @abstractmethod
     def averaged(self, outputs: "Tensor") -> "Tensor":
         """The outputs of an ensemble, from its members' (members, inputs, outputs)."""

@@ -28,6 +28,8 @@ MOST_IN_MATRIX = 200
 """Up to this many classes, it has the confusion matrix."""
 _OTHER_TARGETS = "For measurements give --target number, and for several labels --target labels."
 _FEW_CLASSES = 20
+_TEMPERATURE = 1.5
+"""It softens a teacher's probabilities, so that its student learns which classes are alike."""
 
 
 @dataclass(frozen=True)
@@ -240,6 +242,9 @@ class Classes(Target):
         for probabilities, labels in zip(best.values.tolist(), best.indices.tolist(), strict=True):
             named = {names[label]: probability for label, probability in zip(labels, probabilities, strict=True)}
             yield {"class": names[labels[0]], "label": labels[0], "probability": probabilities[0], "top": named}
+
+    def taught(self, outputs: "Tensor") -> "Tensor":
+        return (outputs / _TEMPERATURE).softmax(1)
 
     def averaged(self, outputs: "Tensor") -> "Tensor":
         """The logits of the mean probabilities."""

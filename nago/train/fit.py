@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,15 +18,19 @@ from nago.core import files, machine, seeds
 from nago.core.errors import ConfigError, TrainingError, announce
 from nago.data.dataset import Dataset, held_out
 from nago.data.formats.base import Source
+from nago.data.split import Split
 from nago.generators.plugins import load_plugin
+from nago.models.heads import ProbeHead
 from nago.models.kernels import native
 from nago.models.kernels.substitutes import Substitutes
-from nago.models.modules import ProbeHead, describe_inputs, describe_outputs, measure_costs
+from nago.models.modules import describe_inputs, describe_outputs, measure_costs
 from nago.models.network import Network
 from nago.models.spec import ModelSpec
+from nago.models.trunk import PooledTrunk
 from nago.settings import FIT, CommonSettings, CustomCode, Execution, Recipe, RunSettings
 from nago.settings.recipe import trunk_epochs
 from nago.settings.training import TRITON
+from nago.targets.base import Scores
 from nago.train import backends, inheritance
 from nago.train.device import (
     ProcessGroup,
@@ -39,7 +44,7 @@ from nago.train.device import (
     training_device,
 )
 from nago.train.inheritance import WarmStart
-from nago.train.loop import Checkpoint, Phase, listening, score, test_metrics, train, weights_of
+from nago.train.loop import Checkpoint, Pace, Phase, listening, outputs_for, score, test_metrics, train, weights_of
 from nago.train.maps import FrozenTrunk
 from nago.train.probe import fit_head
 from nago.train.run import RUN_FILE, Provenance, Run
@@ -52,6 +57,10 @@ if TYPE_CHECKING:
 
 OnEpoch = Callable[[dict[str, Any]], object]
 OnStep = Callable[[int, int], object]
+FROZEN_SHARE = 0.4
+"""Of a training's seconds, the most that go to the frozen trunk's epochs if tuning follows."""
+_LEAST_SHARE = 0.25
+"""Of them, what a phase has at the least, however long the set-up took."""
 
 
 @dataclass(frozen=True)
@@ -197,7 +206,7 @@ def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: O
             mean, std = data.normalisation
             describe_inputs(model, class_names=tuple(data.class_names), mean=mean, std=std, input_shape=data.shape)
             describe_outputs(model, data.target, data.units)
-            Provenance.of_data(data, spec.data.seen_after, spec.folder).note(model)
+            Provenance.of_data(data, spec.seen_after, spec.folder).note(model)
             metrics, history = dict(stored.result or {}), stored.checkpoint["history"]
             if not stored.is_scored:
                 metrics, history = storage.finish(model, metrics | _scores(model, spec), history)
@@ -213,6 +222,7 @@ def _train(
     spec: TrainingSpec, storage: Storage, start: Checkpoint, on_epoch: OnEpoch | None, on_step: OnStep | None
 ) -> Progress:
     """The last checkpoint, and how it came about. The training's memory on the device is free afterwards."""
+    began = time.perf_counter()
     device = pick_device(spec.execution.device)
     seed_torch(device, seeds.derive(spec.seed, "weights"))
     model = spec.create_model()
@@ -236,13 +246,18 @@ def _train(
             if done == phase.earlier > 0 and "within" not in checkpoint:
                 model.load_state_dict(frozen | weights_of(checkpoint))
                 checkpoint = {"history": checkpoint["history"]}
+            if spec.seconds:
+                phase = replace(phase, pace=_pace(phase, spec.seconds, spec, start, time.perf_counter() - began))
             validator = _validator(phase, spec)
             for checkpoint in train(phase, data, checkpoint, on_step, spec.code, pause):  # noqa: B020
                 metrics = checkpoint["history"][-1]
-                if validator is not None:
+                is_judged = not spec.data.for_search or spec.has_curve or metrics["epoch"] == phase.last_epoch
+                if validator is not None and is_judged:
                     validator.load_state_dict(weights_of(checkpoint), strict=False)
                     metrics |= _validation(validator, spec, phase.trunk)
-                may_be_kept = spec.keep_best or (spec.tuning and metrics["epoch"] == phase.last_epoch)
+                may_be_kept = spec.keep_best or (
+                    spec.tuning and data.validation and metrics["epoch"] == phase.last_epoch
+                )
                 if may_be_kept and (best is None or _rank(metrics, spec) < best["rank"]):
                     weights = frozen | weights_of(checkpoint)
                     best = {"rank": _rank(metrics, spec), "epoch": metrics["epoch"], "model": weights}
@@ -268,9 +283,16 @@ def _train(
     if best:
         result["best_epoch"] = best["epoch"]
     if spec.model.trunk:
-        result["trunk_tuned"] = bool(best and best["epoch"] > spec.recipe.epochs)
+        result["trunk_tuned"] = (best["epoch"] if best else len(checkpoint["history"])) > spec.recipe.epochs
     weights = best["model"] if best else frozen | weights_of(checkpoint)
     return Progress({"model": weights, "history": checkpoint["history"]}, result)
+
+
+def _pace(phase: Phase, seconds: float, spec: TrainingSpec, start: Checkpoint, elapsed: float) -> Pace:
+    """For a training that went on from `start`, so many seconds ago."""
+    stored = sum(epoch["seconds"] for epoch in start.get("history", ())) + start.get("within", {}).get("seconds", 0)
+    allowed = seconds * (FROZEN_SHARE if spec.tuning and not phase.earlier else 1) - stored
+    return Pace(max(allowed - elapsed, _LEAST_SHARE * allowed, 1e-3))
 
 
 def _execution(spec: TrainingSpec) -> Execution:
@@ -288,10 +310,10 @@ def _mode(model: nn.Module, spec: TrainingSpec) -> contextlib.AbstractContextMan
 
 
 def _first_phase(model: nn.Module, spec: TrainingSpec) -> Phase:
-    phase = Phase(model, spec.recipe, _execution(spec), spec.seed, _mode(model, spec))
+    phase = Phase(model, spec.recipe, _execution(spec), spec.seed, _mode(model, spec), lesson=spec.lesson)
     if not spec.model.trunk:
         return phase
-    assert isinstance(model, Network) and model.trunk is not None
+    assert isinstance(model, Network | PooledTrunk) and model.trunk is not None
     trunk = FrozenTrunk(model.trunk, spec.model.trunk, spec.data, spec.execution)
     return replace(phase, model=model.without_trunk(), trunk=trunk)
 
@@ -300,8 +322,9 @@ def _phases(model: nn.Module, spec: TrainingSpec) -> Iterator[Phase]:
     """On a trunk, a second one may tune the whole network. The trunk thaws only once the first has been taken."""
     yield (first := _first_phase(model, spec))
     if spec.tuning:
-        assert isinstance(model, Network)
-        model.requires_grad_().train().set_drop_path(0)
+        model.requires_grad_().train()
+        if isinstance(model, Network):
+            model.set_drop_path(0)
         seed = seeds.derive(spec.seed, "tuning")
         yield replace(first, model=model, recipe=spec.tuning, seed=seed, trunk=None, earlier=spec.recipe.epochs)
 
@@ -309,7 +332,7 @@ def _phases(model: nn.Module, spec: TrainingSpec) -> Iterator[Phase]:
 def _validator(phase: Phase, spec: TrainingSpec) -> nn.Module | None:
     """A copy of the model to take each epoch's weights, if each is validated."""
     data = spec.data.chosen
-    if not data.validation or (spec.data.for_search and not spec.has_curve):
+    if not data.validation or (spec.data.for_search and not spec.has_curve and not spec.tuning):
         return None
     validator = copy.deepcopy(phase.model)
     describe_outputs(validator, data.target, data.units)
@@ -326,7 +349,8 @@ def _initialise(model: nn.Module, spec: TrainingSpec, device: torch.device) -> N
     if spec.model.pretrained and (head := next((x for x in model.modules() if isinstance(x, ProbeHead)), None)):
 
         def probed() -> dict[str, torch.Tensor]:
-            fit_head(model, head, spec, device)
+            phase = _first_phase(model, spec)
+            fit_head(phase.model, head, spec, device, phase.trunk)
             return dict(model.cpu().state_dict())
 
         model.load_state_dict(ProcessGroup.join(device).by_leader(probed))
@@ -351,17 +375,35 @@ def _validation(model: nn.Module, spec: TrainingSpec, trunk: FrozenTrunk | None 
     return {f"val_{name}": value for name, value in scores.validation().items()}
 
 
+def _frozen_part(model: nn.Module, spec: TrainingSpec) -> tuple[nn.Module, FrozenTrunk | None]:
+    """What to run in place of the trained `model`. A trunk that has stayed frozen has its maps cached."""
+    if spec.model.trunk and not spec.tuning:
+        phase = _first_phase(model, spec)
+        return phase.model, phase.trunk
+    return model, None
+
+
+def outputs_on(model: nn.Module, spec: TrainingSpec, split: Split) -> torch.Tensor:
+    """Those of the trained `model`, for the inputs of `split` in their order."""
+    top, trunk = _frozen_part(model, spec)
+    data = spec.data.chosen
+    return torch.cat([x.cpu() for x, _ in outputs_for(top, data, split, data.normalisation, spec.execution, trunk)])
+
+
+def scores_on(model: nn.Module, spec: TrainingSpec, split: Split) -> Scores:
+    top, trunk = _frozen_part(model, spec)
+    return score(top, spec.data.chosen, split, spec.data.chosen.normalisation, spec.execution, trunk)
+
+
 def _scores(model: nn.Module, spec: TrainingSpec) -> dict[str, Any]:
     data = spec.data.chosen
-    if spec.data.for_search and spec.model.trunk:
-        phase = _first_phase(model, spec)
-        metrics = _validation(phase.model, spec, phase.trunk)
-    else:
-        metrics = _validation(model, spec)
+    top, trunk = _frozen_part(model, spec) if spec.data.for_search else (model, None)
+    metrics = _validation(top, spec, trunk)
     if data.test:
         scores = score(model, data, data.test, data.normalisation, spec.execution)
         metrics |= test_metrics(scores, data.class_names)
     arch = spec.model.architecture
     costs = architecture_costs(arch) if arch else measure_costs(model, data.shape)
     metrics |= {"pretrained": weights.name} if (weights := spec.model.pretrained) else {}
+    metrics |= {"teacher": spec.lesson.teacher} if spec.lesson else {}
     return metrics | {"dataset": data.name, "split": data.split, "params": costs.params, "flops": costs.flops}

@@ -30,7 +30,8 @@ from nago.settings import CustomCode, Execution, Recipe
 from nago.targets.base import Scores
 from nago.train import backends
 from nago.train.device import ProcessGroup, autocast, is_out_of_memory, pick_device, pick_dtype, seed_torch
-from nago.train.maps import FrozenTrunk, views_of
+from nago.train.lesson import Lesson, TaughtBatches
+from nago.train.maps import CachedViews, FrozenTrunk, views_of
 from nago.train.step import Step, criterion
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -125,11 +126,26 @@ class Streams:
             self.mixing.bit_generator.state = json.loads(states[group.rank]["mixing"])
 
 
+class Pace:
+    """Spreads a schedule over what is left of `seconds` at its first step, and at least over half of them."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._end = time.perf_counter() + seconds
+        self._first: tuple[int, float] | None = None
+
+    def due(self, step: int, total: int) -> int:
+        """The step that should be next by the clock."""
+        now = time.perf_counter()
+        first, started = self._first = self._first or (step, now)
+        return first + int((total - first) * (now - started) / max(self._end - started, self._seconds / 2))
+
+
 @dataclass(frozen=True)
 class Phase:
     """Some epochs of a training, which follow `earlier` ones. Forward passes run within any `mode`.
 
-    With a `trunk`, `model` takes its maps and not the images.
+    With a `trunk`, `model` takes its maps and not the images. Behind its `pace`, an epoch leaves batches out.
     """
 
     model: nn.Module
@@ -139,6 +155,8 @@ class Phase:
     mode: contextlib.AbstractContextManager[object] | None = None
     trunk: FrozenTrunk | None = None
     earlier: int = 0
+    lesson: Lesson | None = None
+    pace: Pace | None = None
 
     @property
     def last_epoch(self) -> int:
@@ -162,13 +180,13 @@ def train(
     own = own or CustomCode()
     device = pick_device(execution.device)
     group = ProcessGroup.join(device)
+    batches = _batches(phase, data, own, device, group)
     steps_per_epoch = len(data.train) // recipe.batch_size
+    if isinstance(batches, TaughtBatches):
+        steps_per_epoch = batches.steps(recipe.batch_size)
     total_steps = recipe.epochs * steps_per_epoch
-    cached = trunk.cached(data.train, views_of(recipe)) if trunk and not own.transform else None
-    batches = cached or Batches(
-        data.train, data.image_size, *data.normalisation, device, execution.workers, group.share
-    )
-    layout = memory_format(model, data.shape, execution.fused, device)
+    shape = trunk.shape if trunk else data.shape
+    layout = memory_format(model, shape, execution.fused, device)
     frozen = frozen_parts(model)
     set_units(model, None)
     standardised = Units(*data.units).standardised(device) if data.units else None
@@ -182,7 +200,7 @@ def train(
         step.restore(checkpoint)
         step.splits = min(checkpoint["batch_splits"], step.most_splits)
     if device.type == "cpu":
-        _split_to_fit(step, costs_of(model, data.shape).memory * (0.75 if execution.low_memory else 1.5))
+        _split_to_fit(step, costs_of(model, shape).memory * (0.75 if execution.low_memory else 1.5))
     backend: backends.Backend | None = None
 
     while (epoch := len(checkpoint["history"]) - phase.earlier) < recipe.epochs:
@@ -190,7 +208,8 @@ def train(
         started = time.perf_counter() - within.get("seconds", 0)
         epoch_seed = seeds.derive(phase.seed, "epoch", epoch)
         first = epoch * steps_per_epoch
-        done = within.get("steps", 0)
+        steps = done = within.get("steps", 0)
+        skipped = 0
         model.train()
         for part in frozen:
             part.training = False
@@ -208,8 +227,7 @@ def train(
                     labels = standardised(labels) if standardised else labels.float()
                 if own.transform:
                     images, labels = _transformed(own.transform, images, labels)
-                if trunk and not cached:
-                    images = trunk(images)
+                    images = trunk(images) if trunk else images
                 if recipe.mixup or recipe.cutmix:
                     outputs = len(data.class_names)
                     images, labels = mixed(images, labels, outputs, recipe.mixup, recipe.cutmix, streams.mixing)
@@ -224,12 +242,18 @@ def train(
                     seed_torch(device, seeds.derive(epoch_seed, "dropout", group.rank))
                 if index == first + done:
                     step.set_drop_path(recipe.drop_path * epoch / recipe.epochs)
-                step.set_rate(recipe.rate_at(index, steps_per_epoch))
+                left = first + steps_per_epoch - 1 - index
+                if phase.pace:
+                    skipped = min(left, max(skipped, phase.pace.due(index, total_steps) - index))
+                step.set_rate(recipe.rate_at(index + skipped, steps_per_epoch))
                 backend.run(images, labels)
+                steps += 1
                 step.update_average(index)
                 if on_step:
-                    on_step(index + 1, total_steps)
-                if pause and index + 1 < first + steps_per_epoch and pause.is_asked(index, group):
+                    on_step(index + skipped + 1, total_steps)
+                if skipped == left:
+                    break
+                if pause and pause.is_asked(index, group):
                     so_far = _so_far(step, group, streams, index + 1 - first, time.perf_counter() - started)
                     pause.store(so_far | {"history": checkpoint["history"]})
         if attempt.ran_out:
@@ -241,7 +265,7 @@ def train(
             _split_further(step)
             continue
 
-        images_seen = steps_per_epoch * recipe.batch_size
+        images_seen = steps * recipe.batch_size
         _average_statistics(step, group)
         loss, accuracy = (group.total(step.totals) / images_seen).tolist()  # The epoch's one wait for the device.
         seconds = time.perf_counter() - started
@@ -260,6 +284,33 @@ def train(
         assert backend is not None
         checkpoint = state | {"history": history, "batch_splits": step.splits} | backend.record()
         yield checkpoint
+
+
+class _Mapped:
+    """The interface of `Batches`, for the maps that a `trunk` computes of them as they come."""
+
+    def __init__(self, batches: Batches, trunk: FrozenTrunk) -> None:
+        self._batches = batches
+        self._trunk = trunk
+        self.generator = batches.generator
+
+    def shuffled(self, *arguments: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((self._trunk(images), labels) for images, labels in self._batches.shuffled(*arguments))
+
+
+def _batches(
+    phase: Phase, data: Dataset, own: CustomCode, device: torch.device, group: ProcessGroup
+) -> Batches | CachedViews | _Mapped | TaughtBatches:
+    """A user's transform needs the images, so with one a trunk is applied afterwards."""
+    trunk = None if own.transform else phase.trunk
+
+    def of(split: Split) -> Batches | CachedViews | _Mapped:
+        if cached := trunk and trunk.cached(split, views_of(phase.recipe)):
+            return cached
+        images = Batches(split, data.image_size, *data.normalisation, device, phase.execution.workers, group.share)
+        return _Mapped(images, trunk) if trunk else images
+
+    return TaughtBatches(phase.lesson, data, of, device) if phase.lesson else of(data.train)
 
 
 def _average_statistics(step: Step, group: ProcessGroup) -> None:
@@ -348,6 +399,31 @@ def inference_batch(model: nn.Module, shape: Shape) -> int:
     return max(1, min(128, int(256 / costs_of(model, shape).peak_memory)))
 
 
+def outputs_for(
+    model: nn.Module,
+    data: Dataset,
+    split: Split,
+    normalisation: Normalisation,
+    execution: Execution,
+    trunk: FrozenTrunk | None = None,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each batch of this rank's share of the split, the model's outputs and the rows that they are for."""
+    device = pick_device(execution.device)
+    group = ProcessGroup.join(device)
+    numbered = replace(split, labels=np.arange(len(split.labels)))  # So a batch says which rows it holds.
+    cached = trunk and trunk.cached(numbered)
+    batches = cached or Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
+    batch_size = inference_batch(model, trunk.shape if trunk else data.shape)
+    is_fused = isinstance(model, Network) and model.tuned
+    dtype = torch.float32 if data.units else pick_dtype(execution, device)  # 16 bits would round numbers.
+    model.to(device).eval()
+    for images, rows in batches.in_order(batch_size):
+        images = trunk(images) if trunk and not cached else images
+        with torch.no_grad(), autocast(device, dtype):
+            outputs = outputs_of(model(images if is_fused else images.contiguous()))[0]
+        yield outputs, rows
+
+
 def score(
     model: nn.Module,
     data: Dataset,
@@ -359,21 +435,11 @@ def score(
     """A model's predictions for a split of `data`, or for the `trunk`'s maps of it. One rank scores each image."""
     device = pick_device(execution.device)
     group = ProcessGroup.join(device)
-    numbered = replace(split, labels=np.arange(len(split.labels)))  # So a batch says which rows it holds.
-    cached = trunk and trunk.cached(numbered)
-    batches = cached or Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
-    batch_size = inference_batch(model, data.shape)
-    is_fused = isinstance(model, Network) and model.tuned
     labels = torch.tensor(split.labels, device=device)
-    dtype = torch.float32 if data.units else pick_dtype(execution, device)  # 16 bits would round numbers.
-    model.to(device).eval()
-    parts = []
-    with torch.no_grad():
-        for images, rows in batches.in_order(batch_size):
-            images = trunk(images) if trunk and not cached else images
-            with autocast(device, dtype):
-                outputs = outputs_of(model(images if is_fused else images.contiguous()))[0]
-            parts.append((data.kind.condensed(outputs, labels[rows]).double(), rows))
+    parts = [
+        (data.kind.condensed(outputs, labels[rows]).double(), rows)
+        for outputs, rows in outputs_for(model, data, split, normalisation, execution, trunk)
+    ]
     own = [[torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]] if parts else []  # One wait.
     if not (found := [pair for share in group.gathered(own) for pair in share]):
         raise ConfigError(_UNREADABLE)

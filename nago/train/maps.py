@@ -84,6 +84,7 @@ class FrozenTrunk:
         self._device = pick_device(execution.device)
         self._module = module
         self._bound = execution.map_cache * 2**30
+        self.shape = trunk.width, *trunk.sides
 
     def __call__(self, images: Tensor) -> Tensor:
         module = self._module if images.is_cpu else self._module.to(self._device)
@@ -134,7 +135,7 @@ class FrozenTrunk:
         """
         stored = self._stored_with(split)
         room = self._bound
-        if split is self._data.train and self._data.validation:
+        if split.rows is self._data.train.rows and self._data.validation:
             other = self._stored_with(self._data.validation)
             room -= 0 if other is stored else maps.bytes_of(self._shape(other))
         fitting = views[: max(0, int(room // maps.bytes_of(self._shape(stored))))]

@@ -1,27 +1,42 @@
 """Start a pretrained network's new head as a linear probe. A random head would spoil the features as it learns."""
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nago.core import seeds
 from nago.data.batches import Batches
-from nago.models.modules import ProbeHead, Units
+from nago.models.heads import ProbeHead
+from nago.models.modules import Units
 from nago.train.device import autocast, pick_dtype
+from nago.train.maps import FrozenTrunk
 from nago.train.spec import TrainingSpec
 from nago.train.step import criterion
 
 FEWEST_INPUTS, MOST_INPUTS, INPUTS_AN_OUTPUT = 1_000, 3_000, 30
+_MOST_CACHED = 20_000
 _BATCH, _STEPS, _RIDGE = 64, 40, 0.02
 
 
-def _features(model: nn.Module, head: ProbeHead, spec: TrainingSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+def _features(
+    model: nn.Module, head: ProbeHead, spec: TrainingSpec, device: torch.device, trunk: FrozenTrunk | None
+) -> tuple[Tensor, Tensor]:
     """What the head is given, and the labels. BatchNorm measures each batch, as it will in training."""
     data = spec.data.chosen
     seed = seeds.derive(spec.seed, "probe")
-    count = min(MOST_INPUTS, max(FEWEST_INPUTS, INPUTS_AN_OUTPUT * head.out_features), len(data.train))
-    sample = data.train.divide(count, seed)[0]
-    batches = Batches(sample, data.image_size, *data.normalisation, device, spec.execution.workers)
+    cached = trunk and trunk.cached(data.train)
+    count = _MOST_CACHED if cached else min(MOST_INPUTS, max(FEWEST_INPUTS, INPUTS_AN_OUTPUT * head.out_features))
+    size = min(_BATCH, spec.recipe.batch_size)
+    batches: Iterator[tuple[Tensor, Tensor]]
+    if cached:
+        batches = itertools.islice(cached.shuffled(size, "none", 0, seed, 0, None), count // size)
+    else:
+        sample = data.train.divide(min(count, len(data.train)), seed)[0]
+        source = Batches(sample, data.image_size, *data.normalisation, device, spec.execution.workers)
+        batches = source.shuffled(min(size, len(sample)), "none", 0, seed)
     features: list[Tensor] = []
     labels = []
     model.train()
@@ -30,16 +45,21 @@ def _features(model: nn.Module, head: ProbeHead, spec: TrainingSpec, device: tor
         torch.no_grad(),
         autocast(device, pick_dtype(spec.execution, device)),
     ):
-        for images, targets in batches.shuffled(min(_BATCH, spec.recipe.batch_size, len(sample)), "none", 0, seed):
-            model(images)
+        for images, targets in batches:
+            model(trunk(images) if trunk and not cached else images)
             labels.append(targets)
     return torch.cat(features), torch.cat(labels)
 
 
-def fit_head(model: nn.Module, head: ProbeHead, spec: TrainingSpec, device: torch.device) -> None:
-    """Fit `head`, the last layer of `model`, to the training's own loss with a ridge penalty."""
+def fit_head(
+    model: nn.Module, head: ProbeHead, spec: TrainingSpec, device: torch.device, trunk: FrozenTrunk | None
+) -> None:
+    """Fit `head`, the last layer of `model`, to the training's own loss with a ridge penalty.
+
+    With a `trunk`, `model` takes its maps.
+    """
     data = spec.data.chosen
-    features, labels = _features(model.to(device), head, spec, device)
+    features, labels = _features(model.to(device), head, spec, device, trunk)
     if labels.ndim == 2:
         labels = Units(*data.units).standardised(device)(labels) if data.units else labels.float()
     features = features.reshape(len(labels), -1, head.in_features).mean(1)  # Some heads come before the pooling.

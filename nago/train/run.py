@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nago.architecture.network import Architecture
-from nago.architecture.trunk import Weights
+from nago.architecture.trunk import Trunk, Weights
 from nago.core import files, migrations, sizes, values
 from nago.core.errors import ConfigError, printable
 from nago.core.values import distinct
@@ -22,6 +22,7 @@ from nago.data.loader import find_place, same_split
 from nago.data.split import InputRange, Split
 from nago.data.splitting import DATA_VERSION, UNKNOWN
 from nago.models.baselines import find_model
+from nago.models.cut import PROBE, CutModel
 from nago.models.pretrained import PretrainedModel
 from nago.models.spec import BASELINE, ModelSpec, SampledModel
 from nago.settings import CustomCode, Recipe
@@ -143,7 +144,7 @@ class FrozenSettings:
     """All that a run's result depends on, apart from its architecture. None of it may change when the run resumes.
 
     `model` is the record of a network that has no architecture. `dataset` is a hash of the inputs, and `init_from` one
-    of the initial weights. `code` names the user's loss and transform.
+    of the initial weights, and `lesson` one of a teacher's targets. `code` names the user's loss and transform.
     """
 
     recipe: Recipe
@@ -157,6 +158,7 @@ class FrozenSettings:
     keep_best: bool | None = None
     tune_epochs: int | None = None
     init_from: str | None = None
+    lesson: str | None = None
     code: Mapping[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -199,6 +201,7 @@ class RunManifest:
     chosen: Mapping[str, Any]
     initial_weights: str | None
     pretrained: Weights | None
+    cut: Trunk | None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"settings": self.settings.to_dict()}
@@ -215,6 +218,7 @@ class RunManifest:
             "std": tuple(record["std"]),
             "input_shape": record["input_shape"] and tuple(record["input_shape"]),
             "pretrained": record["pretrained"] and Weights(**record["pretrained"]),
+            "cut": record["cut"] and Trunk.of(record["cut"]),
             "input_range": record["input_range"] and InputRange(**record["input_range"]),
         }
         return cls(**{**record, **typed})
@@ -292,10 +296,14 @@ class Run:
 
     @classmethod
     def all_in(cls, given: object) -> list["Run"]:
-        """The runs that a path or several name. The folder of several runs stands for those that have finished."""
+        """The runs that a path or several name. The folder of several runs stands for those that have finished.
+
+        That of `auto` stands for its best network so far.
+        """
         runs = []
         for entry in [given] if isinstance(given, str | os.PathLike) else values.items(given):
             folder = values.path("run", entry)
+            folder = folder / "final" if (folder / files.AUTO).is_file() else folder
             inner = [cls(path.parent) for path in sorted(folder.glob(f"*/{WEIGHTS}"))]
             runs += inner if inner and (folder / SUMMARY).is_file() else [cls.existing(folder)]
         if not runs:
@@ -312,6 +320,8 @@ class Run:
         """What it has trained, unless that is a module of the user's."""
         if (self.folder / ARCHITECTURE).exists() or not self.manifest().settings.model:
             return SampledModel(self.architecture())
+        if cut := self.manifest().cut:
+            return CutModel(cut, is_frozen=str(self.manifest().settings.model).startswith(PROBE))
         if weights := self.manifest().pretrained:
             return PretrainedModel(weights, self.image_size())
         model = str(self.manifest().settings.model)

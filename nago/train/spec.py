@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from nago.train.inheritance import WarmStart
+    from nago.train.lesson import Lesson
 
 FINE_TUNING_RATE = 0.25
 """The share of the default learning rate that fine-tuning takes."""
@@ -88,6 +89,8 @@ def _check_fit(recipe: Recipe, info: DataInfo) -> None:
     is_signal = sizes.is_signal(info.image_size)
     if recipe.augment in ("mask", "warp") and not is_signal:
         raise ConfigError(f"augment is {recipe.augment}, which is for signals. For images, use shift or crop.")
+    if recipe.augment == "turn" and not isinstance(info.image_size, int):
+        raise ConfigError("augment is turn, which needs square images. Use light, or give a square --image-size.")
     if recipe.augment in _OF_COLOURS and (is_signal or not info.is_eight_bit):
         raise ConfigError(f"augment is {recipe.augment}, which changes the colours of 8-bit images. Use shift or crop.")
     for name in info.kind.idle_settings:
@@ -272,6 +275,7 @@ class TrainingSpec:
 
     A trial of a search validates after its last epoch, and if it `has_curve` after each. `chosen` has the
     settings of the recipe that are the user's own. `tuning` is the recipe by which a trunk is tuned afterwards.
+    A training that would take more than its `seconds` leaves batches out, evenly over its schedule.
     """
 
     model: ModelSpec
@@ -287,6 +291,13 @@ class TrainingSpec:
     has_curve: bool = False
     chosen: Mapping[str, Any] = field(default_factory=dict)
     tuning: Recipe | None = None
+    lesson: "Lesson | None" = None
+    seconds: float | None = None
+
+    @property
+    def seen_after(self) -> Seen | None:
+        seen = self.data.seen_after
+        return seen | Seen(self.lesson.unlabelled.keys) if seen and self.lesson and self.lesson.unlabelled else seen
 
     @property
     def compiles(self) -> bool:

@@ -224,6 +224,7 @@ class Storage:
             keep_best=spec.keep_best or None,
             tune_epochs=spec.tuning.epochs if spec.tuning else None,
             init_from=spec.warm_start.digest if spec.warm_start else None,
+            lesson=spec.lesson.record if spec.lesson else None,
             code=spec.code.record(),
         )
         return RunManifest(
@@ -246,6 +247,7 @@ class Storage:
             chosen=dict(spec.chosen),
             initial_weights=None if spec.model.module is None else _digest(spec.model.module),
             pretrained=spec.model.pretrained,
+            cut=spec.model.cut,
         )
 
     def open(self) -> Progress:
@@ -282,7 +284,7 @@ class Storage:
 
         def write() -> tuple[dict[str, Any], History]:
             if self._run:
-                if (seen := self._spec.data.seen_after) and not self._run.is_finished:
+                if (seen := self._spec.seen_after) and not self._run.is_finished:
                     seen.save(self._run.folder / SEEN)
                 save_weights(self._run, model)
                 self._run.write_metrics(RunMetrics(history, result, self._scored_on()))

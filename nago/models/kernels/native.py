@@ -373,9 +373,13 @@ def _build(command: list[str], folder: Path) -> Path:
     return folder / "kernels.so"
 
 
+def is_built() -> bool:
+    return files.matches_checksum(_recipe()[2])
+
+
 def load_without_a_trace() -> None:
     """Load the kernels for this process. If the cache lacks them, it stays as it is."""
-    if not files.matches_checksum(_recipe()[2]):
+    if not is_built():
         with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, NAGO_CACHE=scratch):
             load()
 
