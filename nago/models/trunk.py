@@ -68,6 +68,11 @@ def _cells(trunk: Trunk) -> list[int]:
     return [min(side, 2 if trunk.width <= _NARROW_MAP else 1) for side in trunk.sides]
 
 
+def features_of(trunk: Trunk) -> int:
+    """How many its pooled maps have."""
+    return trunk.width * math.prod(_cells(trunk))
+
+
 def pooled(maps: Tensor, trunk: Trunk) -> Tensor:
     """(images, features). It is adaptive average pooling, in the form that ONNX takes."""
     if (cells := _cells(trunk)) == [1, 1]:
@@ -84,7 +89,7 @@ class PooledTrunk(nn.Module):
         super().__init__()
         self.trunk: TrunkModule | None = trunk
         self.cut = cut
-        self.head = ProbeHead(cut.width * math.prod(_cells(cut)), outputs)
+        self.head = ProbeHead(features_of(cut), outputs)
 
     def without_trunk(self) -> Self:
         """A module that takes the trunk's maps, and shares the head with this one."""

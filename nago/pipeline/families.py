@@ -17,6 +17,7 @@ from nago.core.registry import Registry, subclass_fault
 from nago.core.sizes import Size
 from nago.models.baselines import INCEPTION_TIME, SPEEDRUN
 from nago.models.cut import CutModel
+from nago.models.trunk import features_of
 from nago.pipeline.conditions import SMALL_SIDE, Conditions
 from nago.pipeline.probing import fitting
 from nago.search_spaces.on_trunk import Option, TrunkSpace, trunk_blueprint
@@ -31,7 +32,9 @@ _Class = TypeVar("_Class", bound=type)
 _SIDES = (SMALL_SIDE, 48, 64, 96, 128, 160, 224)
 _PARAMS_ROOM, _SMALL_GROWTH = 4, 4
 _NARROWINGS = 8
-_SEARCHED_TRUNKS = 3
+_LOWER_COST = 0.6
+_LATE_REDUCTION = 20
+"""A late cut has reduced the side of the images by more than this."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,15 @@ class FromScratch(Family):
         return self._settings(conditions, conditions.scratch_flops) | {"image_size": leader.image_size}
 
 
+def _late_and_early(conditions: Conditions) -> list[Option]:
+    """The best by its probe, and the best of those with the other kind of maps, since a probe underrates early cuts."""
+    kinds = {
+        math.prod(one.trunk.sides) * _LATE_REDUCTION**2 < sizes.area(one.trunk.image_size): one
+        for one in reversed(conditions.trunks)
+    }
+    return [one for one in conditions.trunks if one in kinds.values()]
+
+
 class OnTrunk(Family):
     """Generated stages on a pretrained trunk."""
 
@@ -137,22 +149,17 @@ class OnTrunk(Family):
             {TrunkSpace.key: blueprint.on(options, asked).to_dict()}, conditions.info.shape, conditions.seed
         )
 
-    def _varied(self, conditions: Conditions) -> list[Option]:
-        """A probe underrates early cuts, so the best of each width of maps comes before the others."""
-        firsts = {min(one.trunk.sides) > 5: one for one in reversed(conditions.trunks)}
-        return list(dict.fromkeys([*(one for one in conditions.trunks if one in firsts.values()), *conditions.trunks]))
-
     def candidates(self, conditions: Conditions) -> list[Candidate]:
         found = []
-        for option in self._varied(conditions)[:2]:
+        for option in _late_and_early(conditions):
             with contextlib.suppress(ConfigError):
                 arch = _first_sample(self._space(conditions, [option]), 0, conditions.seed)
                 found.append(Candidate(f"generated stages on {option.trunk.label}", arch))
         return found
 
     def search(self, conditions: Conditions, leader: Contender) -> dict[str, Any]:
-        options = sorted(self._varied(conditions), key=lambda one: one.trunk.label not in leader.name)
-        return {"space": self._space(conditions, options[:_SEARCHED_TRUNKS]), "limits": dict(conditions.limits)}
+        options = sorted(conditions.trunks, key=lambda one: one.trunk.label not in leader.name)
+        return {"space": self._space(conditions, options), "limits": dict(conditions.limits)}
 
 
 class CutAndTuned(Family):
@@ -160,9 +167,7 @@ class CutAndTuned(Family):
 
     def _filling(self, conditions: Conditions, trunk: Trunk, share: float) -> Iterator[Candidate]:
         """The same cut at the largest size within that `share` of the FLOPs. Its head is counted."""
-        head = (
-            4 * trunk.width * conditions.info.classes if trunk.width <= 200 else trunk.width * conditions.info.classes
-        )
+        head = (features_of(trunk) + 1) * conditions.info.classes
         limits = {cost: limit - head * (cost == "params") for cost, limit in conditions.limits.items()}
         [cut] = [one for one in cuts_of(trunk.weights, trunk.channels, None) if one.index == trunk.cut]
         sizing = fitting(replace(conditions, limits=limits), fill=True)
@@ -170,12 +175,9 @@ class CutAndTuned(Family):
             yield Candidate(f"{found.label}, tuned", CutModel(found, is_frozen=False))
 
     def candidates(self, conditions: Conditions) -> list[Candidate]:
-        """The best by its probe, the best of another network, and the first at half the cost."""
-        if not conditions.trunks:
-            return []
-        best, *others = (one.trunk for one in conditions.trunks)
-        second = [one for one in others if one.weights != best.weights][:1] or others[:1]
-        tried = [(best, 1.0), *((one, 1.0) for one in second), (best, 0.6)]
+        """A late cut and an early one, and the better of them at a lower cost."""
+        trunks = [one.trunk for one in _late_and_early(conditions)]
+        tried = [(trunk, 1.0) for trunk in trunks] + [(trunk, _LOWER_COST) for trunk in trunks[:1]]
         found = itertools.chain.from_iterable(self._filling(conditions, *one) for one in tried)
         return list({one.name: one for one in found}.values())
 

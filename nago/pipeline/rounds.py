@@ -37,7 +37,7 @@ from nago.train.spec import DataSpec, RecipeChoices, TrainingSpec, resolve_recip
 
 MOST_TUNED_EPOCHS = 100
 """More would only wear away what the pretrained weights know."""
-FROZEN_SPEEDUP = 5
+FROZEN_SPEEDUP = 4
 """Stages train about this much faster on cached maps than with their trunk."""
 _FROZEN_SHARE = 0.3
 _SIZES_HELD = 3
