@@ -120,7 +120,11 @@ def auto(record: Mapping[str, Any]) -> Record:
     if "plan" in old:
         steps["heats"] = timed if old["plan"] else []
     if old.get("plan"):
-        steps |= {"teacher": None, "probing": {"trunks": [], "large": None, "missing": []}, "search plan": "scratch"}
+        steps |= {
+            "teacher": None,
+            "probing": {"trunks": [], "large": None, "missing": []},
+            "search plan": ["scratch", 0.35],
+        }
     if "search" in old:
         steps["search"] = {"family": "scratch", "trials": None}
     if "confirming" in old:

@@ -111,8 +111,6 @@ class Counting:
 
 @dataclass(frozen=True)
 class Problem:
-    """With `weighs_time`, the search has only so many hours, and proposers prefer configs that train quickly."""
-
     space: "SearchSpace"
     budgets: tuple[int, ...]
     objectives: tuple[str, ...]
@@ -123,7 +121,6 @@ class Problem:
     options: Mapping[str, Any]
     """The method's own settings."""
     signals: str | None = None
-    weighs_time: bool = False
 
     def losses(self, trial: Trial) -> list[float]:
         """Lower is better, and infinite for a trial without a result."""

@@ -15,7 +15,7 @@ from scipy.stats import skew
 
 from nago.core.trial import Config, State, Trial, config_key, samples_of
 from nago.methods.base import Problem, best_first, non_dominated
-from nago.methods.proposers import RandomProposer, TimeModel, thin
+from nago.methods.proposers import RandomProposer, thin
 from nago.methods.schedules import HANDFUL
 from nago.methods.surrogate import Belief, Improvement, Posterior, Surrogate, chance_within
 from nago.search_spaces.spaces import breach
@@ -200,11 +200,9 @@ class GpProposer(RandomProposer):
         self.counted: dict[int, Mapping[str, Any]] = {}
         self._configs: dict[bytes, Config] = {}
         self._longest: dict[bytes, float] = {}  # The largest budget that a config has had. Rejected ones get no more.
-        self._times = TimeModel(problem)
         self._signal_trials: set[int] = set()
 
     def tell(self, trial: Trial) -> None:
-        self._times.tell(trial)
         if trial.state in (State.DONE, State.FAILED):
             self.running.pop(trial.id, None)
             if not trial.lost:
@@ -234,6 +232,10 @@ class GpProposer(RandomProposer):
             return config, "signal"
         return (self._by_model(rng, budget, acquisition), "model") if acquisition else super().propose(rng, budget)
 
+    def discount(self, points: np.ndarray) -> np.ndarray:
+        """For each encoded config, a factor for its score."""
+        return np.ones(len(points))
+
     def _by_model(self, rng: np.random.Generator, budget: int, acquisition: "_Acquisition") -> Config:
         pool: dict[bytes, tuple[bool, float, np.ndarray]] = {}
         parents = acquisition.elite
@@ -243,7 +245,7 @@ class GpProposer(RandomProposer):
             fresh = {key: point for key, point in zip(_keys(points), points, strict=True) if key not in pool}
             if fresh:
                 scored = np.array(list(fresh.values()))
-                scores = acquisition.score(acquisition.beliefs(scored)) * np.exp(self._times.log_discount(scored))
+                scores = acquisition.score(acquisition.beliefs(scored)) * self.discount(scored)
                 for (key, point), score in zip(fresh.items(), scores, strict=True):
                     pool[key] = self._longest.get(key, 0) < budget, score, point
             best = sorted(pool.values(), key=lambda entry: entry[:2], reverse=True)
@@ -258,7 +260,7 @@ class GpProposer(RandomProposer):
         counted = [self.problem.counting.exact(config) for config in configs]
         exact = {name: np.nan_to_num(_column(counted, name), nan=np.inf) for name in self.known.names}
         scores = acquisition.score(acquisition.beliefs(np.array(shortlist), counted) | exact)
-        scores = scores * np.exp(self._times.log_discount(np.array(shortlist)))
+        scores = scores * self.discount(np.array(shortlist))
         within = np.all([found <= self.problem.limits.get(name, 1e300) for name, found in exact.items()], axis=0)
         return configs[int(np.where(within, scores, -1).argmax())]
 
@@ -266,9 +268,8 @@ class GpProposer(RandomProposer):
         """Every other start is random, so that the first results can show a signal to be wrong.
 
         Short trials are cheap, so there the signals keep their turns until they have too often been in the worse half.
-        Against the clock they have none: the largest networks take the longest.
         """
-        if self.problem.weighs_time or len(self.points) % 2 or not self.signals:
+        if len(self.points) % 2 or not self.signals:
             return False
         if not has_model:
             return True

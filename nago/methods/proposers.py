@@ -1,4 +1,4 @@
-"""What to try: by chance, by BOHB's ratio of two densities, or by evolution; with models of cost and time."""
+"""What to try: by chance, by BOHB's ratio of two densities, or by evolution; with a model of costs."""
 
 import math
 from collections import defaultdict, deque
@@ -15,10 +15,6 @@ if TYPE_CHECKING:
 
 _FEWEST_COSTS, _LATEST_COSTS = 5, 1_000
 _COST_RIDGE = 0.05
-TIME_EXPONENT = 0.5
-"""With 1, a proposal would seek the most improvement for each second, which clings to cheap and poor configs."""
-_FEWEST_TIMES, _LATEST_TIMES = 5, 200
-_TIME_RIDGE = 0.1
 RANDOM_SHARE = 1 / 3
 GOOD_SHARE = 0.15
 CANDIDATES = 64
@@ -113,31 +109,6 @@ class CostModel:
         return float((self._features(config) @ self._weights).max())
 
 
-class TimeModel:
-    """Ridge regression of the logarithm of the seconds for an epoch."""
-
-    def __init__(self, problem: Problem) -> None:
-        self._space = problem.space
-        self._is_wanted = problem.weighs_time
-        self._rows: deque[tuple[np.ndarray, float, float]] = deque(maxlen=_LATEST_TIMES)
-
-    def tell(self, trial: Trial) -> None:
-        if self._is_wanted and trial.state is State.DONE and trial.cost > 0:
-            point = self._space.encode(trial.config)
-            self._rows.append((point, np.log(trial.budget), np.log(trial.cost / trial.budget)))
-
-    def log_discount(self, points: np.ndarray) -> np.ndarray:
-        """For each encoded config, the logarithm of a factor for its score. A config of the usual speed gets 0."""
-        if len(self._rows) < _FEWEST_TIMES:
-            return np.zeros(len(points))
-        from sklearn.linear_model import Ridge
-
-        seen, budgets, seconds = map(np.array, zip(*self._rows, strict=True))
-        x = np.column_stack([self._space.features(seen), budgets])  # A short trial's epochs carry more of its start.
-        weights = Ridge(_TIME_RIDGE).fit(x, seconds).coef_[:-1]
-        return np.asarray(-TIME_EXPONENT * (self._space.features(points) - x.mean(0)[:-1]) @ weights)
-
-
 class RandomProposer:
     keeps_limits = False
     """Whether the proposals of its model already allow for the limits on costs."""
@@ -168,10 +139,8 @@ class DensityProposer(RandomProposer):
         self._running: set[int] = set()
         self._rejected: deque[np.ndarray] = deque(maxlen=MOST_RESULTS)
         self._seen: set[bytes] = set()
-        self._times = TimeModel(problem)
 
     def tell(self, trial: Trial) -> None:
-        self._times.tell(trial)
         is_new = trial.state is State.REJECTED or trial.id not in self._points
         point = self.space.encode(trial.config) if is_new else self._points[trial.id]
         self._seen.add(point.tobytes())
@@ -198,7 +167,7 @@ class DensityProposer(RandomProposer):
         good, bad = Density(self.space.dimensions, points[:count]), Density(self.space.dimensions, points[count:])
 
         candidates = self.space.snap(good.sample(CANDIDATES, rng))
-        scores = good.log_density(candidates) - bad.log_density(candidates) + self._times.log_discount(candidates)
+        scores = good.log_density(candidates) - bad.log_density(candidates)
         best = max(range(len(candidates)), key=lambda i: (candidates[i].tobytes() not in self._seen, scores[i]))
         return self.space.config_at(candidates[best]), "model"
 

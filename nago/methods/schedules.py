@@ -130,7 +130,7 @@ class Tapering:
     Before the k-th trial at the full budget, the shorter budgets share the epochs of 1.5 k ** (2/3) such trials.
     A given config that no proposed one has beaten in a short trial takes the next full one. The model would put
     that off, since it expects to learn more elsewhere, and a short search could then end behind its own start.
-    The leader of a budget is promoted too, but not against the clock, where the model weighs what a trial would cost.
+    The leader of a budget is promoted too.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -139,8 +139,7 @@ class Tapering:
         self._counts: Counter[int] = Counter()
         self._proposed: list[Trial] = []
         self._unbeaten: list[Trial] = []
-        promotes = len(problem.objectives) == 1 and not problem.weighs_time
-        self._leaders = _Leaders(problem) if promotes else None
+        self._leaders = _Leaders(problem) if len(problem.objectives) == 1 else None
 
     @staticmethod
     def _next(budgets: Sequence[int], counts: Counter[int]) -> int:

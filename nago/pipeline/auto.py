@@ -215,10 +215,7 @@ def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execu
         execution, shared = replace(execution, compile=False), shared | {"compile": False}
     goal = stored.steps.get("goal") or _goal(setup.asked, whole)
     recipe = {"augment": setup.asked.augment, "class_weights": goal["class_weights"]}
-    objective = (
-        "val_loss" if goal["metric"] in ("val_error", "val_accuracy") and whole.kind.has_classes else goal["metric"]
-    )
-    studies = Studies(record, shared | recipe, whole.info, objective)
+    studies = Studies(record, shared | recipe, whole.info, goal["metric"])
     rounds = Rounds(record, setup.data, recipe, execution, setup.engine)
     timed = record.contenders(TIMING, studies.time)
     record.step("goal", lambda: goal)

@@ -32,7 +32,7 @@ _Class = TypeVar("_Class", bound=type)
 _SIDES = (SMALL_SIDE, 48, 64, 96, 128, 160, 224)
 _PARAMS_ROOM, _SMALL_GROWTH = 4, 4
 _NARROWINGS = 8
-_LOWER_COST = 0.6
+_LOWER_COST, _NARROWER = 0.6, 2.25
 _LATE_REDUCTION = 20
 """A late cut has reduced the side of the images by more than this."""
 
@@ -119,7 +119,8 @@ class FromScratch(Family):
 
     def candidates(self, conditions: Conditions) -> list[Candidate]:
         growth = conditions.scratch_flops / conditions.timed.flops
-        tried = dict.fromkeys(_largest_size(conditions, max(1, one)) for one in (growth / 4, 2.25 * growth))
+        larger = growth * (1 if conditions.trunks else _NARROWER)  # Trunks try large images already.
+        tried = dict.fromkeys(_largest_size(conditions, max(1, one)) for one in (growth / 4, larger))
         return [
             Candidate(f"a generated network for {sizes.text(size)}", arch)
             for size in tried

@@ -23,8 +23,10 @@ from nago.search_spaces.spaces import breach
 from nago.study import trunks
 from nago.study.latency import LATENCY
 
-SMALL_NETWORKS = tuple(trunks.DEFAULT_TRUNKS[place] for place in (1, 2, 0, 3))
+SMALL_NETWORKS = tuple(trunks.DEFAULT_TRUNKS[place] for place in (1, 2, 3))
 """In the order in which they are probed, for as long as there is time."""
+TINY_NETWORK, _TINY_FLOPS = trunks.DEFAULT_TRUNKS[0], 1.5e7
+"""It takes part only below so many FLOPs. Above, its large images win probes, and it then tunes poorly."""
 LARGE_NETWORK = trunks.DEFAULT_TRUNKS[-1]
 _LARGE_SIDES = (224, 168, 112, 84)
 _USUAL_LARGE_SIDE = 112
@@ -121,10 +123,10 @@ class Prober:
     def small_networks(self, seconds: float, is_late: Callable[[], bool]) -> None:
         conditions = self._conditions
         level = conditions.tuned_flops
-        each = seconds / (2 * _CUTS * len(SMALL_NETWORKS))
+        each = seconds / (3 * _CUTS * len(SMALL_NETWORKS))
         rows = trunks.probed_rows(self._data.train, each / (conditions.tuning_seconds(level) / 4), conditions.seed)
         scored: list[tuple[float, int, Trunk]] = []
-        for name in SMALL_NETWORKS:
+        for name in [SMALL_NETWORKS[0], *[TINY_NETWORK] * (level < _TINY_FLOPS), *SMALL_NETWORKS[1:]]:
             if scored and is_late():
                 break
             for resolution, trunk in self._candidates(name):

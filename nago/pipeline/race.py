@@ -18,7 +18,7 @@ from nago.pipeline import best, mirroring, probing, schedule
 from nago.pipeline.conditions import MOST_EPOCHS, SMALL_SIDE, Conditions
 from nago.pipeline.families import Candidate, families
 from nago.pipeline.record import Record
-from nago.pipeline.rounds import MOST_TUNED_EPOCHS, Entry, Rounds, Rows, is_probe, model_of, model_record
+from nago.pipeline.rounds import MOST_TUNED_EPOCHS, Entry, Rounds, Rows, in_batches, is_probe, model_of, model_record
 from nago.pipeline.studies import Studies
 from nago.search_spaces.spaces import breach
 from nago.settings import AutoSettings, Execution
@@ -132,8 +132,8 @@ class Lap:
         judge = self._judge
         log.info("%s: %s %s.", contender.name, judge.metric, values.text(judge.value(contender)))
         earlier = self._best
-        is_better = not earlier or earlier.run.startswith(TIMING) or judge.score(contender) < judge.score(earlier)
-        if contender.keeps_limits and is_better and not (earlier and earlier.run.startswith((TRAINING, FINAL))):
+        is_better = not earlier or earlier.step == TIMING or judge.score(contender) < judge.score(earlier)
+        if contender.keeps_limits and is_better and not (earlier and earlier.is_final):
             self._publish(contender)
 
     # The time
@@ -142,11 +142,12 @@ class Lap:
         scoring = len(self._setup.data.whole.test or ()) * _SCORING_SHARE * contender.image_seconds
         return min(CLOSING_SECONDS * self._record.slowness, self._record.allowed / 5) + scoring
 
-    def _final_seconds(self, contender: Contender) -> float:
+    def _final_seconds(self, contender: Contender, share: float = schedule.FINAL_SHARE) -> float:
         """Those to keep for its final training."""
         epochs = self._asked.epochs or (MOST_TUNED_EPOCHS if contender.pretrained else MOST_EPOCHS)
-        needed = 0 if self._teaches(contender) else epochs * self._info.train_images * contender.image_seconds
-        most = needed if self._asked.epochs else schedule.FINAL_SHARE * self._shares.seconds
+        count = in_batches(self._info.train_images, bool(contender.pretrained))
+        needed = 0 if self._teaches(contender) else epochs * count * contender.image_seconds
+        most = needed if self._asked.epochs else share * self._shares.seconds
         return min(needed, most) + self._closing(contender)
 
     def _in_time(self, contenders: list[Contender]) -> list[Contender]:
@@ -302,7 +303,7 @@ class Lap:
     def _without_race(self) -> list[Contender]:
         """So short a timing cannot rank them, so it is the baseline if that keeps the limits."""
         best_so_far = self._best
-        if best_so_far and not best_so_far.run.startswith(TIMING):
+        if best_so_far and best_so_far.step != TIMING:
             return [best_so_far]
         return [one for one in self._timed if one.keeps_limits][:1]
 
@@ -384,25 +385,30 @@ class Lap:
         record, name = self._record, self._named(SEARCHING)
         ranked = self._in_time(heats)
         count = min(schedule.MOST_FINALISTS, 1 + len(schedule.finalists_among(ranked, self._judge)))
-        kept = self._final_seconds(ranked[0]) + self._shares.finalists(count) + count * _STARTING_SECONDS
+        others = self._shares.finalists(count) + count * _STARTING_SECONDS
 
-        def settings(leader: Contender) -> dict[str, Any] | None:
-            available = self._available(self._rows)
-            lengths = self._shares.trials(record.left - kept, leader, available, self._info.classes, self._asked.epochs)
-            own = lengths and self._families[leader.family].search(self._conditions, leader)
-            shared = {"val_size": self._rows.val_size, "augment": self._augment}
-            return shared | own | lengths if own and lengths else None
+        def seconds(share: float) -> float:
+            return record.left - self._final_seconds(ranked[0], share) - others
 
-        def choose() -> str | None:
-            near = [one for one in ranked if schedule.is_near(one, ranked[0], self._judge)]
-            near += [replace(one, family=SCRATCH) for one in near if one.family == BASELINE]
-            has_time = record.left - kept >= _SEARCH_SECONDS * record.slowness
-            return next((one.family for one in near if has_time and settings(one)), None)
+        def settings(family: str, share: float) -> dict[str, Any] | None:
+            leader = next((one for one in ranked if one.family == family), ranked[0])
+            sized = self._available(self._rows), self._info.classes, self._asked.epochs
+            lengths = self._shares.trials(seconds(share), leader, *sized)
+            if not lengths or seconds(share) < _SEARCH_SECONDS * record.slowness:
+                return None
+            own = self._families[family].search(self._conditions, leader)
+            return {"val_size": self._rows.val_size, "augment": self._augment} | own | lengths if own else None
 
-        if not (family := record.step(f"{name} plan", choose)):
+        def choose() -> tuple[str, float] | None:
+            near = (one.family for one in ranked if schedule.is_near(one, ranked[0], self._judge))
+            searched = dict.fromkeys(SCRATCH if family == BASELINE else family for family in near)
+            shares = [schedule.FINAL_SHARE, *([] if ranked[0].pretrained else [schedule.SHORT_FINAL_SHARE])]
+            return next((one for one in itertools.product(searched, shares) if settings(*one)), None)
+
+        if not (plan := record.step(f"{name} plan", choose)):
             return None
-        leader = next((one for one in ranked if one.family == family), ranked[0])
-        study = self._studies.search(name, lambda: settings(leader), lambda: record.left - kept)
+        family, share = plan
+        study = self._studies.search(name, lambda: settings(family, share), lambda: seconds(share))
         return {"family": family, "trials": len(study.trials)} if study else None
 
     # The finalists
@@ -450,12 +456,12 @@ class Lap:
         """The final `entry`. There is none if it would be shorter than the training that the best network has had."""
         incumbent = self._best or winner
         seconds = self._record.left - self._closing(winner)
-        if incumbent.run.startswith(TIMING):
+        if incumbent.step == TIMING:
             seconds = max(seconds, 2 * incumbent.seconds)
         model = model_of({"run": winner.run}, self._record.folder)
         count = self._info.train_images + self._unlabelled_in(None, winner)
         entry = Entry.again(winner, self._named(TRAINING))
-        goes_on = incumbent.run.startswith((TRAINING, FINAL)) and winner == incumbent
+        goes_on = incumbent.is_final and winner == incumbent
         if self._asked.epochs:
             entry = entry.lasting(model, self._asked.epochs, count)
         else:

@@ -61,6 +61,11 @@ def model_of(record: Mapping[str, Any], home: Path) -> ModelSpec:
     return CutModel(Trunk.of(record["cut"]), record["is_frozen"]) if "cut" in record else find_model(record["name"])
 
 
+def in_batches(count: int, is_tuned: bool) -> int:
+    """The fewest of so many inputs that an epoch trains on. Those that do not fill a batch sit out."""
+    return min(count - count % min(count, batch) for batch in ((32,) if is_tuned else (64, 96)))
+
+
 def is_probe(model: ModelSpec) -> bool:
     return bool(model.trunk and model.cut)
 
@@ -105,7 +110,7 @@ class Entry:
         """With the epochs on `count` inputs that fill the `seconds`, or as many as pay. Stages may stay frozen."""
         if is_probe(model):
             return replace(self, epochs=PROBE_EPOCHS, seconds=None)
-        passes = seconds / self.image_seconds / count
+        passes = seconds / self.image_seconds / in_batches(count, bool(model.pretrained))
         most = MOST_TUNED_EPOCHS if model.pretrained else MOST_EPOCHS
         if not model.trunk:
             return replace(self, epochs=min(most, math.ceil(passes)), seconds=seconds)
@@ -154,13 +159,13 @@ class TeachingJob(TrainingJob):
 
 
 def history_of(run: Run) -> dict[str, Any]:
-    """The fields of a `Contender` that its epochs tell. The speed is that of the last, unless it has warmed up."""
-    history = run.metrics().history
-    tuned = run.manifest().settings.tune_epochs
-    speeds = [epoch["images_per_second"] for epoch in history[-(tuned or 0) :]]
+    """The fields of a `Contender` that its epochs tell. The speed is that of any tuning, once it has warmed up."""
+    history, settings = run.metrics().history, run.manifest().settings
+    last = [epoch for epoch in history if epoch["epoch"] > settings.recipe.epochs] or history
+    speeds = [epoch["images_per_second"] for epoch in last]
     return {
         "budget": len(history),
-        "train_size": run.manifest().settings.train_size,
+        "train_size": settings.train_size,
         "images": round(sum(epoch["images_per_second"] * epoch["seconds"] for epoch in history)),
         "seconds": sum(epoch["seconds"] for epoch in history),
         "image_seconds": 1 / statistics.median(speeds[1:] or speeds),
@@ -214,6 +219,7 @@ class Rounds:
         stored = run.manifest().settings.recipe if run.exists else None
         choices = RecipeChoices(given, stored=stored, is_fine_tuning=bool(entry.init_from))
         recipe = resolve_recipe(choices, info, model.recipe_defaults(info))
+        spent = sum(epoch["seconds"] for epoch in run.metrics().history)
         tuning = None
         if entry.tune_epochs and model.pretrained:
             whole = resolve_recipe(choices.giving(epochs=entry.epochs + entry.tune_epochs), info)
@@ -229,7 +235,7 @@ class Rounds:
             chosen={key: value for key, value in given.items() if key in ("augment", "class_weights")},
             tuning=tuning,
             lesson=None if is_probe(model) else lesson,
-            seconds=entry.seconds and min(entry.seconds, max(self._record.left, entry.seconds / 10)),
+            seconds=entry.seconds and min(entry.seconds, max(self._record.left + spent, entry.seconds / 10)),
         )
 
     def _contender(self, entry: Entry, spec: TrainingSpec, result: Mapping[str, Any]) -> Contender:

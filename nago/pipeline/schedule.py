@@ -10,8 +10,10 @@ from nago.pipeline.rounds import FROZEN_SPEEDUP
 from nago.settings.recipe import trunk_epochs
 from nago.study.contenders import Contender, Judge
 
-FINAL_SHARE = 0.45
+FINAL_SHARE = 0.5
 """Of a lap's time, the least that is kept for the final training, unless that needs less."""
+SHORT_FINAL_SHARE = 0.3
+"""The same from scratch, where the usual share would leave no time for a search."""
 PROBING_SHARE, HEATS_SHARE = 0.04, 0.16
 MOST_FINALISTS = 3
 _HEAT_SHARES = 0.013, 0.04
@@ -22,7 +24,7 @@ _NEAR, _WITHIN_REACH = 1.15, 1.5
 """A score within this factor of the best is searched, and goes on beside its family's best. A family's best goes on."""
 _FULL_TRIALS, _FEWEST_IN_TURN = 20, 6
 _FEWEST_TRIAL_EPOCHS, _USUAL_TRIAL_EPOCHS, _MOST_TRIAL_EPOCHS = 3, 12, 30
-_USUAL_IMAGES, _FEWEST_IMAGES, _FEWEST_A_CLASS, _MOST_TRIAL_IMAGES = 4_000, 300, 5, 30_000
+_USUAL_IMAGES, _FEWEST_IMAGES, _FEWEST_A_CLASS, _MOST_TRIAL_IMAGES = 4_000, 200, 5, 30_000
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from nago.pipeline.record import Record
 from nago.pipeline.rounds import history_of, validation_in
 from nago.search_spaces.spaces import breach
 from nago.settings import SEARCH
+from nago.settings.search import MAX_TRIALS
 from nago.study.contenders import BASELINE, SCRATCH, TIMING, Contender
 from nago.study.driver import run_search
 from nago.study.journal import holds_work
@@ -113,8 +114,7 @@ class Studies:
                 study.end()
 
         def with_method() -> dict[str, Any] | None:
-            hours = self.record.allowed / 3600  # The clock above ends it. With hours, its proposals weigh time.
-            return {"method": "mf-bo", "max_hours": hours, **own} if (own := settings()) else None
+            return {"method": "mf-bo", "trials": MAX_TRIALS, **own} if (own := settings()) else None
 
         log.info("Searching, for %s s.", values.text(round(max(0, seconds_left()))))
         study = self._run(name, with_method, on_end)

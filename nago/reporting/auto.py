@@ -8,7 +8,6 @@ from typing import Any
 from nago.core import files, sizes, values
 from nago.core.errors import show
 from nago.reporting import units
-from nago.reporting.findings import listed
 from nago.reporting.parts import (
     AGAINST_BASELINES,
     CERTAINTY,
@@ -160,7 +159,7 @@ class Verdict:
                     lines.setdefault(
                         one.name, f"Against the baseline {one.name}, {leader.name} was {words}, {lengths}."
                     )
-        if self.rounds and self.best.run.startswith(("training", FINAL)):
+        if self.rounds and self.best.is_final:
             length = duration(self.final.seconds)
             lines[""] = (
                 f"None of this compares them at the final training's length of {length}, where gaps may be smaller."
@@ -176,7 +175,7 @@ class Verdict:
                 if is_cheaper and self.judge.lead(leader, one).outcome not in ("better", "ahead"):
                     figures = f"{self._figure(one)} against {self._figure(leader)}"
                     close.setdefault(one.name, f"{one.name} ({units.count(one.flops)} FLOPs, {figures})")
-        return [f"At lower cost, within the noise: {listed(list(close.values()))}."] if close else []
+        return [f"At lower cost, within the noise: {'; '.join(close.values())}."] if close else []
 
     def augmentation(self) -> list[str]:
         lines = []

@@ -362,6 +362,16 @@ def _setting_ranges(family: str, levels: Sequence[str], stages: int) -> dict[str
     return found
 
 
+def _is_of_plus(space: SpaceSettings, generator: GeneratorSettings) -> bool:
+    """Whether the settings name nothing that only the three-level generator has."""
+    keys = [str(key).lower() for key in (*(space.pins or ()), *(space.ranges or ()))]
+    is_of_paper = values.find(generator.downsample or "", PAPER_DOWNSAMPLES) or (
+        generator.separable and not generator.ops
+    )
+    is_of_paper = is_of_paper or any(key.startswith(("top", "mid")) for key in keys)
+    return set(generator.given()) <= set(_SETTINGS) and not is_of_paper
+
+
 def make_blueprint(
     space: SpaceSettings,
     generator: GeneratorSettings,
@@ -374,6 +384,8 @@ def make_blueprint(
     `stored` is the blueprint of a study which resumes. Plug-ins that were installed since it began do not join it, and
     it has the key `size` only if it had it then.
     """
+    if space.space is None:
+        space = replace(space, space=stored["name"] if stored else PLUS if _is_of_plus(space, generator) else "hnag")
     name = values.choice("space", space.space, [*SPACES, *GENERATORS.names()], "One of your own needs --plugin FILE.")
     changes = Changes(space)
     settings = generator.given()

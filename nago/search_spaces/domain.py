@@ -129,7 +129,7 @@ class SearchSpace:
 
     structure = "keys"
     """What an optimizer can make use of; see `Method.searches`."""
-    default_method = "bohb"
+    default_method = "mf-bo"
     can_inherit = False
     """Whether a trial can start from the weights of another."""
     other_keys: tuple[str, ...] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nago.architecture.network import Architecture
 from nago.architecture.plan import MAX_STAGES, TRUNK_STEMS
@@ -26,9 +26,6 @@ from nago.search_spaces.blueprints import (
 )
 from nago.search_spaces.spaces import GeneratorSpace, Limits, Wanted
 from nago.settings import GeneratorSettings, SpaceSettings
-
-if TYPE_CHECKING:
-    from nago.search_spaces.domain import SearchSpace
 
 TRUNK = "trunk"
 _MOST_NODES = {"hnag": {"top": 3, "mid": 2, "bottom": 4}, "hnag-small": {"top": 2, "mid": 1, "bottom": 3}}
@@ -142,7 +139,7 @@ def trunk_blueprint(
     space: SpaceSettings, generator: GeneratorSettings, limits: Limits
 ) -> tuple[TrunkBlueprint, TrunkRanges]:
     """The one that the settings ask for, still without its trunks, and what the settings leave of those."""
-    if not (name := values.find(space.space, _MOST_NODES)):
+    if not (name := values.find(space.space or "hnag", _MOST_NODES)):
         raise ConfigError(f"On a trunk, the space is {' or '.join(_MOST_NODES)}. Leave --space out.")
     changes = Changes(space)
     given = generator.given()
@@ -176,12 +173,6 @@ class TrunkSpace(GeneratorSpace):
     @cached_property
     def blueprint(self) -> TrunkBlueprint:
         return TrunkBlueprint.from_dict(self.record[self.key])
-
-    @cached_property
-    def domain(self) -> "SearchSpace":
-        domain = super().domain
-        domain.default_method = "mf-bo"
-        return domain
 
     def settings(self) -> dict[str, Any]:
         hashes = {label: option["trunk"]["weights"]["sha256"] for label, option in self.blueprint.trunks.items()}

@@ -96,7 +96,7 @@ class SearchSettings(Group):
     title = "Search"
 
     method: Any = setting(
-        unchecked, "NAME", "See nago list methods. Default: bohb; on a trunk mf-bo; to refine delta-nas."
+        unchecked, "NAME", "See nago list methods. Default: mf-bo, and to refine morph. The paper's is bohb."
     )
     objectives: tuple[str, ...] | None = setting(
         _objectives,
@@ -196,7 +196,12 @@ class StopSettings(Group):
 class SpaceSettings(Group):
     title = "Space"
 
-    space: Any = setting(unchecked, "NAME", "What to search; see nago list spaces.", "hnag")
+    space: Any = setting(
+        unchecked,
+        "NAME",
+        "What to search; see nago list spaces. Default: hnag-plus. On a trunk, or with settings that only it has, "
+        "the paper's hnag.",
+    )
     stages: int | None = setting(whole(1), "N", "The number of stages. Default: 3.")
     pins: Mapping[str, Any] | None = setting(
         key_values, "KEY=VALUE", "Fix a key of the space, such as mid_n=1.", singular="pin", repeats=True

@@ -1,6 +1,5 @@
 """What `auto` stores of its race, and how its contenders compare."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -48,6 +47,16 @@ class Contender:
     is_tuned: bool = False
     """Whether it stands on a trunk that gained from being tuned."""
 
+    @property
+    def step(self) -> str:
+        """The one that it trained in, whatever the lap."""
+        return self.run.partition("/")[0].partition("-")[0]
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it has had a final training. Version 1 did that in final/ itself."""
+        return self.step in (TRAINING, FINAL)
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -71,12 +80,11 @@ class Judge:
         return 1 - self.value(contender) if self.metric in self.target.maximized else self.value(contender)
 
     def score(self, contender: Contender) -> float:
-        """What ranks them; lower is better. A count of errors moves in steps, so the loss has an equal say."""
-        error = self.error(contender) + 1 / max(1, contender.val_size)
-        is_a_count = self.metric in ("val_error", "val_accuracy") and self.target.has_classes
-        return math.sqrt(error * contender.metrics["val_loss"]) if is_a_count else error
+        """The error, kept above 0 so that two can be compared by their ratio."""
+        return self.error(contender) + 1 / max(1, contender.val_size)
 
     def ranked(self, contenders: Iterable[Contender]) -> list[Contender]:
+        """The loss only breaks ties, since families differ in how sure of themselves they are."""
         return sorted(contenders, key=lambda one: (self.score(one), one.metrics["val_loss"]))
 
     def figure(self, contender: Contender) -> Figure:

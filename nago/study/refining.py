@@ -1,6 +1,7 @@
 """Look for a better single network, from a study's winner or from an architecture."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from nago.architecture.network import Architecture
@@ -10,10 +11,11 @@ from nago.generators.edits import parameter_limit
 from nago.generators.plugins import generator_from_dict, load_plugin
 from nago.methods.schedules import Rounds
 from nago.search_spaces.networks import GeneratedNetworks
-from nago.settings import REFINE, SEARCH, BudgetSettings, CommonSettings, RefineSettings, SearchSettings
+from nago.settings import REFINE, SEARCH, BudgetSettings, CommonSettings, MethodSettings, RefineSettings, SearchSettings
 from nago.settings.search import USUAL_EPOCHS, merged_limits
 from nago.study.driver import OnTrial, search
-from nago.study.manifest import STUDY_FILE
+from nago.study.journal import holds_work
+from nago.study.manifest import STUDY_FILE, Manifest
 from nago.study.results import Results
 from nago.study.study import Study
 from nago.study.tasks import OnStep
@@ -68,7 +70,8 @@ def refine_settings(start: Start, **given: Any) -> dict[str, Any]:
     else:
         settings = _as_its_run(start, settings) | ({"max_epochs": own.epochs} if own.epochs else {})
 
-    if values.find(settings.get("method", ""), ["morph"]):
+    settings.setdefault("method", _default_method(settings, common.output))
+    if values.find(settings["method"], ["morph"]):
         settings = _in_rounds(settings)
 
     record: dict[str, Any] = {"pool": own.pool, "seed": common.seed}
@@ -92,6 +95,19 @@ def _as_its_run(start: Start, given: dict[str, Any]) -> dict[str, Any]:
         return (begun.manifest.chosen or {}) | begun.data_settings(**given) | given
     settings = with_data_of(run, given)
     return chosen_before(run, DataSpec.of(settings, seed=0, for_search=True).whole, settings) | settings
+
+
+def _default_method(settings: dict[str, Any], output: Path | None) -> str:
+    """That of a refinement which has begun. Or else morph, unless a setting is one that only delta-nas takes."""
+    if output and (output / STUDY_FILE).is_file() and holds_work(output, retry_failed=True):
+        return Manifest.read(output).settings.method
+    search = SearchSettings.among(settings)
+    is_too_short = (BudgetSettings.among(settings).max_epochs or USUAL_EPOCHS) < 2
+    return (
+        "delta-nas"
+        if MethodSettings.among(settings).given() or search.repeats > 1 or search.prune or is_too_short
+        else "morph"
+    )
 
 
 def _in_rounds(settings: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from nago.core.trial import MAXIMIZE, MINIMIZE, Config, Objectives, config_key
 from nago.data.dataset import DataInfo, search_sizes
 from nago.data.formats.published import BUILT_IN
 from nago.engines.dispatch import EngineSetup
-from nago.methods.registry import find_method
+from nago.methods.registry import METHODS, find_method
 from nago.methods.schedules import geometric_budgets
 from nago.models.baselines import find_model
 from nago.models.weights import check_file
@@ -80,7 +80,7 @@ def make_space(options: SearchOptions, shape: Mapping[str, int], stored: Space |
     earlier = stored.record if stored else {}
     resumed = earlier.get("generators", {}) if limits is None else {}
     fitted = limits or resumed.get("limits", {})
-    if isinstance(asked, str):
+    if asked is None or isinstance(asked, str):
         blueprint = make_blueprint(options.space, options.generator, shape["image_size"], weighs_cost(options), resumed)
         named = GeneratorSpace({"generators": replace(blueprint, limits=fitted).to_dict()}, shape, seed)
         named.check()
@@ -218,7 +218,7 @@ class Request:
             self.space.check_trainable()
         for weights in {trunk.weights for trunk in self.space.pretrained() if load}:
             check_file(weights)
-        self.method = find_method(self.search.method or self.space.domain.default_method)
+        self.method = find_method(self.search.method or self._default_method())
         self.manifest = self._manifest(info)
         if load:
             data = self.data.whole
@@ -232,6 +232,11 @@ class Request:
     def assumes_shape(self) -> bool:
         """Whether nothing says what images the networks are for."""
         return not self.trains and not {"dataset", "image_size"} & self.options.data.given().keys()
+
+    def _default_method(self) -> str:
+        """A study that resumes keeps its own, whatever the default is by then."""
+        stored = self.resumed and self.resumed.settings.method
+        return stored if stored and stored in METHODS else self.space.domain.default_method
 
     def _data(self) -> DataSpec:
         """What is not given is as in the study to follow. A study that resumes keeps its splits."""

@@ -254,7 +254,6 @@ class Study(Results):
                     self.manifest.settings.seed,
                     self.manifest.settings.options,
                     self.manifest.settings.signals,
-                    weighs_time="max_hours" in self.manifest.stop,
                 )
             )
             self._journal = journal.Writer(self.folder / journal.JOURNAL)

@@ -44,7 +44,18 @@ from nago.train.device import (
     training_device,
 )
 from nago.train.inheritance import WarmStart
-from nago.train.loop import Checkpoint, Pace, Phase, listening, outputs_for, score, test_metrics, train, weights_of
+from nago.train.loop import (
+    Checkpoint,
+    Pace,
+    Phase,
+    epochs_done,
+    listening,
+    outputs_for,
+    score,
+    test_metrics,
+    train,
+    weights_of,
+)
 from nago.train.maps import FrozenTrunk
 from nago.train.probe import fit_head
 from nago.train.run import RUN_FILE, Provenance, Run
@@ -240,7 +251,7 @@ def _train(
 
     with listening(save, is_stored=spec.folder is not None) as pause:
         for phase in _phases(model, spec):
-            done = len(checkpoint.get("history", ()))
+            done = epochs_done(checkpoint)
             if done >= phase.last_epoch:
                 continue
             if done == phase.earlier > 0 and "within" not in checkpoint:
@@ -283,7 +294,7 @@ def _train(
     if best:
         result["best_epoch"] = best["epoch"]
     if spec.model.trunk:
-        result["trunk_tuned"] = (best["epoch"] if best else len(checkpoint["history"])) > spec.recipe.epochs
+        result["trunk_tuned"] = (best["epoch"] if best else epochs_done(checkpoint)) > spec.recipe.epochs
     weights = best["model"] if best else frozen | weights_of(checkpoint)
     return Progress({"model": weights, "history": checkpoint["history"]}, result)
 

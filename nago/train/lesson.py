@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -56,7 +57,7 @@ class Lesson:
 
 
 class TaughtBatches:
-    """The interface of `Batches`. Labelled and unlabelled batches come in a random order, each input once an epoch.
+    """The interface of `Batches`. Each batch has labelled and unlabelled inputs in their shares, as BatchNorm needs.
 
     `batches_of` gives the batches of a split.
     """
@@ -75,26 +76,29 @@ class TaughtBatches:
             targets.append(torch.from_numpy(lesson.targets(lesson.unlabelled.keys)))
         self._counts = np.array(list(map(len, splits)))
         self._targets = [found.to(device) for found in targets]
-        self.parts = list(map(batches_of, splits))
+        self._parts = list(map(batches_of, splits))
 
     def steps(self, batch_size: int) -> int:
-        return int((self._counts // batch_size).sum())
+        return int(self._counts.sum() // batch_size)
 
     def generator(self, seed: int) -> torch.Generator:
-        generator: torch.Generator = self.parts[0].generator(seed)
+        generator: torch.Generator = self._parts[0].generator(seed)
         return generator
 
     def shuffled(
         self, batch_size: int, kind: str, cutout: int, seed: int, start: int, generator: torch.Generator
     ) -> Iterator[Batch]:
-        turns = np.arange(len(self.parts)).repeat(self._counts // batch_size)
-        seeds.stream(seed, "turns").shuffle(turns)
-        batches = {
-            turn: self.parts[turn].shuffled(
-                batch_size, kind, cutout, seeds.derive(seed, turn), int((turns[:start] == turn).sum()), generator
-            )
-            for turn in set(turns[start:].tolist())
-        }
-        for turn in turns[start:].tolist():
-            inputs, places = next(batches[turn])
-            yield inputs, self._targets[turn][places]
+        others = np.clip(np.round(batch_size * self._counts[1:] / self._counts.sum()), 1, batch_size - 1).astype(int)
+
+        def endless(part: int, size: int) -> Iterator[Batch]:
+            first, done = divmod(start, int(self._counts[part]) // size)
+            for turn in itertools.count(first):
+                own = seeds.derive(seed, part, turn)
+                for inputs, places in self._parts[part].shuffled(
+                    size, kind, cutout, own, done * (turn == first), generator
+                ):
+                    yield inputs, self._targets[part][places]
+
+        parts = itertools.starmap(endless, enumerate([batch_size - int(others.sum()), *others.tolist()]))
+        for found in itertools.islice(zip(*parts, strict=True), self.steps(batch_size) - start):
+            yield torch.cat([inputs for inputs, _ in found]), torch.cat([targets for _, targets in found])

@@ -145,7 +145,7 @@ class Pace:
 class Phase:
     """Some epochs of a training, which follow `earlier` ones. Forward passes run within any `mode`.
 
-    With a `trunk`, `model` takes its maps and not the images. Behind its `pace`, an epoch leaves batches out.
+    With a `trunk`, `model` takes its maps and not the images. Behind its `pace`, it leaves batches and epochs out.
     """
 
     model: nn.Module
@@ -203,8 +203,11 @@ def train(
         _split_to_fit(step, costs_of(model, shape).memory * (0.75 if execution.low_memory else 1.5))
     backend: backends.Backend | None = None
 
-    while (epoch := len(checkpoint["history"]) - phase.earlier) < recipe.epochs:
+    while (epoch := epochs_done(checkpoint) - phase.earlier) < recipe.epochs:
         within = checkpoint.get("within", {})
+        if phase.pace and backend and not within:
+            epoch = min(recipe.epochs - 1, max(epoch, phase.pace.due(0, total_steps) // steps_per_epoch))
+        epoch = within.get("epoch", epoch)
         started = time.perf_counter() - within.get("seconds", 0)
         epoch_seed = seeds.derive(phase.seed, "epoch", epoch)
         first = epoch * steps_per_epoch
@@ -255,6 +258,7 @@ def train(
                     break
                 if pause and pause.is_asked(index, group):
                     so_far = _so_far(step, group, streams, index + 1 - first, time.perf_counter() - started)
+                    so_far["within"]["epoch"] = epoch
                     pause.store(so_far | {"history": checkpoint["history"]})
         if attempt.ran_out:
             backend = step.executor = None
@@ -327,6 +331,12 @@ def _so_far(step: Step, group: ProcessGroup, streams: Streams, steps: int, secon
         "streams": group.gathered(streams.state()),
     }
     return step.state() | {"batch_splits": step.splits, "within": within}
+
+
+def epochs_done(checkpoint: Checkpoint) -> int:
+    """The number of its last epoch, which counts those that were left out."""
+    history = checkpoint.get("history")
+    return int(history[-1]["epoch"]) if history else 0
 
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:

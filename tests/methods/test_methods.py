@@ -201,8 +201,8 @@ def test_mf_bo_trains_the_leader_of_each_budget_longer_and_only_once():
         assert trial.config == parent.config and trial.budget > parent.budget
 
 
-@pytest.mark.parametrize("settings", [{"max_hours": 1}, {"objectives": ["error", "cost"], "directions": "min,min"}])
-def test_mf_bo_promotes_no_leader_against_the_clock_or_with_several_objectives(settings):
+def test_mf_bo_promotes_no_leader_with_several_objectives():
+    settings = {"objectives": ["error", "cost"], "directions": "min,min"}
     study = nago.search(space=mixed(), task=noisy, known=cost, method="mf-bo", budgets=[1, 2], trials=6, **settings)
     assert (study.trials[5].budget, study.trials[5].source) == (2, "model")
 

@@ -115,8 +115,13 @@ def test_starts_keep_a_limit_on_the_signal_itself():
     assert all(0 < size(trial.config) <= 0.5 for trial in starts)
 
 
-def test_a_search_against_the_clock_does_not_start_with_the_largest():
-    assert {trial.source for trial in searched(by_size, max_hours=1, trials=5)} == {"random"}
+def test_a_search_proposes_the_same_trials_whatever_ends_it():
+    stops = {}, {"max_hours": 1}, {"total_epochs": 10_000}
+    first, *others = (
+        [(one.config, one.budget, one.source) for one in searched(by_size, trials=9, **stop)] for stop in stops
+    )
+    assert others == [first, first]
+    assert "signal" in [source for *_, source in first]
 
 
 def test_metrics_that_say_nothing_of_capacity_change_nothing():

@@ -1,46 +1,29 @@
-"""nago auto. Its clock is replaced by one that counts training steps, so no test depends on the machine's speed."""
+"""nago auto from scratch: its time, its best network so far, its rows, and going on."""
 
 import json
 import re
-from dataclasses import replace
+import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
+from clocks import counted_time
 from helpers import ROOT, image_folder
-from hypothesis import given
-from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import nago
 from nago.cli import app
-from nago.data.dataset import DataInfo
-from nago.pipeline import auto
-from nago.pipeline import steps as pipeline_steps
-from nago.pipeline.steps import Steps
-from nago.reporting.auto import verdict
-from nago.settings import AutoSettings
-from nago.study.contenders import Contender
-from nago.train import loop, step
-from nago.train.run import Run
-from nago.train.spec import DataSpec
+from nago.engines.driver import is_detached, is_in_use
+from nago.pipeline import best
+from nago.pipeline.studies import Studies
+from nago.study.contenders import StoredAuto
+from nago.train.run import Run, Seen
 
-IMAGE_SECONDS = 0.02
-SETTINGS = {"max_hours": 0.1, "limits": {"params": 30_000}, "device": "cpu", "output": "a"}
-ORDINARY = Contender(
-    **{
-        "name": "ours",
-        "kind": "search",
-        "run": "",
-        "budget": 2,
-        "train_size": 1000,
-        "val_size": 1000,
-        "val_error": 0.1,
-    },
-    **{"val_loss": 1, "params": 200_000, "flops": 4e7, "latency": 1, "image_seconds": 0.01, "keeps_limits": True},
-)
+SETTINGS = {"max_hours": 0.08, "limits": {"params": 30_000}, "device": "cpu", "output": "a"}
+SECONDS = 3600 * SETTINGS["max_hours"]
 
 
 @pytest.fixture
@@ -48,42 +31,33 @@ def clock(monkeypatch):
     return counted_time(monkeypatch)
 
 
-def counted_time(monkeypatch):
-    """Each trained image takes IMAGE_SECONDS, and nothing else takes any time. At `alarm`, the user presses Ctrl-C."""
-    clock = SimpleNamespace(now=0.0, alarm=None)
-    clock.monotonic = clock.perf_counter = lambda: clock.now
-    call = step.Step.__call__
-
-    def timed(self, images, labels):
-        if clock.alarm and clock.now > clock.alarm:
-            clock.alarm = None
-            raise KeyboardInterrupt
-        clock.now += IMAGE_SECONDS * len(images)
-        call(self, images, labels)
-
-    monkeypatch.setattr(step.Step, "__call__", timed)
-    monkeypatch.setattr(pipeline_steps, "_FULL_TRIALS", 8)
-    for module in pipeline_steps, auto, loop:
-        monkeypatch.setattr(module, "time", clock)
-    return clock
-
-
 @pytest.fixture
 def colours():
     return image_folder(Path("colours"), ("blue", "red", "green"), count=40, size=(8, 8))
 
 
+def usable_model():
+    """What a user finds in the folder `a`, who has just stopped it."""
+    [predicted] = nago.predict("a/final", "colours/red/0.png")
+    return SimpleNamespace(
+        status=CliRunner().invoke(app, ["status", "a", "--watch"]).stdout,
+        accuracy=nago.evaluate("a/final")["test_accuracy"],
+        predicted=predicted["class"],
+        onnx_shape=onnxruntime.InferenceSession("a/model.onnx").get_inputs()[0].shape[1:],
+    )
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """`auto` in the folder `a`, after two interruptions. `stops` has what `nago status` said at each."""
+    """`auto` in the folder `a`, after interruptions in its search and in its final training."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home := tmp_path_factory.mktemp("auto"))
         clock, stops = counted_time(patch), []
         colours = image_folder(Path("colours"), ("blue", "red", "green"), count=40, size=(8, 8))
-        for clock.alarm in 60, 330:
+        for clock.alarm in 70, 250:
             with pytest.raises(KeyboardInterrupt):
                 nago.auto(colours, **SETTINGS)
-            stops.append(CliRunner().invoke(app, ["status", "a", "--watch"]).stdout)
+            stops.append(usable_model())
         return SimpleNamespace(result=nago.auto(colours, **SETTINGS), seconds=clock.now, stops=stops, home=home)
 
 
@@ -93,59 +67,112 @@ def result(finished, monkeypatch):
     return finished.result
 
 
+@pytest.fixture
+def copied(finished):
+    shutil.copytree(finished.home, ".", dirs_exist_ok=True)
+    return finished.result
+
+
 one_auto = pytest.mark.xdist_group("auto")
 
 
 @one_auto
 def test_it_ends_on_time_also_when_interrupted(finished):
-    assert ["Next: nago" in said for said in finished.stops] == [True, True]
-    assert finished.seconds == pytest.approx(360, rel=0.1)
+    assert finished.seconds == pytest.approx(SECONDS, rel=0.05)
     assert finished.result.metrics["seconds"] == pytest.approx(finished.seconds)
 
 
 @one_auto
-def test_its_model_learns_keeps_the_limit_and_is_exported(result):
-    assert result.test_accuracy == nago.evaluate("a/final")["test_accuracy"] == 1
-    assert result.metrics["params"] == result.model.arch.params <= 30_000
-    assert onnxruntime.InferenceSession("a/model.onnx").get_inputs()[0].shape[1:] == [3, 8, 8]
+def test_stopping_leaves_a_usable_best_network(finished):
+    for stop in finished.stops:
+        assert (stop.accuracy, stop.predicted, stop.onnx_shape) == (1, "red", [3, 8, 8])
+    assert "a/search" in finished.stops[0].status
+    assert "a/training" in finished.stops[1].status
 
 
 @one_auto
-def test_its_verdict_names_the_rivals_and_the_mirroring(result):
-    assert "speedrun, which is over your limits" in result.verdict
-    assert "random sample" in result.verdict
-    assert "mirrored, since a test showed that mirroring is safe" in result.verdict
-    assert json.loads(Path("a/final/run.json").read_text())["settings"]["augment"] in ("light", "crop")
+def test_its_model_learns_keeps_the_limit_and_trains_on_all_images(result):
+    assert result.test_accuracy == nago.evaluate("a")["test_accuracy"] == 1
+    assert result.metrics["params"] == result.model.arch.params <= 30_000
+    assert (result.metrics["family"], result.metrics["pretrained"]) == ("scratch", None)
+    assert not Run(Path("a/final")).manifest().settings.init_from
+    assert Run(Path("a/final")).manifest().settings.train_size == len(nago.load_dataset("colours").train)
+
+
+@one_auto
+def test_its_verdict_names_the_baseline_and_says_at_what_length_it_compares(result):
+    [baseline] = result.metrics["baselines"]
+    assert f"{baseline['val_error']:.2%} for speedrun, which is over your limits" in result.verdict
+    assert "None of this compares them at the final training's length" in result.verdict
+
+
+@one_auto
+def test_plain_colours_are_found_safe_to_mirror_and_to_turn(result):
+    assert "mirrored and turned, since a test showed that mirroring is safe" in result.verdict
+    assert Run(Path("a/final")).manifest().settings.recipe.augment == result.metrics["augment"] == "turn"
 
 
 @one_auto
 def test_its_report_and_status_open_with_the_final_network(result, cli):
     opening = Path("a/report.html").read_text().partition("<nav>")[0]
-    assert "The final network reaches 100.00% test accuracy. The search" in opening
-    assert "The final network is" in opening and "The mean of" in opening
+    assert "The final network reaches 100.00% test accuracy." in opening
     assert {"answer", "contenders", "classes", "front"} <= nago.report("a").tables.keys()
     assert json.loads(cli("status", "a", "--json").stdout)["output"] == "a/final"
 
 
 @one_auto
-def test_it_confirms_the_searchs_best_and_trains_on_all_images(result):
-    colours = "colours"
-    search, confirming = nago.load_study("a/search"), nago.load_study("a/confirming")
+def test_the_searchs_best_is_a_finalist_on_other_rows_with_another_seed(result):
+    search = nago.load_study("a/search")
+    heat, finalist = (Run(next(Path("a", name).glob("*-scratch"))) for name in ("heats", "finalists"))
+    first, other = (Seen.load(run.folder / "seen.npz").validated for run in (heat, finalist))
     assert len(search.trials) > 5
-    assert confirming.trials[0].config == search.best().config
-    assert json.loads(Path("a/final/run.json").read_text())["settings"]["train_size"] == len(
-        nago.load_dataset(colours).train
-    )
+    assert Run(Path("a/finalists/0-scratch")).architecture() == search.best_architecture()
+    assert Run(search.trial_folder(0)).metrics().scored_on == heat.metrics().scored_on
+    assert len(first) == len(other) > 15 and not np.isin(first, other).any()
+    assert heat.manifest().settings.seed != finalist.manifest().settings.seed
 
 
 @one_auto
-def test_the_same_command_again_trains_nothing_and_other_hours_are_refused(result, cli, clock):
+def test_only_the_final_training_reads_the_test_split(result):
+    tested = {path.parent.name for path in Path("a").rglob("metrics.json") if "test_images" in path.read_text()}
+    assert tested == {"training", "final"}
+
+
+@one_auto
+def test_the_same_command_again_trains_nothing_and_other_limits_are_refused(result, cli, clock):
     flags = "--dataset", "colours", "--limit", "params=30k", "--device", "cpu", "--output", "a"
-    again = json.loads(cli("auto", *flags, "--max-hours", "0.1", "--json").stdout)
+    again = json.loads(cli("auto", *flags, "--max-hours", SETTINGS["max_hours"], "--json").stdout)
     assert (again, clock.now) == (result.metrics, 0)
-    assert again["baselines"][0].keys() >= {"name", "val_error", "params", "flops"}
-    with pytest.raises(nago.ConfigError, match="max_hours"):
-        nago.auto("colours", **SETTINGS | {"max_hours": 2})
+    with pytest.raises(nago.ConfigError, match="limits"):
+        nago.auto("colours", **SETTINGS | {"limits": {"params": 20_000}})
+
+
+@one_auto
+def test_with_a_little_more_time_its_network_trains_on(copied, clock):
+    more = nago.auto("colours", **SETTINGS | {"max_hours": 0.09})
+    assert more.metrics["seconds"] == pytest.approx(324, rel=0.03)
+    assert more.metrics["seconds"] == pytest.approx(copied.metrics["seconds"] + clock.now)
+    assert Run(Path("a/final")).manifest().settings.init_from
+    assert "went on from its earlier training" in more.verdict
+    assert not Path("a/heats-2").exists()
+
+
+@one_auto
+@pytest.mark.slow
+def test_with_much_more_time_it_races_again_and_keeps_the_earlier_work(copied, clock):
+    trials = nago.load_study("a/search").trials
+    more = nago.auto("colours", **SETTINGS | {"max_hours": 0.2})
+    assert more.metrics["seconds"] == pytest.approx(720, rel=0.05)
+    assert more.metrics["epochs"] > copied.metrics["epochs"]
+    assert nago.load_study("a/search").trials == trials and nago.load_study("a/search-2").trials
+    assert nago.evaluate("a/training")["test_accuracy"] == copied.test_accuracy
+
+
+@one_auto
+def test_a_kill_between_the_two_renames_loses_no_network(copied):
+    Path("a/final").rename("a/.final-old")
+    best.repair(Path("a"))
+    assert nago.evaluate("a/final")["test_accuracy"] == 1
 
 
 @pytest.mark.slow
@@ -156,30 +183,63 @@ def test_with_the_final_length_given_the_search_takes_the_rest(clock, colours):
 
 
 @pytest.mark.parametrize(("limits", "network"), [(None, "the baseline speedrun"), ("params=9k", "a sample within")])
-@pytest.mark.slow
 def test_too_little_time_gets_the_baseline_and_a_note(clock, colours, limits, network):
     result = nago.auto(colours, max_hours=0.005, limits=limits, device="cpu")
     assert f"too little for a search, so this is {network}" in result.verdict
     assert (result.metrics["params"] < 9000) == bool(limits)
-    assert clock.now == pytest.approx(18, rel=0.15)
+    assert 13 < clock.now < 18
     assert not (result.output / "search").exists()
+
+
+def test_time_that_cannot_be_kept_is_said_before_any_training(clock, colours, caplog):
+    clock.alarm = -1
+    with pytest.raises(KeyboardInterrupt):
+        nago.auto(colours, max_hours=0.001, device="cpu")
+    assert "needs about 8 s" in caplog.text
+
+
+@pytest.mark.slow
+def test_without_time_for_a_longer_training_the_best_contender_is_the_result(clock, colours, monkeypatch):
+    search = Studies.search
+
+    def slow(self, *arguments):
+        study = search(self, *arguments)
+        clock.now = SECONDS
+        return study
+
+    monkeypatch.setattr(Studies, "search", slow)
+    result = nago.auto(colours, **SETTINGS)
+    source = Path("a", StoredAuto.read(Path("a")).best["run"])
+    assert source.parent.name in ("heats", "finalists") and not Path("a/training").exists()
+    assert (source / "weights.safetensors").read_bytes() == Path("a/final/weights.safetensors").read_bytes()
+    assert result.test_accuracy == nago.evaluate("a/final")["test_accuracy"] == 1
+
+
+def test_stopped_while_it_times_it_takes_a_tighter_limit(clock, colours):
+    clock.alarm = 3
+    with pytest.raises(KeyboardInterrupt):
+        nago.auto(colours, **SETTINGS)
+    assert nago.load_study("a/timing").trials
+    assert nago.auto(colours, **SETTINGS | {"max_hours": 0.004, "limits": "params=5k"}).metrics["params"] <= 5_000
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("image_seconds", "slow_until"), [(1 / 260, 0), (1 / 2000, 9)])
 def test_the_demo_searches_on_a_slow_machine_and_after_a_busy_moment(clock, monkeypatch, image_seconds, slow_until):
-    call = step.Step.__call__
+    timing = Studies.time
 
-    def timed(self, images, labels):
-        clock.now += len(images) * ((1 / 200 if clock.now < slow_until else image_seconds) - IMAGE_SECONDS)
-        call(self, images, labels)
+    def timed(self):
+        clock.image_seconds = 1 / 200 if slow_until else image_seconds
+        found = timing(self)
+        clock.image_seconds = image_seconds
+        clock.now += 10  # For the imports.
+        return found
 
-    def stop(self, plan):
+    def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(step.Step, "__call__", timed)
-    monkeypatch.setattr(pipeline_steps, "_FULL_TRIALS", 24)
-    monkeypatch.setattr(Steps, "search", stop)
+    monkeypatch.setattr(Studies, "time", timed)
+    monkeypatch.setattr(Studies, "search", stop)
     [hours] = re.findall(r"nago auto --dataset digits --max-hours ([\d.]+)", (ROOT / "Makefile").read_text())
     assert float(hours) * 3600 * 1.1 < 170
     with pytest.raises(KeyboardInterrupt):
@@ -188,9 +248,25 @@ def test_the_demo_searches_on_a_slow_machine_and_after_a_busy_moment(clock, monk
 
 @pytest.mark.slow
 def test_it_runs_on_workers():
-    result = nago.auto("digits", max_hours=0.03, engine="local", parallel=2, device="cpu")
+    result = nago.auto("digits", max_hours=0.02, engine="local", parallel=2, device="cpu")
     assert result.test_accuracy > 0.9
-    assert (result.output / "final" / "jobs").exists()
+    assert (result.output / "timing" / "jobs").exists()
+
+
+@pytest.mark.slow
+def test_it_detaches_and_is_cancelled(colours, cli):
+    said = cli("auto", "--dataset", colours, "--max-hours", 1, "--device", "cpu", "--output", "a", "--detach").stdout
+    try:
+        assert "nago status a --watch" in said
+        cli("status", "a")
+        for _ in range(1200):
+            if any(Path("a/heats").glob("*/run.json")):
+                break
+            time.sleep(0.1)
+    finally:
+        assert nago.cancel("a")["drivers"] == 1
+    assert not is_detached(Path("a")) and not is_in_use(Path("a/jobs"))
+    assert nago.evaluate("a")["test_images"] > 0
 
 
 @pytest.mark.parametrize(
@@ -199,6 +275,10 @@ def test_it_runs_on_workers():
         ({}, "Give --max-hours"),
         ({"max_hours": 1, "limits": {"flops": 10}}, "narrowest"),
         ({"max_hours": 1, "space": "hnag"}, "Unknown setting of auto"),
+        ({"max_hours": 1, "objective": "val_rmse"}, "Unknown objective"),
+        ({"max_hours": 1, "class_weights": "1,2"}, "each of the 10 classes"),
+        ({"max_hours": 1, "unlabelled": "missing"}, "does not exist"),
+        ({"max_hours": 1, "unlabelled": ".", "pretrained": False}, "needs a pretrained teacher"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(settings, cause):
@@ -207,89 +287,37 @@ def test_bad_input_is_refused_before_anything_is_written(settings, cause):
     assert not Path("a").exists()
 
 
-@given(st.floats(1, 1e6), st.floats(1e-6, 0.1), st.integers(100, 10**6), st.integers(1, 64), st.none() | st.just(9))
-def test_a_plan_fits_its_time_and_its_data(seconds, image_seconds, images, workers, epochs):
-    baseline = replace(ORDINARY, image_seconds=image_seconds)
-    plan = pipeline_steps.plan_for(
-        baseline, DataInfo(32, 3, 10, images, "crop"), seconds, workers, {"flops": 1e9}, epochs
-    )
-    if plan:
-        trial = plan.budgets[-1] * plan.train_size * image_seconds * plan.limits["flops"] / 4e7
-        assert plan.final_seconds + 8 * trial <= seconds * 1.001
-        assert plan.train_size < images
-        assert 4e7 <= plan.limits["flops"] <= 1e9
-    else:
-        assert seconds < 50_000 * image_seconds + (epochs or 0) * images * image_seconds * 3
-
-
-@pytest.mark.parametrize(
-    ("error", "slowdown", "chosen"), [(0.245, 8, "quick"), (0.2, 8, "slow"), (0.245, 1.5, "slow"), (0.26, 8, "quick")]
-)
-def test_a_near_tie_goes_to_the_network_that_can_train_long_enough(error, slowdown, chosen):
-    info = DataInfo(32, 3, 10, 9600, "crop")
-    steps = Steps(Path(), AutoSettings(max_hours=1), {}, info, 0, 1, SimpleNamespace(seconds=0))
-    quick = replace(ORDINARY, name="quick", val_error=0.25)
-    slow = replace(ORDINARY, name="slow", val_error=error, image_seconds=0.01 * slowdown)
-    assert steps.choose([slow, quick], has_searched=True).name == chosen
-
-
-@pytest.mark.parametrize(("error", "said"), [(0.2, "gained 10.00"), (0.11, "no gain is shown"), (0.02, "lost 8.00")])
-def test_the_verdict_claims_only_a_gain_beyond_the_noise(error, said):
-    found = ORDINARY
-    baseline = replace(found, name="speedrun", kind="baseline", val_error=error)
-    assert said in verdict([found, baseline], found)[1]
-
-
 @pytest.mark.slow
-def test_on_unknown_arrays_it_tries_flips_and_leaves_them_out_where_they_harm(clock):
+def test_on_unknown_arrays_it_tries_augmentations_and_leaves_flips_out_where_they_harm(clock):
     """The number is the slope of a ramp, which a flip reverses."""
     rng = np.random.default_rng(0)
     slopes = rng.uniform(-1, 1, 120)
     images = slopes[:, None, None] * np.arange(-3.5, 4) + rng.normal(0, 0.1, (120, 8, 8))
     data = nago.Dataset.from_arrays(images, slopes, target="number")
     result = nago.auto(data, max_hours=0.1, limits={"params": 10_000}, device="cpu", output="a")
-    errors = {trial.config["augment"]: trial.metrics["val_error"] for trial in nago.load_study("a/augmenting").trials}
-    assert list(errors) == ["none", "shift"]
+    errors = {name: Run(Path("a/augmenting", name)).metrics().result["val_error"] for name in ("none", "shift")}
     chosen = min(errors, key=errors.get)
     assert f"Of the augmentations, {chosen} validated best" in result.verdict
     assert "No image is mirrored, since a test showed that mirroring does harm" in result.verdict
-    assert json.loads(Path("a/final/run.json").read_text())["settings"]["augment"] == chosen
-    assert nago.load_study("a/search").manifest.chosen == {"augment": chosen}
+    assert Run(Path("a/final")).manifest().settings.recipe.augment == chosen
     assert result.metrics["test_r2"] > 0.9
-    assert "its test RMSE" in result.verdict
     assert clock.now == pytest.approx(360, rel=0.1)
 
 
-def validated_on(study):
-    """The images that the trials of a study in `auto` validated on."""
-    settings = nago.load_study(study).manifest.settings
-    given = {key: getattr(settings, key) for key in ("train_size", "val_size", "avoid_seed")} | {"dataset": "d"}
-    split = DataSpec.of(given, settings.seed, for_search=True).chosen.validation
-    assert Run(Path(study, "trials/0000")).metrics().scored_on == split.fingerprint()
-    return set(split.keys.tolist())
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("has_val", [True, False])
-def test_finalists_are_confirmed_on_other_rows_and_a_changed_test_split_is_scored_again(clock, has_val):
+def test_a_users_validation_split_is_halved_and_a_changed_test_split_is_scored_again(clock):
     rng = np.random.default_rng(0)
     y = np.arange(200) % 2
     x = (rng.integers(100, size=(200, 8, 8)) + 100 * y[:, None, None]).astype(np.uint8)
-    given = {"x_train": x[:120], "y_train": y[:120], "x_test": x[160:], "y_test": y[160:]}
-    given |= {"x_val": x[120:160], "y_val": y[120:160]} if has_val else {}
+    given = {"x_train": x[:120], "y_train": y[:120], "x_val": x[120:160], "y_val": y[120:160]}
     Path("d").mkdir()
-    for name, array in given.items():
+    for name, array in (given | {"x_test": x[160:], "y_test": y[160:]}).items():
         np.save(f"d/{name}.npy", array)
     settings = {"max_hours": 0.04, "epochs": 3, "augment": "none", "limits": {"params": 10_000}, "device": "cpu"}
     first = nago.auto("d", output="a", **settings)
-    searched, confirmed = validated_on("a/search"), validated_on("a/confirming")
-    assert len(searched) == len(confirmed) >= 20
-    assert not searched & confirmed
-    assert nago.load_study("a/search").manifest.settings.seed != nago.load_study("a/confirming").manifest.settings.seed
+    heat, finalist = (Seen.load(next(Path("a", name).glob("*/seen.npz"))).validated for name in ("heats", "finalists"))
+    assert len(heat) == len(finalist) == 20 and not np.isin(heat, finalist).any()
     assert (first.metrics["augment"], first.metrics["mirror_test"]) == ("none", None)
-
-    opening = nago.report("a/confirming").tables["answer"].answer.str.cat()
-    assert ("no gain is shown" in first.verdict.partition("The mean")[0]) == ("differ from the baseline" in opening)
 
     np.save("d/y_test.npy", 1 - y[160:])
     again = nago.auto("d", output="a", **settings)
@@ -297,30 +325,20 @@ def test_finalists_are_confirmed_on_other_rows_and_a_changed_test_split_is_score
     assert f"{again.test_accuracy:.2%} test accuracy" in Path("a/report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    ("outcome", "shared", "augment"),
-    [("safe", {}, "light"), ("safe", {"augment": "none"}, "flip"), ("harmful", {}, None), ("unclear", {}, None)],
-)
-def test_the_final_training_mirrors_only_if_that_was_found_safe(outcome, shared, augment, monkeypatch):
-    monkeypatch.setattr(pipeline_steps, "fit_many", lambda _, **settings: {"runs": [settings]})
-    info = DataInfo(32, 3, 10, 9600, "shift", is_known=False)
-    steps = Steps(Path(), AutoSettings(max_hours=1), shared, info, 0, 1, SimpleNamespace(note_time=None))
-    chosen = replace(ORDINARY, name="speedrun", kind="baseline", epochs=12)
-    assert steps.train(chosen, {"outcome": outcome}).get("augment") == augment
+def test_a_rare_class_is_learnt_and_the_balanced_figure_leads(clock):
+    """The classes overlap so much that always naming the common one is nearly the best for the plain accuracy."""
+    rng = np.random.default_rng(0)
+    y = (np.arange(2500) % 25 == 0).astype(int)
+    x = rng.normal(0, 0.01, (2500, 4, 4)) + (rng.normal(size=2500) + 1.5 * y)[:, None, None]
+    clock.image_seconds = 0.002
+    data = nago.Dataset.from_arrays(x[:1000], y[:1000], x[1000:], y[1000:], layout="nhw")
+    result = nago.auto(data, max_hours=0.004, limits="params=3k", augment="none", device="cpu")
+    assert result.metrics["test_per_class"]["1"]["recall"] > 0.5
+    assert result.verdict.startswith(f"It reaches {result.metrics['test_balanced_accuracy']:.2%} test balanced")
 
 
-def test_a_leader_that_breaks_the_limits_is_not_chosen():
-    steps = Steps(
-        Path(), AutoSettings(max_hours=1), {}, DataInfo(32, 3, 10, 960, "crop"), 0, 1, SimpleNamespace(seconds=0)
-    )
-    within = replace(ORDINARY, name="within", val_error=0.3)
-    over = replace(ORDINARY, name="over", keeps_limits=False)
-    assert steps.choose([over, within], has_searched=True).name == "within"
-
-
-def test_the_verdict_allows_for_picking_the_best_as_a_report_does():
-    """4.5 points of 1,000 images are a gain for one network, and not for the best of twenty."""
-    found = replace(ORDINARY, val_error=0.2)
-    baseline = replace(found, name="speedrun", kind="baseline", val_error=0.245)
-    assert "gained" in verdict([found, baseline], found)[1]
-    assert "no gain" in verdict([found, baseline, *[replace(found, kind="random")] * 19], found)[1]
+@pytest.mark.slow
+def test_a_family_from_a_plug_in_takes_part(clock, colours, monkeypatch):
+    monkeypatch.setattr(Studies, "search", lambda *_: None)
+    settings = {"max_hours": 0.03, "epochs": 1, "device": "cpu", "plugins": [ROOT / "examples" / "resnets.py"]}
+    assert "for resnet20" in nago.auto(colours, **settings).verdict

@@ -1,7 +1,5 @@
 """Stopping trials early, and proposals that weigh time."""
 
-import statistics
-
 import pytest
 from helpers import SMALL_SEARCH, bowl, plane
 
@@ -124,16 +122,3 @@ def test_what_cannot_be_pruned_is_refused(settings, cause):
 def test_a_plain_function_gets_a_warning(caplog):
     nago.search(space=plane(), task=bowl, trials=1, prune=True)
     assert "Only a task that yields" in caplog.text
-
-
-@pytest.mark.parametrize("method", ["bohb", "bo"])
-def test_with_a_limit_on_hours_proposals_prefer_the_quicker_of_equally_good_configs(method):
-    def task(config, budget, seed):
-        return {"error": (config["x"] - 0.3) ** 2, "train_seconds": budget * 1000 ** config["y"]}
-
-    def slowness(**limit):
-        settings = {"space": plane(), "task": task, "method": method, "budgets": [1], "engine": "simulated"}
-        trials = [trial for seed in range(3) for trial in nago.search(**settings, **limit, trials=16, seed=seed).trials]
-        return statistics.fmean(trial.config["y"] for trial in trials if trial.source == "model")
-
-    assert slowness(max_hours=1e6) < slowness() - 0.1
