@@ -18,10 +18,7 @@ PICTURE = PAGE.with_name("report.png")
 REPORT = "runs/auto/report.html"
 BLOCK = re.compile(r"Save this as\s`(?P<name>[^`]+)`:\n\n```\w+\n(?P<code>.*?)```|```console\n(?P<shell>.*?)```", re.S)
 CLASSES, IMAGES_A_CLASS = 4, 1000
-_PROGRESS = re.compile(r"\w+, (trial|epoch) \d+")
-_SET_UP = re.compile(
-    r"Reading|Decoding|Training|Validation|Test:|Left out|Device|Recipe|The search has|.*mirrored, by |.* classes \("
-)
+_SET_UP = re.compile(r"Reading|Decoding|Training(:| the)|Validation|Test:|Left out|Device|Baseline|Epoch|.* classes \(")
 _COLUMNS = 100
 _PICTURE_SIZE = {"width": 1100, "height": 700}
 
@@ -39,12 +36,10 @@ def lay_out(images: Path, folder: Path) -> None:
 
 
 def shortened(output: str) -> str:
-    """Without the lines of set-up, with only the first and last of each step's progress, and wrapped."""
-    lines = [line.rstrip() for line in output.splitlines()]
-    steps = [line.partition(",")[0] if _PROGRESS.match(line) else None for line in lines]
+    """Without the lines of set-up, and wrapped."""
     kept: list[str] = []
-    for line, before, step, after in zip(lines, [None, *steps], steps, [*steps[1:], None], strict=False):
-        if not _SET_UP.match(line) and not (step and before == step == after):
+    for line in map(str.rstrip, output.splitlines()):
+        if not _SET_UP.match(line):
             kept.append(textwrap.fill(line, _COLUMNS))
         elif kept[-1:] != ["..."]:
             kept.append("...")

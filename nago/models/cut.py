@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from nago.architecture.trunk import Trunk, Weights
 from nago.core import sizes
+from nago.core.errors import ConfigError
 from nago.core.sizes import Shape
 from nago.data.dataset import DataInfo
 from nago.models.spec import ModelSpec
@@ -46,6 +47,13 @@ class CutModel(ModelSpec):
 
     def size_for(self, dataset: object) -> sizes.Size:
         return self.cut.image_size
+
+    def check(self, info: DataInfo, dataset: str) -> None:
+        if info.input_shape != self.cut.input_shape:
+            raise ConfigError(
+                f"The network takes inputs of {self.cut.input_shape}, not {info.input_shape}. Leave image_size out, "
+                "and give data with as many channels."
+            )
 
     def build(self, shape: Shape, outputs: int) -> "nn.Module":
         from nago.models.trunk import PooledTrunk, create_trunk

@@ -88,8 +88,9 @@ class Lap:
         self._info = setup.data.whole.info
         self._judge: Judge = record.stored.judge(self._info.kind)
         self._families = families()
+        self._counts: dict[Rows, int] = {}
         self._baseline = next(one for one in timed if one.family == BASELINE)
-        seconds = record.step(self._named("seconds"), lambda: record.left)
+        seconds = record.step(self._named("seconds"), lambda: max(1, record.left))
         self._shares = schedule.Shares(seconds, setup.engine.parallel or 1, self._baseline.image_seconds)
 
     def _named(self, step: str) -> str:
@@ -187,7 +188,9 @@ class Lap:
         )
 
     def _available(self, rows: Rows) -> int:
-        return len(self._rounds.data(None, rows).chosen.train)
+        if rows not in self._counts:
+            self._counts[rows] = len(self._rounds.data(None, rows).chosen.train)
+        return self._counts[rows]
 
     # The heats
 
@@ -204,6 +207,7 @@ class Lap:
 
     def _probe(self, conditions: Conditions) -> probing.Probed:
         setup, record = self._setup, self._record
+        record.stored.notes.clear()  # Those of an earlier lap.
         data = self._rounds.data(None, self._rows).chosen
         if not self._asked.pretrained or not probing.suits_pretrained(data):
             return probing.Probed()
@@ -288,7 +292,7 @@ class Lap:
         return list(map(asdict, entries))
 
     def _heats(self) -> list[Contender]:
-        """None without the time for them, or for a final training as long as the last."""
+        """There are none without the time for them, or for a final training as long as the last."""
         name = self._named(HEATS)
         if f"{name} plan" not in self._record.stored.steps:
             is_outdone = self._best and self._best.seconds > schedule.FINAL_SHARE * self._shares.seconds
@@ -384,11 +388,12 @@ class Lap:
         """Of the best family that has a search, if it is near the lead."""
         record, name = self._record, self._named(SEARCHING)
         ranked = self._in_time(heats)
-        count = min(schedule.MOST_FINALISTS, 1 + len(schedule.finalists_among(ranked, self._judge)))
+        likely = schedule.finalists_among(ranked, self._judge)[: schedule.MOST_FINALISTS]
+        count = min(schedule.MOST_FINALISTS, 1 + len(likely))
         others = self._shares.finalists(count) + count * _STARTING_SECONDS
 
         def seconds(share: float) -> float:
-            return record.left - self._final_seconds(ranked[0], share) - others
+            return record.left - max(self._final_seconds(one, share) for one in likely) - others
 
         def settings(family: str, share: float) -> dict[str, Any] | None:
             leader = next((one for one in ranked if one.family == family), ranked[0])
@@ -416,9 +421,7 @@ class Lap:
     def _plan_finalists(self, heats: list[Contender]) -> list[dict[str, Any]]:
         name = self._named(FINALISTS)
         chosen = schedule.finalists_among(self._in_time(heats), self._judge)
-        if self._teaches(chosen[0]):
-            return []
-        entries = [Entry.again(one, "") for one in chosen if not self._teaches(one)]
+        entries = [Entry.again(one, "") for one in chosen]
         if searched := self._record.stored.result(SEARCHING):
             study = Results(self._record.folder / self._named(SEARCHING))
             trial = study.ranking()[0]

@@ -40,7 +40,7 @@ MOST_TUNED_EPOCHS = 100
 FROZEN_SPEEDUP = 4
 """Stages train about this much faster on cached maps than with their trunk."""
 _FROZEN_SHARE = 0.3
-_SIZES_HELD = 3
+_SIZES_HELD, _LOGGED_EPOCHS = 3, 5
 log = logging.getLogger(__name__)
 
 
@@ -176,6 +176,12 @@ def validation_in(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in metrics.items() if key.startswith("val_") and not isinstance(value, bool)}
 
 
+def _log_epoch(entry: Entry, metrics: Mapping[str, Any]) -> None:
+    epochs = entry.epochs + entry.tune_epochs
+    if metrics["epoch"] % math.ceil(epochs / _LOGGED_EPOCHS) == 0:
+        log.info("Epoch %d of %d: loss %.3f.", metrics["epoch"], epochs, metrics["train_loss"])
+
+
 class Rounds:
     """`data` are the user's at their own size, with the test split. `recipe` has the settings that hold for all."""
 
@@ -283,7 +289,8 @@ class Rounds:
                         continue
                     spec = specs[id] = self.spec(entry, rows, None if teaches else lesson)
                     on_step = record.tick if self._engine.is_in_process else None
-                    job = TeachingJob(spec, None, on_step, lesson) if teaches else RoundJob(spec, None, on_step)
+                    on_epoch = functools.partial(_log_epoch, entry) if on_step and not rows else None
+                    job = TeachingJob(spec, None, on_step, lesson) if teaches else RoundJob(spec, on_epoch, on_step)
                     jobs.start(id, job, key=str(asdict(entry)))
                 for id, outcome in jobs.outcomes() if jobs else ():
                     spec = specs.pop(id)

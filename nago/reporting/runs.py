@@ -33,6 +33,7 @@ from nago.reporting.parts import (
 )
 from nago.reporting.subjects import Trained
 from nago.reporting.units import Unit, counted
+from nago.settings.recipe import FINETUNE
 from nago.study.statistics import Figure, Gap, interval, lead
 from nago.train.run import Run
 
@@ -118,6 +119,8 @@ def _baseline_command(trained: Trained) -> str | None:
     options = {key: ",".join(value) if isinstance(value, list) else value for key, value in source.items()}
     stored = trained.settings.to_dict()
     options |= {"image_size": flag(trained.image_size)} | {key: stored[key] for key in _ALIKE} | trained.run.splits()
+    if options["recipe"] == FINETUNE:  # It would hardly teach a new network.
+        del options["recipe"]
     return command_line("train", SPEEDRUN, **options, output=_baseline_run(trained).folder)
 
 

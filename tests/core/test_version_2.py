@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from clocks import counted_time
 from helpers import FIXTURES
 from PIL import Image
 from probes import OWN_DATA, folder_with_copies, own_data
@@ -69,3 +70,35 @@ def test_an_auto_that_was_stopped_after_its_search_ends_on_its_split():
     result = nago.auto("copies", output="auto", **EXPECTED["auto"])
     assert nago.load_study("auto/search").trials == searched
     assert (result.metrics["searched"], result.metrics["test_images"]) == (True, EXPECTED["copies"]["test_images"])
+
+
+@pytest.mark.parametrize("steps", [(), ("final", "seconds")], ids=["finished", "stopped in its final training"])
+def test_a_finished_auto_keeps_its_network_and_shows_all_its_contenders(steps):
+    stored = json.loads(Path("auto-finished/auto.json").read_text())
+    old = dict(stored["steps"])
+    Path("auto-finished/auto.json").write_text(
+        json.dumps(stored | {"steps": {key: old[key] for key in old if key not in steps}})
+    )
+    weights = Path("auto-finished/final/weights.safetensors").read_bytes()
+    result = nago.auto("copies", output="auto-finished", **stored_settings(stored))
+    shown = nago.report("auto-finished").tables["contenders"].query("round == 'finalists'")
+    assert Path("auto-finished/final/weights.safetensors").read_bytes() == weights
+    assert result.test_accuracy == old["final"]["test_accuracy"]
+    assert dict(zip(shown.name, shown.val_error, strict=True)) == {
+        one["name"]: one["val_error"] for one in old["confirming"]
+    }
+
+
+@pytest.mark.slow
+def test_with_more_hours_a_finished_auto_goes_on_and_keeps_its_earlier_network(monkeypatch):
+    counted_time(monkeypatch)
+    stored = json.loads(Path("auto-finished/auto.json").read_text())
+    weights = Path("auto-finished/final/weights.safetensors").read_bytes()
+    result = nago.auto("copies", output="auto-finished", **stored_settings(stored) | {"max_hours": 0.04})
+    assert Path("auto-finished/training/weights.safetensors").read_bytes() == weights
+    assert Path("auto-finished/final/weights.safetensors").read_bytes() != weights
+    assert result.metrics["test_images"] == EXPECTED["copies"]["test_images"]
+
+
+def stored_settings(stored):
+    return EXPECTED["auto"] | {"max_hours": stored["settings"]["max_hours"]}

@@ -67,6 +67,7 @@ def test_every_family_races_and_a_pretrained_winner_needs_its_weights_no_more(fa
     assert families_in("heats") == {"cut", "trunk", "probe", "scratch", "baseline"}
     assert (result.metrics["family"], result.metrics["pretrained"]) == (family, str(Path("small").resolve()))
     assert result.metrics["flops"] <= 1.2e7 and "teacher" not in result.metrics
+    assert nago.fit("a/final", epochs=1, tune_epochs=0).metrics["flops"] == result.metrics["flops"]
     Path("small").rename("gone")
     assert nago.evaluate("a")["test_accuracy"] == result.test_accuracy
     assert onnxruntime.InferenceSession("a/model.onnx").get_inputs()[0].shape[1:] == list(result.model.input_shape)
