@@ -128,6 +128,7 @@ class Tapering:
     """Short trials first, and ever fewer of them: they find a good region, but only long ones can rank within it.
 
     Before the k-th trial at the full budget, the shorter budgets share the epochs of 1.5 k ** (2/3) such trials.
+    All given configs have a short trial before any has a longer one.
     A given config that no proposed one has beaten in a short trial takes the next full one. The model would put
     that off, since it expects to learn more elsewhere, and a short search could then end behind its own start.
     The leader of a budget is promoted too.
@@ -139,6 +140,7 @@ class Tapering:
         self._counts: Counter[int] = Counter()
         self._proposed: list[Trial] = []
         self._unbeaten: list[Trial] = []
+        self._is_starting = False
         self._leaders = _Leaders(problem) if len(problem.objectives) == 1 else None
 
     @staticmethod
@@ -165,6 +167,7 @@ class Tapering:
         if trial.state is not State.REJECTED and trial.id not in self._started:
             self._started.add(trial.id)
             self._counts[trial.budget] += 1
+            self._is_starting = trial.source == "given"
         if trial.budget == self._budgets[-1]:
             self._unbeaten = [given for given in self._unbeaten if given.config != trial.config]
         elif trial.state is State.DONE and trial.source != "given":
@@ -178,7 +181,7 @@ class Tapering:
         return one.budget == other.budget and not non_dominated(losses)[1]
 
     def next_slot(self) -> Slot:
-        budget = self._next(self._budgets, self._counts)
+        budget = self._budgets[0] if self._is_starting else self._next(self._budgets, self._counts)
         waiting = self._problem.ranked(self._unbeaten) if budget == self._budgets[-1] else []
         leader = self._leaders.waiting_for(budget) if self._leaders else None
         return Slot(None, budget, next(iter(waiting), leader))

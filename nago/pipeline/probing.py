@@ -34,7 +34,7 @@ _USUAL_LARGE_SIDE = 112
 _LARGE_PIXEL_FLOPS = 230_000
 _SMALLEST_SIDE = 16
 _CUTS = 4
-_CLEARLY_BETTER = 0.85
+_CLEARLY_BETTER = 0.65
 """The share of a small trunk's unexplained variance that the large network may leave. Tuning gains about the rest."""
 log = logging.getLogger(__name__)
 

@@ -348,7 +348,7 @@ class Lap:
     def _teach(self, heats: list[Contender]) -> dict[str, Any] | None:
         """Train one that is over the limits again, on the finalists' rows, if it validated better than the leader."""
         judge, leader = self._judge, self._in_time(heats)[0]
-        better = [one for one in heats if self._teaches(one) and judge.error(one) < judge.error(leader)]
+        better = [one for one in heats if self._teaches(one) and schedule.can_teach(one, leader, judge)]
         if not better:
             return None
         name = self._named(TEACHER)
@@ -370,11 +370,11 @@ class Lap:
         return Lesson(teacher.pretrained or teacher.name, self._record.folder / run / LESSON, inputs)
 
     def _lesson(self, student: Contender | None = None) -> Lesson | None:
-        """The teacher's, unless the `student` has validated as well."""
+        """The teacher's, unless the `student` has caught up."""
         if not (taught := self._record.stored.result(TEACHER)):
             return None
         teacher = Contender.of(taught["teacher"])
-        if student and self._judge.error(student) <= self._judge.error(teacher):
+        if student and not schedule.can_teach(teacher, student, self._judge):
             return None
         return self._lesson_of(teacher, teacher.run, taught["unlabelled"])
 

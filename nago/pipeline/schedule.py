@@ -22,6 +22,8 @@ _FINALIST_SHARE, _MOST_SHARE = 0.04, 0.1
 _LARGE_SHARES = {True: 0.35, False: 0.13}
 _NEAR, _WITHIN_REACH = 1.15, 1.5
 """A score within this factor of the best is searched, and goes on beside its family's best. A family's best goes on."""
+_TEACHERS_ERROR = 0.75
+"""The most that it may be, of its student's. The student has had only a short training, and gains about the rest."""
 _FULL_TRIALS, _FEWEST_IN_TURN = 20, 6
 _FEWEST_TRIAL_EPOCHS, _USUAL_TRIAL_EPOCHS, _MOST_TRIAL_EPOCHS = 3, 12, 30
 _USUAL_IMAGES, _FEWEST_IMAGES, _FEWEST_A_CLASS, _MOST_TRIAL_IMAGES = 4_000, 200, 5, 30_000
@@ -84,6 +86,10 @@ class Shares:
 
 def is_near(one: Contender, leader: Contender, judge: Judge, factor: float = _NEAR) -> bool:
     return judge.score(one) <= factor * judge.score(leader) or judge.lead(leader, one).outcome == "level"
+
+
+def can_teach(teacher: Contender, student: Contender, judge: Judge) -> bool:
+    return judge.error(teacher) < _TEACHERS_ERROR * judge.error(student)
 
 
 def finalists_among(ranked: Sequence[Contender], judge: Judge) -> list[Contender]:

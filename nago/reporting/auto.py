@@ -110,7 +110,7 @@ class Verdict:
         taught = self.stored.result(TEACHER)
         if not taught or "teacher" not in self.final.result:
             has_unlabelled = "unlabelled" in self.stored.settings
-            return ["The unlabelled inputs were not used, since no teacher validated better than it."] * has_unlabelled
+            return ["The unlabelled inputs were not used, since no teacher validated clearly better."] * has_unlabelled
         teacher = Contender.of(taught["teacher"])
         more = f", and labelled {taught['unlabelled']:,} more inputs" if taught["unlabelled"] else ""
         name = pretraining(self.final.result["teacher"])

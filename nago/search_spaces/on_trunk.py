@@ -41,7 +41,7 @@ _RANGES = {
     SIZE: Range(0.25, 1, log=True),
 }
 _DECIDED_BY = {"op": "ops", "stages": "channel_ratios"}
-_START = {"top_n": 1, "mid_n": 1, "bottom_n": 1, "op": "depthwise3x3", "residual": True, "stages": 1}
+_START = {"top_n": 1, "mid_n": 1, "bottom_n": 1, "op": "sep_conv3x3", "residual": True, "stages": 1}
 _START |= {"head": "both", SIZE: 1.0}
 _NARROW_MAP, _LARGE_MAP = 200, 8
 

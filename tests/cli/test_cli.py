@@ -33,7 +33,7 @@ def ask(cli):
     def ask(*words):
         return json.loads(cli(*words, "--json").stdout)
 
-    ask("search", *SMALL_FLAGS, "--max-epochs", "2", "--trials", "3", "--no-compile", "--output", "s")
+    ask("search", *SMALL_FLAGS, "--method=bohb", "--max-epochs=2", "--trials=3", "--no-compile", "--output", "s")
     return ask
 
 

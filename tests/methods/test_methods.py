@@ -201,6 +201,19 @@ def test_mf_bo_trains_the_leader_of_each_budget_longer_and_only_once():
         assert trial.config == parent.config and trial.budget > parent.budget
 
 
+def test_mf_bo_tries_all_starts_briefly_before_it_promotes_the_best():
+    starts = [{"x": x / 10} for x in range(8)]
+    settings = {
+        "space": CS.ConfigurationSpace({"x": (0.0, 1.0)}),
+        "start_from": starts,
+        "budgets": [1, 3],
+        "trials": 10,
+    }
+    trials = nago.search(task=lambda config, budget, seed: abs(config["x"] - 0.7), **settings).trials
+    assert [trial.budget for trial in trials] == [1] * 9 + [3]
+    assert trials[-1].config == starts[-1]
+
+
 def test_mf_bo_promotes_no_leader_with_several_objectives():
     settings = {"objectives": ["error", "cost"], "directions": "min,min"}
     study = nago.search(space=mixed(), task=noisy, known=cost, method="mf-bo", budgets=[1, 2], trials=6, **settings)
@@ -231,7 +244,7 @@ def test_a_point_of_a_real_front_is_shown_sampled_and_trained(cli):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"objectives": "a,b", "directions": "min,min"}, "mo-bohb"),
+        ({"objectives": "a,b", "directions": "min,min", "method": "bohb"}, "mo-bohb"),
         ({"objectives": "a,b,c,d", "method": "mobo"}, "1 to 3"),
         ({"objectives": "a,a", "method": "mobo"}, "different"),
         ({"repeats": 0}, "repeats"),

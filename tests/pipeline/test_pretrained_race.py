@@ -50,7 +50,7 @@ def networks(monkeypatch):
 def favouring(monkeypatch, *families):
     """All learn the colours at once, so the test says who validates best."""
     order = {family: place for place, family in enumerate(families)}
-    monkeypatch.setattr(Judge, "error", lambda _, one: 0.1 + 0.001 * order.get(one.family, 100))
+    monkeypatch.setattr(Judge, "error", lambda _, one: 0.05 * (1 + order.get(one.family, 15)))
     monkeypatch.setattr(Judge, "score", Judge.error)
 
 

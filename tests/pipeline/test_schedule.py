@@ -64,6 +64,11 @@ def test_the_error_ranks_and_the_loss_breaks_ties(metric):
     assert Judge(metric, CLASSES).ranked([unsure, poor, sure]) == [sure, unsure, poor]
 
 
+@pytest.mark.parametrize(("error", "teaches"), [(0.1, True), (0.18, False), (0.3, False)])
+def test_only_a_clearly_better_network_teaches(error, teaches):
+    assert schedule.can_teach(contender("probe", error), contender("cut", 0.2), JUDGE) == teaches
+
+
 def test_the_best_of_each_family_within_reach_goes_on_before_a_second_of_one():
     heats = [
         contender("cut", 0.1),

@@ -27,7 +27,7 @@ def test_bohbs_model_stops_growing_and_still_homes_in_and_resumes(monkeypatch):
     monkeypatch.setattr(
         proposers.Density, "log_density", lambda self, x: sizes.append(len(self._points)) or log_density(self, x)
     )
-    settings = {"space": plane(), "task": bowl, "budgets": [1]}
+    settings = {"space": plane(), "task": bowl, "budgets": [1], "method": "bohb"}
     trials = nago.search(trials=200, **settings).trials
     assert 15 < max(sizes) <= 25
     errors = {

@@ -22,7 +22,7 @@ def shaky(config, budget, seed):
 
 
 def test_repeats_are_separate_trials_and_their_mean_is_what_is_promoted():
-    study = nago.search(space=plane(), task=shaky, repeats=3, budgets=[1, 2], trials=9, output="s")
+    study = nago.search(space=plane(), task=shaky, method="bohb", repeats=3, budgets=[1, 2], trials=9, output="s")
     groups = [study.trials[start : start + 3] for start in (0, 3, 6)]
     assert [[trial.repeat_of for trial in group] for group in groups] == [[None, id, id] for id in (0, 3, 6)]
     assert len({trial.seed for trial in study.trials}) == 9

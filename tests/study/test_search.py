@@ -40,7 +40,7 @@ def test_the_budgets_that_are_planned_are_those_trained(low, high, eta, budgets)
 
 
 def test_brackets_are_hpbandsters_and_the_best_are_promoted():
-    trials = nago.search(space=plane(), task=bowl, min_epochs=30, max_epochs=120, trials=13).trials
+    trials = nago.search(space=plane(), task=bowl, method="bohb", min_epochs=30, max_epochs=120, trials=13).trials
     assert [list(Counter(t.budget for t in trials if t.bracket == b).values()) for b in range(3)] == [
         [4, 2, 1],
         [2, 1],
@@ -52,7 +52,7 @@ def test_brackets_are_hpbandsters_and_the_best_are_promoted():
 
 
 def test_free_workers_open_the_next_bracket_and_a_late_result_counts_once():
-    with nago.create_study(space=plane(), budgets=[1, 2, 4], output="s") as study:
+    with nago.create_study(space=plane(), method="bohb", budgets=[1, 2, 4], output="s") as study:
         asked = [study.ask() for _ in range(5)]
         assert [(trial.bracket, trial.budget) for trial in asked] == [(0, 1)] * 4 + [(1, 2)]
         study.tell(asked[0], 0.5), study.tell(asked[0], 0.1)
@@ -98,7 +98,7 @@ def test_degenerate_results_still_give_valid_proposals(errors):
 
 def test_a_failing_model_falls_back_to_chance_and_that_is_counted(monkeypatch, caplog):
     monkeypatch.setattr(Density, "log_density", lambda *_: np.linalg.inv(np.zeros((2, 2))))
-    study = nago.search(space=plane(), task=bowl, budgets=[1], trials=12)
+    study = nago.search(space=plane(), task=bowl, method="bohb", budgets=[1], trials=12)
     assert study.summary()["sources"]["fallback"] == caplog.text.count("this proposal is random") > 0
 
 

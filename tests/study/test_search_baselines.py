@@ -20,7 +20,7 @@ def settings_of(run):
 
 
 def test_a_baseline_trains_as_a_trial_of_the_largest_budget_does_and_stays_out_of_the_history():
-    settings = QUICK | {"trials": 3, "augment": "none", "optimizer": "adamw"}
+    settings = QUICK | {"method": "bohb", "trials": 3, "augment": "none", "optimizer": "adamw"}
     study = nago.search(plain_folder(), baselines=["SpeedRun", "resnet20"], output="study", **settings)
     alone = nago.search("plain", **settings)
     assert [(t.config, t.metrics["val_loss"]) for t in study.trials] == [
