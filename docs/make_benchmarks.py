@@ -4,7 +4,7 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,31 @@ def lead(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, f
     return {"estimate": estimate, "low": estimate - margin, "high": estimate + margin}
 
 
+def tested(run: Mapping[str, float]) -> str:
+    """One run's accuracy, with the standard error that its test split causes."""
+    share = run["test_accuracy"]
+    return f"{fixed(100 * share)} ± {fixed(100 * math.sqrt(share * (1 - share) / run['test_images']))}"
+
+
+def _rival(name: str, arm: str) -> dict[str, Any]:
+    """The `best` mean accuracy among its `lengths`."""
+    runs = result(f"race_rivals_{name}")
+    runs |= {"finetune 150": result(f"pretrained_{name}")["rival"]}
+    own = {int(key.split()[1]): found for key, found in runs.items() if key.startswith(arm)}
+    means = (statistics.fmean(run["test_accuracy"] for run in found) for found in own.values())
+    return {"best": max(means), "lengths": sorted(own)}
+
+
+def races(names: Iterable[str]) -> dict[str, Any]:
+    """For each set, `auto`'s first run, its two `rivals`, and the `gain`: the share of their error that it saves."""
+    rows = {}
+    for name in names:
+        run, rivals = result(f"race_{name}")["runs"][0], [_rival(name, arm) for arm in ("finetune", "by-hand")]
+        ratio = (1 - run["test_accuracy"]) / (1 - max(rival["best"] for rival in rivals))
+        rows[name] = {"auto": run, "rivals": rivals, "gain": 1 - ratio}
+    return {"rows": rows, "gain": 1 - statistics.geometric_mean(1 - row["gain"] for row in rows.values())}
+
+
 def scientific(number: float) -> str:
     mantissa, exponent = f"{number:.1e}".split("e")
     return f"{mantissa}e{int(exponent)}"
@@ -78,7 +103,8 @@ def section(name: str) -> str:
     )
     templates.filters |= {"fixed": fixed, "sd": with_deviation, "se": with_standard_error, "interval": with_interval}
     templates.filters |= {"percent": in_percent, "spread": spread, "scientific": scientific, "hardware": hardware}
-    return templates.get_template(name).render(result=result, is_recorded=is_recorded, lead=lead).strip()
+    templates.filters |= {"tested": tested}
+    return templates.get_template(name).render(result=result, is_recorded=is_recorded, lead=lead, races=races).strip()
 
 
 def page() -> str:

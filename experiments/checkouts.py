@@ -50,7 +50,7 @@ for method, count in {"bohb": 40, "mf-bo": 12, "mobo": 9, "mobo-bnn": 9, "evolut
     limits = {"flops": 2e5} if method == "bohb" else None
     found[method] = trials(nago.search(task=cheap, method=method, budgets=[1, 3], trials=count, limits=limits, **small))
 quick = dict(compile=False, train_size=100, val_size=50)
-study = nago.search(budgets=[1, 2], trials=4, ranges={"learning_rate": "0.01..0.1"}, **small, **quick)
+study = nago.search(method="bohb", budgets=[1, 2], trials=4, ranges={"learning_rate": "0.01..0.1"}, **small, **quick)
 found["training"] = trials(study)
 for method, options in ("morph", {}), ("delta-nas", {"pairs": 4}), ("arch2vec-bo", {"pool": 8}):
     refined = nago.refine(study.best_architecture(), method=method, epochs=2, trials=8, **options, **quick)

@@ -36,7 +36,16 @@ def _start(folder: Path, settings: dict[str, Any]) -> None:
         return {"error": config["x"], "seed": seed, "network": os.readlink("/proc/self/ns/net")}
 
     space = ConfigSpace.ConfigurationSpace({"x": (0.0, 1.0)})
-    nago.search(space=space, task=task, budgets=[1], trials=TRIALS, output=folder / "study", detach=True, **settings)
+    nago.search(
+        space=space,
+        task=task,
+        method="bohb",
+        budgets=[1],
+        trials=TRIALS,
+        output=folder / "study",
+        detach=True,
+        **settings,
+    )
 
 
 def troubled(engine: str, folder: Path) -> dict[str, Any]:

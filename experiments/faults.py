@@ -54,12 +54,13 @@ def task(config, budget, seed):
     note("end")
     return {"error": config["x"], "seed": seed, "process": os.getpid()}
 
-nago.search(space=ConfigSpace.ConfigurationSpace({"x": (0.0, 1.0)}), task=task, budgets=[1, 2, 4], **settings)
+space = ConfigSpace.ConfigurationSpace({"x": (0.0, 1.0)})
+nago.search(space=space, task=task, method="bohb", budgets=[1, 2, 4], **settings)
 """
 IDLE_DRIVER = """
 import json, sys, time, ConfigSpace, nago
 space = ConfigSpace.ConfigurationSpace({"x": (0.0, 1.0)})
-nago.search(space=space, task=lambda *_: time.sleep(3600), **json.loads(sys.argv[1]))
+nago.search(space=space, task=lambda *_: time.sleep(3600), method="bohb", **json.loads(sys.argv[1]))
 """
 
 

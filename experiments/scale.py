@@ -17,7 +17,7 @@ ROUNDS, TIMED = 4, 50
 RESUME = """
 import sys, nago
 space = nago.SearchSpace.named("hnag").configuration_space
-nago.search(space=space, task=lambda *_: 0.5, output=sys.argv[1], trials=int(sys.argv[2]))
+nago.search(space=space, task=lambda *_: 0.5, method="bohb", output=sys.argv[1], trials=int(sys.argv[2]))
 """
 
 
@@ -45,14 +45,14 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         study = nago.search(
-            space=space, task=sleep, engine="local", parallel=WORKERS, trials=1200, output=f"{folder}/a"
+            space=space, task=sleep, method="bohb", engine="local", parallel=WORKERS, trials=1200, output=f"{folder}/a"
         )
         wall, slept = time.perf_counter() - started, sum(trial.budget / 15 for trial in study.trials)
         result = {"seconds": wall, "busy_from_start_to_end": slept / (WORKERS * wall)}
 
         with (
-            nago.create_study(space=space, output=f"{folder}/small") as small,
-            nago.create_study(space=space, output=f"{folder}/large") as large,
+            nago.create_study(space=space, method="bohb", output=f"{folder}/small") as small,
+            nago.create_study(space=space, method="bohb", output=f"{folder}/large") as large,
         ):
             trial_seconds(small, 1000 - ROUNDS * TIMED // 2)
             trial_seconds(large, TRIALS)

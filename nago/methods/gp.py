@@ -192,7 +192,6 @@ class GpProposer(RandomProposer):
         super().__init__(problem)
         self.known = StaticCosts(problem)
         self.signals = Signals(problem, self.known)
-        self.surrogates = {name: Surrogate(self.space.feature_keys, problem.budgets) for name in problem.objectives}
         self.ended: dict[int, Trial] = {}
         self._by_budget: dict[int, dict[int, Trial]] = defaultdict(dict)
         self.running: dict[int, Trial] = {}
@@ -201,6 +200,10 @@ class GpProposer(RandomProposer):
         self._configs: dict[bytes, Config] = {}
         self._longest: dict[bytes, float] = {}  # The largest budget that a config has had. Rejected ones get no more.
         self._signal_trials: set[int] = set()
+
+    @cached_property
+    def surrogates(self) -> dict[str, Surrogate]:
+        return {name: Surrogate(self.space.feature_keys, self.problem.budgets) for name in self.problem.objectives}
 
     def tell(self, trial: Trial) -> None:
         if trial.state in (State.DONE, State.FAILED):

@@ -23,7 +23,8 @@ from nago.generators.plugins import load_plugin
 from nago.inference.export import export
 from nago.models.kernels import native
 from nago.pipeline import best
-from nago.pipeline.race import CLOSING_SECONDS, Lap, Setup
+from nago.pipeline.lap import CLOSING_SECONDS, Lap, Setup
+from nago.pipeline.race import run_lap
 from nago.pipeline.record import Record, check_settings
 from nago.pipeline.rounds import Rounds
 from nago.pipeline.studies import Studies, timing_settings
@@ -222,7 +223,7 @@ def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execu
     while True:
         if not stored.is_finished:
             was_finished = False
-            Lap(setup, record, rounds, studies, timed).run()
+            run_lap(Lap(setup, record, rounds, studies, timed))
         if stored.steps[in_lap(CHOICE, stored.lap)]["hours"] >= setup.asked.max_hours:
             break
         stored.lap += 1

@@ -12,6 +12,8 @@ from nago.study.contenders import Contender, Judge
 
 FINAL_SHARE = 0.5
 """Of a lap's time, the least that is kept for the final training, unless that needs less."""
+TUNED_FINAL_SHARE = 0.62
+"""The same for a pretrained leader. A search gains mostly by its choice of trunk, which its first trials settle."""
 SHORT_FINAL_SHARE = 0.3
 """The same from scratch, where the usual share would leave no time for a search."""
 PROBING_SHARE, HEATS_SHARE = 0.04, 0.16

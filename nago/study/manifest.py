@@ -115,7 +115,9 @@ class Manifest:
         if not path.is_file():
             raise ConfigError(f"{folder} is not a study: it has no {STUDY_FILE}. Give the --output of nago search.")
         with files.intact(path):
-            record = migrations.study(files.unstamp(from_json(files.read_json(path)), "study", VERSION, path))
+            stored = from_json(files.read_json(path))
+            record = files.unstamp(stored, "study", VERSION, path)
+            record = migrations.study(record) if stored["version"] < VERSION else record
             manifest = cls(StudySettings.from_dict(record.pop("settings")), **record)
             manifest.frozen()  # A damaged space shows here.
         return manifest

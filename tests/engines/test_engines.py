@@ -266,7 +266,7 @@ def test_ctrl_c_says_how_to_resume_and_watch_follows_a_search_to_its_end(cli):
 
 def test_a_dry_run_estimates_device_hours_and_writes_nothing(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("NAGO_CACHE", str(tmp_path / "cache"))
-    plan = json.loads(cli("search", *SMALL_FLAGS, "--trials=13", "--dry-run", "--json").stdout)
+    plan = json.loads(cli("search", *SMALL_FLAGS, "--method=bohb", "--trials=13", "--dry-run", "--json").stdout)
     assert (plan["brackets"], plan["total_epochs"]) == ([[4, 2, 1], [2, 1], [3]], 960)
     assert plan["device_hours"] == pytest.approx(960 * plan["epoch_seconds"] / 3600)
     assert plan["epoch_seconds"] > 0

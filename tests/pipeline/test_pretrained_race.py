@@ -16,8 +16,7 @@ from clocks import counted_time
 from helpers import few_cifar_images, image_folder, saved_weights
 
 import nago
-from nago.pipeline import probing
-from nago.pipeline.race import Lap
+from nago.pipeline import probing, race
 from nago.study.contenders import Judge, StoredAuto
 from nago.train.run import Run, Seen
 
@@ -44,7 +43,7 @@ def networks(monkeypatch):
     monkeypatch.setattr(probing, "_LARGE_PIXEL_FLOPS", 1)
     monkeypatch.setattr(probing, "_LARGE_SIDES", (112,))
     monkeypatch.setattr(probing, "_CLEARLY_BETTER", 1e9)
-    monkeypatch.setattr(Lap, "_search", lambda *_: None)
+    monkeypatch.setattr(race, "_search", lambda *_: None)
 
 
 def favouring(monkeypatch, *families):
@@ -100,7 +99,7 @@ def test_no_pretrained_network_is_touched_if_told_so_or_on_imagenets_classes(why
     monkeypatch.setattr(probing, "Prober", None)
     for number, folder in enumerate(list(colours.iterdir()) if why == "imagenet" else []):
         folder.rename(colours / f"n0144076{number}")
-    monkeypatch.setattr(Lap, "_search", lambda *_: None)
+    monkeypatch.setattr(race, "_search", lambda *_: None)
     result = nago.auto(colours, pretrained=why != "asked", epochs=1, **SETTINGS)
     assert families_in("heats") == {"scratch", "baseline"}
     assert ("they have learnt from ImageNet itself" in result.verdict) == (why == "imagenet")
@@ -112,7 +111,7 @@ def test_a_hub_that_never_answers_is_asked_once_and_it_goes_on_from_scratch(colo
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_CACHE": "empty", "NO_PROXY": "*"}
         environment = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"} | own
         code = (
-            "import json, nago; from nago.pipeline.race import Lap; Lap._search = lambda *_: None;"
+            "import json, nago; from nago.pipeline import race; race._search = lambda *_: None;"
             "print(json.dumps(nago.auto('colours', max_hours=0.1, epochs=1, limits='flops=1e6', device='cpu').metrics))"
         )
         code = "from nago.pipeline import schedule; schedule.Shares.heat = lambda *_: 1;" + code
@@ -135,7 +134,7 @@ def test_a_hub_that_never_answers_is_asked_once_and_it_goes_on_from_scratch(colo
 @pytest.mark.pretrained
 def test_on_a_few_photographs_real_weights_win(monkeypatch):
     counted_time(monkeypatch, 0.01)
-    monkeypatch.setattr(Lap, "_search", lambda *_: None)
+    monkeypatch.setattr(race, "_search", lambda *_: None)
     monkeypatch.setattr(probing, "SMALL_NETWORKS", probing.SMALL_NETWORKS[:1])
     monkeypatch.setattr(probing, "_LARGE_SIDES", ())
     monkeypatch.setattr("nago.pipeline.conditions._TUNING_SLOWNESS", 1)

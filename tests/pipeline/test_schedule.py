@@ -73,7 +73,7 @@ def test_the_best_of_each_family_within_reach_goes_on_before_a_second_of_one():
     heats = [
         contender("cut", 0.1),
         contender("second", 0.105, family="cut"),
-        contender("trunk", 0.18),
+        contender("trunk", 0.14),
         contender("far", 0.5),
     ]
     assert [one.name for one in schedule.finalists_among(heats, JUDGE)] == ["cut", "trunk", "second"]

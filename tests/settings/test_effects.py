@@ -261,7 +261,7 @@ def test_a_search_on_real_training_prefers_and_promotes_the_network_that_learns(
             return graph
 
     settings = {"space": "single", "max_params": 3000, "budgets": [3, 6], "batch_size": 8, "augment": "none"}
-    settings["learning_rate"] = 0.1
+    settings |= {"learning_rate": 0.1, "method": "bohb"}
     starts = [{"op": "blind"}, {"op": "conv3x3"}]
     study = nago.search(plain_folder(), objectives=objective, start_from=starts, trials=3, **settings, **ON_CPU)
     blind, seeing, promoted = study.trials
