@@ -37,7 +37,7 @@ def _inputs(path: Path, data: Dataset) -> np.ndarray | list[images.File]:
         raise ConfigError(printable(f"{path} has more than {MAX_UNLABELLED:,} unlabelled inputs. Give fewer."))
     if isinstance(found, np.ndarray):
         return _as_the_data(printable(path), found, data)
-    if data.train.channels != 3 or not data.is_files:
+    if data.train.channels != 3 or not (data.is_files or data.train.is_eight_bit):
         raise ConfigError(printable(f"{data.name} holds arrays, and {path} image files. Give both in one form."))
     return [file for _, file in found]
 

@@ -144,7 +144,7 @@ def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, A
     shared = {
         key: x for key, x in given.items() if key in SEARCH.settings and key not in ("output", "max_hours", "detach")
     }
-    if (folder / TIMING / STUDY_FILE).is_file():
+    if (folder / TIMING / STUDY_FILE).is_file() and StoredAuto.read(folder).steps:
         shared |= older_splits(folder / TIMING, migrations.data_version(folder / TIMING))
     data = DataSpec.of(shared, common.seed)
     info = data.describe() if data.is_downloaded else data.whole.info  # Bad settings must not wait for a download.

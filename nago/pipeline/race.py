@@ -8,7 +8,7 @@ from typing import Any
 from nago.pipeline import final, schedule
 from nago.pipeline.heats import conditions_of, run_heats
 from nago.pipeline.lap import SCORING_SHARE, Lap
-from nago.pipeline.rounds import Entry, model_record
+from nago.pipeline.rounds import Entry, history_of, model_record
 from nago.study.contenders import (
     AUGMENTING,
     BASELINE,
@@ -24,6 +24,7 @@ from nago.study.contenders import (
 )
 from nago.study.results import Results
 from nago.train.lesson import MOST_TARGETS
+from nago.train.run import Run
 from nago.train.spec import augments_to_try
 
 _SEARCH_SECONDS = 8
@@ -138,7 +139,9 @@ def _plan_finalists(lap: Lap, heats: list[Contender]) -> list[dict[str, Any]]:
             model=model_record(study.architecture(trial.id)),
             image_size=study.architecture(trial.id).image_size,
         )
-        entries = [found, *sorted(entries, key=lambda one: one.family == found.family)]
+        if not study.architecture(trial.id).trunk:  # Networks of equal FLOPs differ severalfold in speed.
+            found = replace(found, image_seconds=history_of(Run(study.trial_folder(trial.id)))["image_seconds"])
+        entries = [found, *entries]
     entries = entries[: schedule.MOST_FINALISTS]
     if len(entries) < 2:
         return []

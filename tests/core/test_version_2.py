@@ -92,6 +92,7 @@ def test_a_finished_auto_keeps_its_network_and_shows_all_its_contenders(steps):
 @pytest.mark.slow
 def test_with_more_hours_a_finished_auto_goes_on_and_keeps_its_earlier_network(monkeypatch):
     counted_time(monkeypatch)
+    monkeypatch.setattr("nago.pipeline.race._search", lambda *_: None)
     stored = json.loads(Path("auto-finished/auto.json").read_text())
     weights = Path("auto-finished/final/weights.safetensors").read_bytes()
     result = nago.auto("copies", output="auto-finished", **stored_settings(stored) | {"max_hours": 0.04})

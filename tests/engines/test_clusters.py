@@ -335,7 +335,7 @@ def test_a_driver_on_slurm_passes_on_and_the_search_ends_whole(cli):
 @pytest.mark.slow
 def test_a_chain_of_drivers_under_which_nothing_runs_stops(monkeypatch, cli):
     stand_in(monkeypatch, "sbatch", '[[ "$*" = *-driver* ]] || exec "$real" --hold "$@"')
-    nago.search(**noting(), trials=1, detach=True, **QUICK)
+    nago.search(**noting(), method="random", trials=1, detach=True, **QUICK)
     for _ in range(3):
         pass_on()
     assert "No job has run under the last 3 drivers" in " ".join(cli("status", "s", "--watch").stdout.split())
