@@ -258,6 +258,9 @@ class Dataset:
                 lines.append(f"{title}: {len(part):,} {kind}{f', from {part.origin}' if part.origin else ''}.")
         if self.left_out:
             lines.append(f"Left out: {'; '.join(self.left_out)}.")
+        trained = self.kind.members(self.train.labels[self.train.rows]).classes
+        if self.kind.has_classes and len(lost := np.setdiff1d(np.arange(len(self.class_names)), trained)):
+            lines.append(f"No training input is left of {listed([self.class_names[at] for at in lost])}.")
         return [printable(line) for line in lines]
 
     @property

@@ -336,3 +336,10 @@ def test_the_baselines_whitening_is_fitted_to_the_training_images():
         maps = nn.functional.conv2d(images, first.weight).transpose(0, 1).flatten(1)
     half = maps[: len(maps) // 2]
     torch.testing.assert_close(half @ half.T / half.shape[1], torch.eye(len(half)), atol=0.1, rtol=0)
+
+
+def test_a_class_whose_training_inputs_are_all_copies_of_test_inputs_is_named():
+    x = np.random.default_rng(0).integers(256, size=(9, 4, 4, 3), dtype=np.uint8)
+    y = np.array(["ant", "bee", "cat"]).repeat(3)
+    data = nago.Dataset.from_arrays(x, y, x[6:], y[6:])
+    assert data.describe()[-1] == "No training input is left of cat."
