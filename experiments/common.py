@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -19,11 +20,25 @@ import nago
 
 HERE = Path(__file__).parent
 NAGO = [sys.executable, "-m", "nago"]
+_ON_CPU_TIME = """
+import os, runpy, time
+time.monotonic = time.perf_counter = lambda: time.process_time() + sum(os.times()[2:4])
+runpy.run_module("nago", run_name="__main__")
+"""
 
 
-def nago_json(*words: object) -> Any:
-    """Run a `nago` command, and return what it prints with --json."""
-    return json.loads(subprocess.run([*NAGO, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
+def nago_json(*words: object, on_cpu_time: bool = False) -> Any:
+    """Run a `nago` command, and return what it prints with --json.
+
+    `on_cpu_time`, its clock counts the CPU time of its process and their children, so other jobs may share the core.
+    """
+    program = [sys.executable, "-c", _ON_CPU_TIME] if on_cpu_time else NAGO
+    return json.loads(subprocess.run([*program, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def children_seconds() -> float:
+    """The CPU time of the commands that have ended."""
+    return sum(os.times()[2:4])
 
 
 def published(dataset: object) -> dict[str, Any]:

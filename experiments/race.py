@@ -1,17 +1,16 @@
 """Run the whole of `nago auto` on one thread, with an empty cache and no flags but the hours and the limit.
 
 DATA has train/<class>/ and test/<class>/, or is an .npz file. race_rivals.py measures what it is set against.
-Finished runs are not repeated.
+Its clock counts CPU time. Finished runs are not repeated.
 """
 
 import argparse
 import contextlib
 import os
 import tempfile
-import time
 from pathlib import Path
 
-from common import as_flags, files_by_class, first_images, linked, nago_json, record, recorded
+from common import as_flags, children_seconds, files_by_class, first_images, linked, nago_json, record, recorded
 
 KEPT = ("test_accuracy", "test_images", "family", "pretrained", "teacher", "flops", "epochs", "augment", "searched")
 
@@ -37,7 +36,8 @@ if __name__ == "__main__":
             if args.unlabelled:
                 others = [file for own in files_by_class(args.data / "train") for file in own[args.per_class :]]
                 settings["unlabelled"] = stack.enter_context(linked({"others": others}))
-            started = time.monotonic()
-            result = nago_json("auto", *as_flags(settings), "--output", (args.runs or scratch) / f"{name}-{seed}")
-            found = {key: result.get(key) for key in KEPT} | {"seconds": time.monotonic() - started}
+            started = children_seconds()
+            output = (args.runs or scratch) / f"{name}-{seed}"
+            result = nago_json("auto", *as_flags(settings), "--output", output, on_cpu_time=True)
+            found = {key: result.get(key) for key in KEPT} | {"seconds": children_seconds() - started}
         record(name, {"minutes": args.minutes, "runs": [*recorded(name).get("runs", []), found]})
