@@ -34,6 +34,7 @@ nav:
       - reports.md
       - training.md
       - exporting.md
+      - board.md
       - refining.md
       - cells.md
       - clusters.md

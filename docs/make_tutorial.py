@@ -13,6 +13,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from nago.inference.export import SCRIPT
+
 PAGE = Path(__file__).with_name("tutorial.md")
 PICTURE = PAGE.with_name("report.png")
 REPORT = "runs/auto/report.html"
@@ -57,6 +59,12 @@ def printed(command: str, folder: Path) -> str:
     return shortened(done.stdout.replace(f"{folder.resolve()}{os.sep}", ""))
 
 
+def with_script(page: str) -> str:
+    """The page with the script that `nago export` writes, for the tutorial's own file."""
+    script = SCRIPT.read_text().replace('__file__.removesuffix(".py")', '"runs/auto/model.onnx"')
+    return re.sub(r"(?<=```python\n).*?(?=```)", lambda _: script, page, count=1, flags=re.S)
+
+
 def followed(page: str, folder: Path) -> str:
     """The page with the output of its commands, which run in `folder`."""
 
@@ -91,7 +99,7 @@ def main() -> None:
         folder = args.keep or Path(temporary)
         folder.mkdir(exist_ok=True)
         lay_out(Path(args.images), folder)
-        PAGE.write_text(followed(PAGE.read_text(), folder))
+        PAGE.write_text(followed(with_script(PAGE.read_text()), folder))
         photograph(folder / REPORT, PICTURE)
 
 

@@ -21,6 +21,7 @@ if __name__ == "__main__":
     parser.add_argument("--per-class", type=int)
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--flops", default="3.7e7", help="Or none.")
+    parser.add_argument("--bytes", help="Quantise the file, and limit its size.")
     parser.add_argument("--unlabelled", action="store_true", help="Give the other training images without labels.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--runs", type=Path, help="Keep the outputs in this folder.")
@@ -33,11 +34,13 @@ if __name__ == "__main__":
             os.environ["NAGO_CACHE"] = str(scratch / "cache")
             data = args.data if args.data.is_file() else stack.enter_context(first_images(args.data, args.per_class))
             settings = {"dataset": data, "max_hours": args.minutes / 60, "limit": f"flops={args.flops}", "seed": seed}
+            flags = ["--int8", f"--limit=bytes={args.bytes}"] if args.bytes else []
             if args.unlabelled:
                 others = [file for own in files_by_class(args.data / "train") for file in own[args.per_class :]]
                 settings["unlabelled"] = stack.enter_context(linked({"others": others}))
             started = children_seconds()
             output = (args.runs or scratch) / f"{name}-{seed}"
-            result = nago_json("auto", *as_flags(settings), "--output", output, on_cpu_time=True)
+            result = nago_json("auto", *as_flags(settings), *flags, "--output", output, on_cpu_time=True)
             found = {key: result.get(key) for key in KEPT} | {"seconds": children_seconds() - started}
+            found |= {"export": result["export"]} if args.bytes else {}
         record(name, {"minutes": args.minutes, "runs": [*recorded(name).get("runs", []), found]})

@@ -52,6 +52,8 @@ def test_the_examples_run(page, cli):
         elif kind == "sh":
             for words in commands_in(text):
                 cli(*words)
+            for arguments in re.findall(r"^python (.*)", text, re.M):
+                subprocess.run([sys.executable, *shlex.split(arguments)], check=True)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda one: one.name)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from nago.core.sizes import Sides
 
@@ -33,6 +33,9 @@ def _strided(sides: Sides, stride: int) -> Sides:
 
 class Layer:
     """One step from a feature map to another. The defaults suit a layer without weights that keeps the shape."""
+
+    steps: ClassVar[int] = 1
+    """The most nodes that it takes in an ONNX graph."""
 
     @property
     def params(self) -> int:
@@ -116,6 +119,8 @@ class Relu(Layer):
 
 @dataclass(frozen=True)
 class Silu(Layer):
+    steps = 2
+
     def module(self, nn: Any) -> Any:
         return nn.SiLU()
 
@@ -133,6 +138,8 @@ def for_signals(layers: Layers, taps: Taps | None) -> Layers:
 @dataclass(frozen=True)
 class Pool(Layer):
     """An average pool that keeps the resolution if `stride` is 1, and else divides it, rounding up."""
+
+    steps = 3
 
     kernel: int
     stride: int = 1
@@ -176,6 +183,8 @@ class MaxPool(Layer):
 @dataclass(frozen=True)
 class BlurPool(Layer):
     """See `BlurredMaxPool`."""
+
+    steps = 3
 
     is_1d: bool = False
 
@@ -222,6 +231,8 @@ class Cosines(Layer):
 @dataclass(frozen=True)
 class Excite(Layer):
     """Squeeze-and-excite."""
+
+    steps = 8
 
     width: int
 

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import networkx as nx
 
-from nago.architecture.layers import Layers
+from nago.architecture.layers import Layers, Norm
+from nago.architecture.limits import FILE_COSTS, file_costs, with_file_costs
 from nago.architecture.plan import (
     ACTIVATIONS,
     DOWNSAMPLES,
@@ -49,8 +50,8 @@ from nago.core.sizes import Sides, Size
 _MAX_ID = 10**9
 VERSION = 3
 _OF_SIGNALS = ("kernel_size", "dilation")
-COSTS = ("params", "flops", "memory", "peak_memory")
 MIB_PER_FLOAT = 4 / 2**20
+_HEAD_STEPS = 8
 
 
 def _whole(name: str, value: object, low: int, high: int) -> None:
@@ -398,6 +399,7 @@ class _Tally:
         self.flops: Counter[str | int] = Counter()
         self.kept: dict[str | int, float] = defaultdict(float)
         self.peak: dict[str | int, float] = defaultdict(float)
+        self.channels = self.steps = 0
         self._saved: set[_Map] = set()
         self._part: str | int = "stem"
         self._alive: Counter[_Map] = Counter()
@@ -419,6 +421,10 @@ class _Tally:
             self._save(_Map(arch.head_width))  # Dropout's mask, or the maxima.
         self.params["head"] += (arch.head_width + 1) * arch.classes
         self.flops["head"] += 2 * arch.head_width * arch.classes
+
+    def costs(self) -> Costs:
+        memory, peak = sum(self.kept.values()), max(self.peak.values())
+        return Costs(self.params.total(), self.flops.total(), memory * MIB_PER_FLOAT, peak * MIB_PER_FLOAT)
 
     def _hold(self, x: _Map) -> _Map:
         self._alive_size += 0 if self._alive[x] else x.size
@@ -446,6 +452,8 @@ class _Tally:
         self.params[self._part] += count_params(layers)
         for layer in layers:
             y = _Map(*layer.shape(x.width, x.sides))
+            self.channels += y.width * (bool(layer.params) and not isinstance(layer, Norm))
+            self.steps += layer.steps
             costs = layer.costs(y.width, y.sides)
             self.flops[self._part] += costs.flops
             self.kept[self._part] += costs.kept
@@ -465,6 +473,7 @@ class _Tally:
         self._release(inputs)
         result = self._run(plan.body, merged)
         if plan.shortcut is not None:
+            self.steps += 1
             terms = [self._hold(result), self._hold(self._run(plan.shortcut, merged))]
             result = _Map(result.width, result.sides)
             self._touch(result)
@@ -475,6 +484,7 @@ class _Tally:
     def _merge(self, merge: str, inputs: list[_Map]) -> _Map:
         width = inputs[0].width
         sides = inputs[0].sides
+        self.steps += 3 * len(inputs)
         result = _Map(sum(x.width for x in inputs) if merge == "concat" else width, sides)
         if merge in ("sum", "attention"):
             self._save(*inputs)
@@ -487,10 +497,17 @@ class _Tally:
 
 def architecture_costs(arch: Architecture) -> Costs:
     """The costs of one image in the plain float32 network, counted without PyTorch."""
+    return _Tally(arch).costs()
+
+
+def counted_costs(arch: Architecture) -> dict[str, Any]:
+    """Those, and the most bytes that its ONNX file takes."""
     tally = _Tally(arch)
-    memory = sum(tally.kept.values())
-    peak = max(tally.peak.values())
-    return Costs(tally.params.total(), tally.flops.total(), memory * MIB_PER_FLOAT, peak * MIB_PER_FLOAT)
+    own = file_costs(
+        tally.params.total() - tally.params["trunk"], tally.channels, tally.steps + _HEAD_STEPS, arch.classes
+    )
+    trunk = with_file_costs(vars(arch.trunk)) if arch.trunk else {}
+    return vars(tally.costs()) | {cost: own[cost] + trunk.get(cost, 0) for cost in FILE_COSTS}
 
 
 def stage_costs(arch: Architecture) -> list[dict[str, Any]]:

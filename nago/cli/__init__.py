@@ -70,7 +70,14 @@ _add(_USE, "eval", training.evaluate, training.EVAL, _PLUGINS)
 _add(_USE, "predict", outputs.predict, FileSettings.settings("layout", "path_column"), _PLUGINS)
 
 
-_add(_USE, "export", outputs.export, _PLUGINS)
+_add(
+    _USE,
+    "export",
+    outputs.export,
+    DataSettings.settings("dataset", "data_dir", "split"),
+    FileSettings.settings(),
+    _PLUGINS,
+)
 
 
 _add(_USE, "info", outputs.info, _PLUGINS)

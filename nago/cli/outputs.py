@@ -19,7 +19,7 @@ File = Annotated[str, typer.Argument(help="An architecture's JSON file, or a run
 
 
 def predict(
-    run: RunFolder,
+    run: Annotated[str, typer.Argument(help="The --output of nago train, or an .onnx file of nago export.")],
     images: Annotated[
         list[str], typer.Argument(help="Further runs for an ensemble, and then images, folders, tables or arrays.")
     ],
@@ -28,7 +28,8 @@ def predict(
     output: Annotated[str | None, typer.Option(metavar="FILE", help="Write all predictions to this .csv file.")] = None,
     **settings: Any,
 ) -> Report:
-    """Predict for images or arrays with a trained run, or with an ensemble of several."""
+    """Predict for images or arrays with a trained run, its ONNX file, or an ensemble of several runs."""
+    from nago.inference.onnx_file import is_onnx
     from nago.inference.prediction import flat_row
     from nago.train.run import Run
 
@@ -45,19 +46,32 @@ def predict(
     notes = [f"Wrote {len(results):,} rows to {printable(output)}."] if output else []
     if len(shown) < len(results) and not output:
         notes = [f"These are the first of {len(results):,} rows. --output FILE.csv writes them all."]
-    return Report(results, [as_table(rows), *notes], values.command_line("export", run, plugin=plugins))
+    following = values.command_line("eval" if is_onnx(run) else "export", run, plugin=plugins)
+    return Report(results, [as_table(rows), *notes], following)
 
 
 def export(
     run: RunFolder,
     output: Annotated[str | None, typer.Option(metavar="FILE", help="Default: model.onnx in the run.")] = None,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise it, as far as that loses under a point.")] = False,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COST=N", help="Write no file over bytes=N, or latency=N in ms. May be repeated."),
+    ] = None,
     **settings: Any,
 ) -> Report:
-    """Write a trained run as ONNX, with BatchNorm folded and a free batch size."""
+    """Write a trained run as an ONNX file that stands alone. It is checked and scored in ONNX Runtime."""
+    from nago.inference.export import described, exported, script_of
+
     plugins = load_plugins(settings)
-    path = values.as_typed(nago.export(run, output or values.path("run", run) / "model.onnx"), output or run)
-    note = f"Wrote {path}. Its metadata hold the class names, and the mean and deviation that normalise its input."
-    return Report({"output": str(path)}, [note], values.command_line("info", run, "--latency", plugin=plugins))
+    path = values.path("output", output or values.path("run", run) / "model.onnx")
+    found = exported(run, path, int8=int8, limits=limit, **settings)
+    path, script = (values.as_typed(one, output or run) for one in (path, script_of(path)))
+    return Report(
+        {"output": str(path), "script": str(script)} | found,
+        [*described(found), f"Wrote {path}, and {script}, which runs it without NAGO."],
+        values.command_line("eval", path, dataset=settings.get("dataset"), plugin=plugins),
+    )
 
 
 def _file(name: str) -> Path:

@@ -193,18 +193,22 @@ class _Display:
         say(f"Epoch {epoch['epoch']}: {', '.join(words)}")
 
 
-def evaluate(runs: Annotated[list[str], typer.Argument(help="The --output of nago train.")], **settings: Any) -> Report:
+def evaluate(
+    runs: Annotated[list[str], typer.Argument(help="The --output of nago train, or an .onnx file of nago export.")],
+    **settings: Any,
+) -> Report:
     """Score a trained run on inputs that it never saw, class by class. Several runs are scored as an ensemble."""
+    from nago.inference.onnx_file import is_onnx
     from nago.train.run import Run
 
     plugins = load_plugins(settings)
     metrics = nago.evaluate(runs, **settings)
-    first = values.as_typed(Run.all_in(runs)[0].folder, runs[0])
-    return Report(
-        metrics,
-        [*score_details(metrics), score_sentence(metrics)],
-        values.command_line("info", first, "--latency", plugin=plugins),
-    )
+    if is_onnx(runs[0]):
+        following = values.command_line("predict", runs[0], "--help")
+    else:
+        first = values.as_typed(Run.all_in(runs)[0].folder, runs[0])
+        following = values.command_line("info", first, "--latency", plugin=plugins)
+    return Report(metrics, [*score_details(metrics), score_sentence(metrics)], following)
 
 
 @dataclass(frozen=True)

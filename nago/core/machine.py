@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ CORES = "NAGO_CORES"
 SHARED_GPU = "NAGO_SHARED_GPU"
 """And by this one, which GPU lies behind the MPS service that it has started for them."""
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_PROCESSORS = Path("/proc/cpuinfo")
 _MOST_WORKERS = 32
 
 
@@ -33,6 +35,13 @@ def cores() -> int:
     """This process's share of the cores that it may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(os.environ.get(CORES) or allowed) // rank_count(local=True))
+
+
+def processor() -> str:
+    """Its model, as Linux names it, or else its kind."""
+    lines = _PROCESSORS.read_text().splitlines() if _PROCESSORS.exists() else []
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith(("model name", "Model")))
+    return next(models, platform.processor() or platform.machine())
 
 
 def _job_limits() -> Iterator[int]:

@@ -218,6 +218,10 @@ class Split:
         """Like `fingerprint`, but the same whatever the labels are."""
         return replace(self, labels=np.zeros_like(self.labels), groups=None).fingerprint()
 
+    def numbered(self) -> Self:
+        """With each input's row as its label, so that a batch says which rows it holds."""
+        return replace(self, labels=np.arange(len(self.labels)))
+
     def pick(self, marks: np.ndarray) -> Self:
         """Some of the chosen images, given by their positions among those or by a mask."""
         return replace(self, rows=np.sort(self.rows[marks]))

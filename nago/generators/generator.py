@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from nago.architecture.network import COSTS, Architecture, architecture_costs, checked_shape, checked_taps
+from nago.architecture.limits import COUNTED
+from nago.architecture.network import Architecture, checked_shape, checked_taps, counted_costs
 from nago.architecture.plan import (
     JUNCTION,
     KERNEL_SIZE,
@@ -234,12 +235,12 @@ class Skeleton:
 
 
 def checked_limits(*given: LimitsLike) -> tuple[tuple[str, float], ...]:
-    """The limits of all that are `given`, the later on top, in the order of COSTS."""
+    """The limits of all that are `given`, the later on top, in the order of COUNTED."""
     limits: dict[str, float] = {}
     for one in given:
-        named = values.keywords("counted cost", values.pairs("limits", one or {}), COSTS)
+        named = values.keywords("counted cost", values.pairs("limits", one or {}), COUNTED)
         limits |= {cost: values.positive(f"The limit on {cost}", limit) for cost, limit in named.items()}
-    return tuple((cost, limits[cost]) for cost in COSTS if cost in limits)
+    return tuple((cost, limits[cost]) for cost in COUNTED if cost in limits)
 
 
 def fit_to_limits(arch: Architecture, limits: Mapping[str, float], step: int = 1) -> Architecture:
@@ -280,12 +281,12 @@ def fit_to_limits(arch: Architecture, limits: Mapping[str, float], step: int = 1
 
 def _share(arch: Architecture, limits: Mapping[str, float]) -> float:
     """How much of the binding limit the network uses."""
-    costs = architecture_costs(arch)
-    return float(max(getattr(costs, cost) / limit for cost, limit in limits.items()))
+    costs = counted_costs(arch)
+    return float(max(costs[cost] / limit for cost, limit in limits.items()))
 
 
 def _impossible(narrowest: Architecture, limits: Mapping[str, float]) -> ConfigError:
-    costs = vars(architecture_costs(narrowest))
+    costs = counted_costs(narrowest)
     cost = max(limits, key=lambda name: costs[name] / limits[name])
     operations = len(narrowest.operations)
     return ConfigError(

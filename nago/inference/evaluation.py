@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,9 +18,10 @@ from nago.core.errors import ConfigError, message_of, show
 from nago.core.sizes import Size
 from nago.data.dataset import HELD_OUT, OFFICIAL, Dataset, held_out
 from nago.data.formats.base import Loader, Source
+from nago.data.formats.published import DOWNLOADED
 from nago.data.loader import find_place, load_as, load_dataset, split_name
-from nago.data.split import Split
 from nago.data.splitting import DATA_VERSION
+from nago.inference.onnx_file import OnnxFile, is_onnx
 from nago.models.modules import noted, outputs_of, target_of
 from nago.settings import Execution
 from nago.train import inheritance
@@ -38,7 +40,9 @@ def _source(
         raise ConfigError(f"The runs trained on different data or splits, {show(sorted(splits))}. Score each alone.")
     source = runs[0].data_source(dataset, data_dir, split) if runs else {"dataset": dataset, "data_dir": data_dir}
     if source["dataset"] is None:
-        what = f"{runs[0].folder} was trained on arrays, or in a search" if runs else "A module does not know its data"
+        what = (
+            f"{runs[0].folder} was trained on arrays, or in a search" if runs else "The network does not know its data"
+        )
         raise ConfigError(f"{what}. Give the dataset to score it on.")
     return {"split": split} | source | dict(reading)
 
@@ -48,7 +52,7 @@ def _as_new(first: Provenance, source: Mapping[str, Any], size: Size | None) -> 
     if isinstance(source["dataset"], Dataset):
         return load_dataset(**source, image_size=size).remade(DATA_VERSION, for_scoring=True)
     reading = {key: value for key, value in source.items() if key != "split"}
-    loader = Loader(find_place(**reading), split_name(source["split"]), size, cropped=first.is_cropped)
+    loader = Loader(find_place(**reading), split_name(source["split"]), size, cropped=bool(first.form.centre_crop))
     return loader(DATA_VERSION, for_scoring=not source["split"])
 
 
@@ -87,12 +91,68 @@ def data_to_score(
             raise ConfigError(f"The run trained on the {used} split, which holds test images of the {data.split} one.")
     test = held_out(data)
     for provenance, one in zip(provenances, recalled, strict=True):
-        if not one.seen and not one.own:
+        if not one.seen and not one.own and not (own and not provenance.run):
             inheritance.refuse_if_risky(provenance, data)
         if not own and not (provenance.is_eight_bit and test.is_eight_bit):
             provenance.input_range.check(data.name, test.some_values(), provenance.is_eight_bit)
     unseen = seen.unseen(test, data.name)
     return replace(data, test=unseen, train=unseen if data.train is test else data.train), len(test) - len(unseen)
+
+
+def trained_model(run: Runs | nn.Module) -> tuple[Any, list[Provenance]]:
+    """A module to do with as one likes, or an OnnxFile; and what is known of its trainings."""
+    entries = run if isinstance(run, list | tuple) else [run]
+    if any(map(is_onnx, entries)):
+        if len(entries) > 1:
+            raise ConfigError("An ONNX file cannot be part of an ensemble. Export the runs together, or give them.")
+        return (file := OnnxFile.load(entries[0])), file.provenances
+    model = copy.deepcopy(run) if isinstance(run, nn.Module) else load_model(run)
+    return model, Provenance.all_in(model)
+
+
+def _in_terms_of(model: object, data: Dataset) -> Dataset:
+    """With the labels of the network's own outputs."""
+    if (target := target_of(model)) not in (None, data.target):
+        raise ConfigError(f"The network's target is {target}, but that of {data.name} is {data.target}.")
+    known = noted(model, "class_names") or data.class_names
+    places = data.kind.places(data.class_names, known, data.name)
+    parts = dict.fromkeys(filter(None, (data.train, data.validation, held_out(data))))
+    own = {part: replace(part, labels=data.kind.relabelled(part.labels, places, len(known))) for part in parts}
+    test, validation = (own[part] if part else None for part in (data.test, data.validation))
+    return replace(data, train=own[data.train], test=test, validation=validation, class_names=known)
+
+
+def _with_target(model: object, dataset: Any, reading: Mapping[str, Any]) -> dict[str, Any]:
+    is_needed = targets.named(target_of(model)).stored_name and not isinstance(dataset, Dataset)
+    return ({"target": target_of(model)} if is_needed else {}) | dict(reading)
+
+
+def data_beside(
+    model: nn.Module,
+    size: Size,
+    dataset: Any = None,
+    data_dir: Source | None = None,
+    split: str | None = None,
+    **reading: Any,
+) -> Dataset:
+    """Data whose `test` is what `evaluate` scores, with training and validation inputs that are none of those."""
+    provenances, reading = Provenance.all_in(model), _with_target(model, dataset, reading)
+    source = _source([run for one in provenances if (run := one.run)], dataset, data_dir, split, reading)
+    if (
+        dataset is None
+        and source["dataset"] in DOWNLOADED
+        and not find_place(source["dataset"], source["data_dir"]).folder
+    ):
+        raise ConfigError(f"{source['dataset']} is not on this machine. Give it as --dataset to download it.")
+    data, _ = data_to_score(provenances, dataset, data_dir, split, size, **reading)
+    if data.train is data.test:
+        whole = load_dataset(**source, image_size=size)
+        train, validation = (
+            part and part.pick(~np.isin(part.keys, data.train.keys)) for part in (whole.train, whole.validation)
+        )
+        data = replace(whole, train=train, validation=validation or None, test=data.test) if train else whole
+    _check_outputs(model, data, len(noted(model, "class_names") or data.class_names))
+    return _in_terms_of(model, data)
 
 
 def evaluate(
@@ -105,7 +165,7 @@ def evaluate(
     precision: str = "auto",
     **reading: Any,
 ) -> dict[str, Any]:
-    """Score a run, or any nn.Module, on inputs that it and its ancestors never saw. `test_seen` counts those left out.
+    """Score a run, its .onnx file or any nn.Module, on inputs that it never saw. `test_seen` counts those left out.
 
     By default that is the test split of the run's own data. Of another `dataset` it is the test split, or without one
     all inputs. Classes match by name. A module that `fit` did not train is scored on the test split, with the classes
@@ -114,30 +174,21 @@ def evaluate(
     """
     execution = Execution(device, precision)
     where = pick_device(execution.device)
-    model = copy.deepcopy(run) if isinstance(run, nn.Module) else load_model(run)
+    model, provenances = trained_model(run)
     size = sizes.of_shape(shape) if (shape := noted(model, "input_shape")) else None
-    target = target_of(model)
-    if targets.named(target).stored_name and not isinstance(dataset, Dataset):
-        reading = {"target": target} | reading
-    data, seen = data_to_score(Provenance.all_in(model), dataset, data_dir, split, size, **reading)
-    if target not in (None, data.target):
-        raise ConfigError(f"The network's target is {target}, but that of {data.name} is {data.target}.")
-    known = noted(model, "class_names") or data.class_names
-    places = data.kind.places(data.class_names, known, data.name)
-
-    def relabelled(part: Split) -> Split:
-        return replace(part, labels=data.kind.relabelled(part.labels, places, len(known)))
-
-    test = relabelled(held_out(data))
-    _check_outputs(model, data, len(known))
-    mean, std = noted(model, "mean"), noted(model, "std")
-    train = test if data.train is data.test else relabelled(data.train)
-    data = replace(data, train=train, test=test, validation=None, class_names=known)
-    with prepared(where, fused=True):
-        found = score(model, data, test, (mean, std) if mean and std else data.normalisation, execution)
-    return (
-        test_metrics(found, known) | {"dataset": data.name, "split": data.split} | ({"test_seen": seen} if seen else {})
-    )
+    data, seen = data_to_score(provenances, dataset, data_dir, split, size, **_with_target(model, dataset, reading))
+    data = _in_terms_of(model, replace(data, validation=None))
+    if isinstance(model, OnnxFile):
+        if data.shape != model.input_shape:
+            raise ConfigError(f"The file takes inputs of {model.input_shape}, and {data.name} has {data.shape}.")
+        found = model.score(data, held_out(data))
+    else:
+        _check_outputs(model, data, len(data.class_names))
+        mean, std = noted(model, "mean"), noted(model, "std")
+        with prepared(where, fused=True):
+            found = score(model, data, held_out(data), (mean, std) if mean and std else data.normalisation, execution)
+    metrics = test_metrics(found, data.class_names) | {"dataset": data.name, "split": data.split}
+    return metrics | ({"test_seen": seen} if seen else {})
 
 
 def _check_outputs(model: nn.Module, data: Dataset, classes: int) -> None:

@@ -1,22 +1,25 @@
 """Measure how long a network takes to answer."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import nn
 
 from nago.architecture.network import Architecture
 from nago.core import values
-from nago.inference.export import trace
+from nago.inference.graph import INPUT, checked_graph, session_of
+from nago.inference.onnx_file import OnnxFile
 from nago.models.modules import input_shape, working_copy
 from nago.models.network import create_model
 from nago.settings import Execution
 from nago.train.device import pick_device
 
 _WARM_UP = 2
-_ROUNDS = 15
+_ROUNDS, _TRIES = 15, 3
 _ROUND_SECONDS = 0.005
 
 
@@ -61,13 +64,9 @@ def steady_latency(model: nn.Module, runtime: str) -> float:
     shape = input_shape(model, None)
     images = torch.zeros(1, *shape)
     if runtime == "onnx":
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        session = onnxruntime.InferenceSession(trace(model, shape)[0], options, ["CPUExecutionProvider"])
-        inputs = {"images": images.numpy()}
-        return _best_round(lambda: session.run(None, inputs), time.thread_time)
+        with working_copy(model, shape, "timed") as copy:
+            session = session_of(checked_graph(copy, shape, []).SerializeToString(), threads=1)
+        return _best_round(lambda: session.run(None, {INPUT: images.numpy()}), time.thread_time)
     threads = torch.get_num_threads()
     with working_copy(model, shape, "timed") as copy:
         copy.to(runtime)
@@ -80,6 +79,17 @@ def steady_latency(model: nn.Module, runtime: str) -> float:
                 )
         finally:
             torch.set_num_threads(threads)
+
+
+def file_latency(file: OnnxFile, limit: float | None = None) -> float:
+    """The same for an exported file. One that is over its `limit` is timed again, since noise only ever adds."""
+    session, feed = session_of(file.content, threads=1), file.feed(np.zeros((1, *file.input_shape)))
+    found = math.inf
+    for _ in range(_TRIES if limit else 1):
+        found = min(found, _best_round(lambda: session.run(None, feed), time.thread_time))
+        if limit and found <= limit:
+            break
+    return found
 
 
 def _best_round(call: Callable[[], object], clock: Callable[[], float]) -> float:

@@ -4,14 +4,14 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from nago import targets
 from nago.core import files, sizes, values
@@ -19,13 +19,15 @@ from nago.core.errors import ConfigError, printable
 from nago.data import images, splitting
 from nago.data.arrays import as_array, channels_last, check_finite
 from nago.data.loader import format_of
-from nago.models.modules import outputs_of, target_of
+from nago.inference.evaluation import trained_model
+from nago.inference.onnx_file import OnnxFile
+from nago.models.modules import noted, outputs_of, target_of
 from nago.settings import Execution, FileSettings
 from nago.settings.training import LAYOUTS
 from nago.train.device import pick_device
 from nago.train.loop import inference_batch
-from nago.train.run import Provenance, Run, RunManifest
-from nago.train.storage import Runs, load_model
+from nago.train.run import InputForm, Provenance
+from nago.train.storage import Runs
 
 _CHECKED_AT_ONCE = 2**20
 log = logging.getLogger(__name__)
@@ -90,12 +92,11 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Reader:
-    """Prepares inputs for the run that has this `manifest`, as those of its test split were.
+    """Prepares inputs as those of the test split were.
 
     They must lie in the range of the inputs that each of the networks, by its `provenances`, trained on.
     """
 
-    manifest: RunManifest
     shape: tuple[int, ...]
     settings: FileSettings
     provenances: Sequence[Provenance]
@@ -105,12 +106,16 @@ class Reader:
         return sizes.of_shape(self.shape)
 
     @property
+    def _form(self) -> InputForm:
+        return self.provenances[0].form
+
+    @property
     def _is_eight_bit(self) -> bool:
         return self.provenances[0].is_eight_bit
 
     @property
     def _window(self) -> images.Window:
-        return images.window_for(self._size, self.manifest.centre_crop)
+        return images.window_for(self._size, self._form.centre_crop)
 
     def _check_range(self, name: str, count: int, read: Callable[[slice], np.ndarray]) -> None:
         step = max(1, _CHECKED_AT_ONCE // math.prod(self.shape))
@@ -145,7 +150,7 @@ class Reader:
     def _files(self, found: Sequence[tuple[str, images.File]]) -> Iterator[Inputs]:
         if not found:
             return
-        is_signal = len(self.shape) == 2 and self.manifest.is_files is False
+        is_signal = len(self.shape) == 2 and self._form.is_files is False
         if is_signal or self.shape[0] not in (1, 3):
             raise ConfigError(f"The network trained on arrays of {self.shape}, which no image file holds. Give arrays.")
 
@@ -162,7 +167,7 @@ class Reader:
                 is_deep = images.is_deep_grey(image)
             if is_deep and not self._is_eight_bit:
                 return images.decode_deep(file, self._size, self._window).repeat(self.shape[0], 2)
-            if self.manifest.is_files and not self._is_eight_bit:
+            if self._form.is_files and not self._is_eight_bit:
                 raise ValueError("it is no grey image of 16 bits or more, as the training images are")
             pixels = images.decode(file, self._size, self._window)
         except Exception as error:  # Pillow's decoders raise many kinds.
@@ -172,8 +177,7 @@ class Reader:
         return pixels / 255 if self._is_eight_bit else pixels
 
     def _array(self, name: str, array: np.ndarray, source: dict[str, Any]) -> Inputs:
-        trained_as = self.manifest.layout or self.manifest.reading.get("layout")
-        view = Rows(self.shape, trained_as).of(name, array, self.settings.layout)
+        view = Rows(self.shape, self._form.layout).of(name, array, self.settings.layout)
         check_finite(name, view)
         is_pixels = self._is_eight_bit and self._holds_levels(view)
         if not is_pixels:
@@ -199,20 +203,14 @@ class Reader:
         return are_levels and above > at
 
 
-def reader_for(
-    manifest: RunManifest, shape: tuple[int, ...], settings: FileSettings, provenances: Sequence[Provenance]
-) -> Reader:
-    column = settings.path_column or manifest.reading.get("path_column")
-    return Reader(manifest, shape, replace(settings, path_column=column), provenances)
-
-
 def _outputs(model: Any, inputs: Inputs, device: torch.device) -> Iterator[Tensor]:
-    size = inference_batch(model, model.input_shape)
+    is_file = isinstance(model, OnnxFile)
+    size = model.batch_size if is_file else inference_batch(model, model.input_shape)
     for start in range(0, len(inputs.keys), size):
         normalised = (inputs.read(slice(start, start + size)) - np.array(model.mean)) / np.array(model.std)
-        x = torch.from_numpy(normalised).float().permute(0, 3, 1, 2).reshape(-1, *model.input_shape)
+        x = normalised.transpose(0, 3, 1, 2).reshape(-1, *model.input_shape)
         with torch.no_grad():
-            outputs = outputs_of(model(x.contiguous().to(device)))[0]
+            outputs = model(x) if is_file else outputs_of(model(torch.from_numpy(x).float().contiguous().to(device)))[0]
         yield outputs
 
 
@@ -240,7 +238,7 @@ def _checked_output(output: object, given: Any) -> Path:
 
 
 def predict(
-    run: Runs,
+    run: Runs | nn.Module,
     paths: Any,
     *,
     top: int = 5,
@@ -255,14 +253,18 @@ def predict(
     test split was, and refused if their values are on another scale than the training inputs'. One input needs no axis
     for the rows. A dict has the likeliest `class` and the `top` classes' probabilities; or the `labels` that are
     likelier than not and all `probabilities`; or the `numbers`. Several runs, or their folder, are an ensemble.
+    `run` may also be an exported .onnx file, or a module that `fit` has trained.
     """
     where = pick_device(Execution(device).device)
     top = values.integer("top", top, 1)
     table = None if output is None else _checked_output(output, paths)
-    model = load_model(run).to(where)
-    manifest = Run.all_in(run)[0].manifest()
-    settings = FileSettings(layout, path_column=path_column)
-    reader = reader_for(manifest, model.input_shape, settings, Provenance.all_in(model))
+    model, provenances = trained_model(run)
+    if not provenances or not all(noted(model, name) for name in ("input_shape", "class_names", "mean", "std")):
+        raise ConfigError(f"predict needs a module that nago.fit has trained, and this {type(model).__name__} is none.")
+    if not isinstance(model, OnnxFile):
+        model.to(where).eval()
+    settings = FileSettings(layout, path_column=path_column or provenances[0].form.path_column)
+    reader = Reader(model.input_shape, settings, provenances)
     target = targets.named(target_of(model))
     results: list[Row] = []
     for inputs in list(reader.all_of(paths)):

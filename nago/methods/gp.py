@@ -13,12 +13,12 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.stats import skew
 
+from nago.architecture.limits import breach
 from nago.core.trial import Config, State, Trial, config_key, samples_of
 from nago.methods.base import Problem, best_first, non_dominated
 from nago.methods.proposers import RandomProposer, thin
 from nago.methods.schedules import HANDFUL
 from nago.methods.surrogate import Belief, Improvement, Posterior, Surrogate, chance_within
-from nago.search_spaces.spaces import breach
 
 PROBES = 128
 _LATEST = 1_000

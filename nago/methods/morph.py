@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from nago.architecture.network import COSTS, Architecture, architecture_costs
+from nago.architecture.limits import COUNTED
+from nago.architecture.network import Architecture, architecture_costs
 from nago.architecture.plan import JUNCTION, MAX_WIDTH, STEM
 from nago.core.errors import ConfigError
 from nago.core.trial import CONTROL, FROM_A_PARENT, INHERITED, Config, Proposal, State, Trial, config_key
@@ -319,7 +320,7 @@ class Morph(Refiner):
     @functools.cached_property
     def _limits(self) -> dict[str, float]:
         """Without a limit on FLOPs, a network has no more than the costliest of the first ones in the pool."""
-        limits = {name: limit for name, limit in self.problem.limits.items() if name in COSTS}
+        limits = {name: limit for name, limit in self.problem.limits.items() if name in COUNTED}
         limits["params"] = min(limits.get("params", math.inf), self.space.record["max_params"])
         if "flops" not in limits:
             pool = map(self.space.member, range(min(self.space.size, _COMPARED)))

@@ -1,15 +1,18 @@
 """A module of the user's own as the model to train."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nago.core.errors import ConfigError, show
 from nago.core.sizes import Shape
-from nago.models.modules import try_step
+from nago.models.modules import outputs_of, try_step, working_copy
 from nago.models.network import Network, create_model
+from nago.models.pretrained import TimmModule
 from nago.models.spec import ModelSpec
 from nago.settings import Recipe
 
@@ -42,6 +45,23 @@ class CustomModule(ModelSpec):
     def record(self) -> str:
         frozen = [name for name, weight in self.module.named_parameters() if not weight.requires_grad]
         return f"{self} {hashlib.sha256(repr((_layers(self.module), frozen)).encode()).hexdigest()[:12]}"
+
+    def library(self, shape: Shape) -> Mapping[str, Any] | None:
+        """A module that the user has changed in more than its number of outputs has none."""
+        config = getattr(self.module, "pretrained_cfg", None)
+        if not isinstance(config, dict) or "architecture" not in config:
+            return None
+        with working_copy(self.module, shape, "run") as own, torch.no_grad():
+            expected = outputs_of(own(inputs := torch.randn(2, *shape)))[0]
+            for size in {}, {"img_size": list(shape[1:])}:
+                arguments = {"architecture": config["architecture"], "num_classes": expected.shape[1], **size}
+                with contextlib.suppress(Exception):  # It is another network, and timm says so in many ways.
+                    rebuilt = TimmModule(self.name, arguments).restored(own.state_dict(), shape, 0, fused=False)
+                    if torch.allclose(
+                        rebuilt.eval()(inputs), expected, rtol=1e-4, atol=1e-4 * float(expected.abs().max())
+                    ):
+                        return arguments
+        return None
 
     def check_recipe(self, recipe: Recipe, shape: Shape) -> None:
         if recipe.aux_weight and len(try_step(self.module, shape, torch.contiguous_format)) < 2:

@@ -77,6 +77,11 @@ def measure_costs(model: nn.Module, shape: Sequence[int] | None = None) -> Costs
     return Costs(params, costs.flops, kept * MIB_PER_FLOAT, peak * MIB_PER_FLOAT)
 
 
+def is_far(means: Sequence[float], stds: Sequence[float]) -> bool:
+    """Whether such values lie too far from 0 for float32."""
+    return any(abs(mean) > _FLOAT32_REACH * std for mean, std in zip(means, stds, strict=True))
+
+
 @dataclass(frozen=True)
 class Units:
     """The mean and deviation of each number in the training split. A call is the hook, and gives float64 if needed."""
@@ -87,8 +92,8 @@ class Units:
     def __call__(self, module: nn.Module, inputs: Any, outputs: Any) -> Any:
         if isinstance(outputs, tuple | list):
             return tuple(x if x is None else self(module, inputs, x) for x in outputs)
-        is_far = any(abs(mean) > _FLOAT32_REACH * std for mean, std in zip(self.mean, self.std, strict=True))
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float64 if is_far else torch.float32))
+        least = torch.float64 if is_far(self.mean, self.std) else torch.float32
+        outputs = outputs.to(torch.promote_types(outputs.dtype, least))
         return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
 
     def standardised(self, device: torch.device) -> "Standardise":
@@ -170,11 +175,11 @@ def describe_outputs(model: nn.Module, target: str, units: Moments | None) -> No
     set_units(model, units and Units(*units))
 
 
-def target_of(model: nn.Module) -> str | None:
+def target_of(model: object) -> str | None:
     return getattr(model, "nago_target", None)
 
 
-def noted(model: nn.Module, name: str) -> tuple[Any, ...]:
+def noted(model: object, name: str) -> tuple[Any, ...]:
     """What `describe_inputs` has noted under `name`, or else nothing."""
     value = getattr(model, name, ())
     return value if isinstance(value, tuple) else ()

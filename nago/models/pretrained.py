@@ -1,10 +1,11 @@
-"""A whole pretrained network of timm's as the model to fine-tune."""
+"""A whole network of timm's: pretrained, as the model to fine-tune, or one that a user has built."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nago.architecture.trunk import Weights
 from nago.core import sizes
+from nago.core.errors import ConfigError, need, show
 from nago.core.sizes import Shape
 from nago.data.dataset import DataInfo
 from nago.models.spec import ModelSpec
@@ -48,3 +49,20 @@ class PretrainedModel(ModelSpec):
     def initialise(self, module: "nn.Module", shape: Shape, outputs: int) -> None:
         state = _with_probe_head(pretrained_network(self.pretrained, shape, outputs)).state_dict()
         module.load_state_dict(state)
+
+
+class TimmModule(ModelSpec):
+    """What `timm.create_model` builds from these `arguments`. `name` is the record of the user's module."""
+
+    def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
+        super().__init__(name)
+        self.arguments = arguments
+
+    def build(self, shape: Shape, outputs: int) -> "nn.Module":
+        need("timm", "A model of timm's", extra="pretrained")
+        import timm
+
+        options = {key: self.arguments[key] for key in ("num_classes", "img_size") if key in self.arguments}
+        if (name := self.arguments["architecture"]) not in timm.list_models():
+            raise ConfigError(f"timm {timm.__version__} has no architecture {show(name)}. Upgrade it.")
+        return timm.create_model(name, in_chans=shape[0], **options)

@@ -85,6 +85,10 @@ class ModelSpec(ABC):
         """What a run stores to tell it from other models, beside any architecture."""
         return f"{BASELINE}{self.name}"
 
+    def library(self, shape: Shape) -> Mapping[str, Any] | None:
+        """For a user's module, the arguments of a `TimmModule` that computes the same."""
+        return None
+
     def check(self, info: DataInfo, dataset: str) -> None:
         """Raise ConfigError unless it fits these data."""
         from nago.models.modules import check_module

@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import json
 import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from nago import targets
+from nago.architecture.limits import BYTES, COSTS, INT8_BYTES, LATENCY
 from nago.core import files, migrations, values
-from nago.core.errors import ConfigError, announce
+from nago.core.errors import ConfigError, announce, need
 from nago.data.dataset import Dataset, held_out
 from nago.data.unlabelled import Unlabelled
 from nago.engines.base import check_platform, pack
 from nago.engines.dispatch import driving
 from nago.engines.driver import LOG, detach
 from nago.generators.plugins import load_plugin
-from nago.inference.export import export
 from nago.models.kernels import native
 from nago.pipeline import best
 from nago.pipeline.lap import CLOSING_SECONDS, Lap, Setup
@@ -32,10 +34,11 @@ from nago.reporting.auto import verdict
 from nago.reporting.report import report
 from nago.reporting.subjects import Trained
 from nago.settings import AUTO, SEARCH, AutoSettings, CommonSettings, Execution
+from nago.settings.search import RUNTIMES
 from nago.study.contenders import (
     BASELINE,
     CHOICE,
-    FINAL,
+    EXPORTING,
     FINALISTS,
     HEATS,
     MIRRORING,
@@ -48,7 +51,7 @@ from nago.study.contenders import (
 from nago.study.manifest import STUDY_FILE
 from nago.study.request import Request, search_options
 from nago.study.tasks import describe_device
-from nago.train.run import Run, older_splits
+from nago.train.run import FINAL, Run, older_splits
 from nago.train.spec import DataSpec
 from nago.train.storage import load_model
 
@@ -66,8 +69,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AutoResult:
-    """`metrics` are those of the final run, with `family`, `pretrained`, `baselines`, `verdict`, `seconds`, `onnx` and
-    `report`. After `detach`, they have only `output`."""
+    """`metrics` are those of the final run, with `family`, `pretrained`, `baselines`, `verdict`, `seconds`, `onnx`,
+    that file's figures as `export`, and `report`. After `detach`, they have only `output`."""
 
     metrics: dict[str, Any] = field(repr=False)
     verdict: str
@@ -125,10 +128,35 @@ def _frozen(setup: Setup) -> dict[str, Any]:
         "epochs": asked.epochs,
         "limits": setup.limits,
     }
-    own = {key: x for key, x in asked.given().items() if key in ("augment", "objective", "class_weights", "pretrained")}
+    own = {
+        key: x
+        for key, x in asked.given().items()
+        if key in ("augment", "objective", "class_weights", "pretrained", "int8")
+    }
     if setup.unlabelled:
         own["unlabelled"] = hashlib.sha256(setup.unlabelled.keys.tobytes()).hexdigest()[:16]
     return found | own
+
+
+def _limits(
+    given: Mapping[str, Any], asked: AutoSettings, data: DataSpec, folder: Path
+) -> tuple[best.Shipping, dict[str, Any]]:
+    """What holds for model.onnx, and the settings by which the race keeps to that."""
+    named = values.keywords("counted cost", given.get("limits", {}), [*COSTS, BYTES, LATENCY])
+    limits = {cost: limit for cost, limit in named.items() if limit < math.inf}
+    if asked.int8 or BYTES in limits:
+        for module in "onnx", "onnxruntime":
+            need(module, "int8" if asked.int8 else "A limit on bytes", extra="onnx")
+    stored = StoredAuto.read(folder) if (folder / files.AUTO).is_file() else None
+    earlier = stored.settings.get("latency") if stored and stored.steps else None
+    timer = given.get("latency") or (earlier in RUNTIMES and earlier) or (best.can_export() and "onnx")
+    of_file = {cost: limits[cost] for cost in (BYTES, *[LATENCY] * (timer in ("onnx", "cpu"))) if cost in limits}
+    settings: dict[str, Any] = {"latency": timer} if LATENCY in limits and timer else {}
+    if BYTES in limits:
+        names = 0 if data.is_downloaded else len(json.dumps(data.whole.class_names))
+        limits[INT8_BYTES if asked.int8 else BYTES] = max(1, limits.pop(BYTES) - names)
+        settings["limits"] = limits
+    return best.Shipping(asked.int8, of_file), settings
 
 
 def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, Any]]:
@@ -148,13 +176,15 @@ def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, A
         shared |= older_splits(folder / TIMING, migrations.data_version(folder / TIMING))
     data = DataSpec.of(shared, common.seed)
     info = data.describe() if data.is_downloaded else data.whole.info  # Bad settings must not wait for a download.
+    shipping, of_race = _limits(given, asked, data, folder)
+    shared |= of_race
     request = Request(search_options(timing_settings(shared, info)), trains=True, known=None)
     held_out(data.whole)
     device = describe_device(request.execution, request.engine)
     execution = request.execution
     here = replace(execution, device="cpu", backend="auto") if request.engine.is_remote else execution
     unlabelled = Unlabelled.beside(asked.unlabelled, data.whole, common.seed) if asked.unlabelled else None
-    setup = Setup(asked, data, request.manifest.limits, request.timer, unlabelled, request.engine, here)
+    setup = Setup(asked, data, request.manifest.limits, request.timer, unlabelled, request.engine, here, shipping)
     _goal(asked, data.whole)
     check_settings(folder, _frozen(setup))
     more = [f"Unlabelled: {len(unlabelled):,}, less {unlabelled.known:,} that it has already."] if unlabelled else []
@@ -228,9 +258,11 @@ def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execu
             break
         stored.lap += 1
     final = Run(record.folder / FINAL)
-    best.score_on_test(final, rounds.data(final.image_size(), None), setup.here)
-    if best.can_export() and not (record.folder / best.ONNX).exists():
-        export(final.folder, record.folder / best.ONNX)
+    best.score_on_test(final, data := rounds.data(final.image_size(), None), setup.here)
+    is_current = stored.steps.get(EXPORTING, {}).get("scored_on") == final.tested_on()
+    if best.can_export() and not (is_current and (record.folder / best.ONNX).exists()):
+        stored.steps[EXPORTING] = setup.shipping.write(record.folder, final, data)
+        record.save()
     if not was_finished:
         record.finish()
     report(record.folder, record.folder / REPORT)
@@ -251,6 +283,7 @@ def _result(stored: StoredAuto, folder: Path, typed: Path) -> AutoResult:
     metrics: dict[str, Any] = final.result | {
         "output": str(typed / FINAL),
         "onnx": str(typed / best.ONNX) if best.can_export() else None,
+        "export": {key: x for key, x in stored.steps.get(EXPORTING, {}).items() if key != "scored_on"} or None,
         "report": str(typed / REPORT),
         "family": stored.best["family"],
         "pretrained": final.result.get("pretrained"),

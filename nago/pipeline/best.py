@@ -2,17 +2,20 @@
 
 import importlib.util
 import shutil
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nago.core import files
-from nago.inference.export import export
+from nago.data.dataset import Dataset
+from nago.inference.export import write_export
 from nago.settings import Execution
-from nago.study.contenders import FINAL, TRAINING
+from nago.study.contenders import TRAINING
 from nago.train.device import pick_device, prepared
 from nago.train.inheritance import descended_from
 from nago.train.loop import score, test_metrics
-from nago.train.run import ARCHITECTURE, METRICS, RUN_FILE, SEEN, VERSION, WEIGHTS, Provenance, Run, refer
+from nago.train.run import ARCHITECTURE, FINAL, METRICS, RUN_FILE, SEEN, VERSION, WEIGHTS, Provenance, Run, refer
 from nago.train.spec import DataSpec
 from nago.train.storage import load_model
 
@@ -21,7 +24,7 @@ _NEW, _OLD = f".{FINAL}-new", f".{FINAL}-old"
 
 
 def can_export() -> bool:
-    return importlib.util.find_spec("onnx") is not None
+    return all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
 
 
 def repair(home: Path) -> None:
@@ -30,6 +33,28 @@ def repair(home: Path) -> None:
         (home / _OLD).rename(home / FINAL)
     for name in _NEW, _OLD:
         shutil.rmtree(home / name, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Shipping:
+    """How model.onnx is written. `limits` are those that hold for the file."""
+
+    int8: bool
+    limits: Mapping[str, float]
+
+    def write(self, home: Path, run: Run, data: DataSpec) -> dict[str, Any]:
+        """Its figures, with those on any test split of `data`, which have the run's size. Raises OverLimit."""
+        model = load_model(run.folder)
+        chosen = _unseen_by(run, data)
+        found = write_export(model, model.input_shape, home / ONNX, chosen, self.int8, self.limits)
+        return found | {"scored_on": chosen.test and chosen.test.fingerprint()}
+
+
+def _unseen_by(run: Run, data: DataSpec) -> Dataset:
+    """With their validation split, if they have one."""
+    provenance = Provenance.of_run(run)
+    chosen = descended_from([provenance], data).chosen if provenance.seen else data.chosen
+    return replace(chosen, validation=data.whole.validation)
 
 
 def publish(home: Path, source: Run, data: DataSpec, is_only_copy: bool) -> None:
@@ -48,8 +73,6 @@ def publish(home: Path, source: Run, data: DataSpec, is_only_copy: bool) -> None
         data_dir=refer(data.settings.data_dir, new),
     )
     files.write_json(new / RUN_FILE, files.stamp("run", VERSION) | manifest.to_dict())
-    if can_export():
-        export(new, home / ONNX)
     if (home / FINAL).exists():
         (home / FINAL).rename(home / (TRAINING if is_only_copy else _OLD))
     new.rename(home / FINAL)
@@ -59,7 +82,7 @@ def publish(home: Path, source: Run, data: DataSpec, is_only_copy: bool) -> None
 def score_on_test(run: Run, data: DataSpec, execution: Execution) -> None:
     """Store its figures on the test split of `data`, which have the run's size, unless it has those already."""
     provenance = Provenance.of_run(run)
-    chosen = descended_from([provenance], data).chosen if provenance.seen else data.chosen
+    chosen = _unseen_by(run, data)
     assert chosen.test
     if run.tested_on() == chosen.test.fingerprint():
         return

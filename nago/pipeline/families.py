@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
-from nago.architecture.network import COSTS, Architecture
+from nago.architecture.limits import COUNTED, LATENCY, file_costs
+from nago.architecture.network import Architecture
 from nago.architecture.plan import MAX_PARAMS
 from nago.architecture.trunk import Trunk
 from nago.core import seeds, sizes
@@ -24,14 +25,13 @@ from nago.search_spaces.on_trunk import Option, TrunkSpace, trunk_blueprint
 from nago.search_spaces.spaces import Space
 from nago.settings import GeneratorSettings, SpaceSettings
 from nago.study.contenders import BASELINE, SCRATCH, Contender
-from nago.study.latency import LATENCY
 from nago.study.request import make_space, search_options
 from nago.study.trunks import cuts_of
 
 _Class = TypeVar("_Class", bound=type)
 _SIDES = (SMALL_SIDE, 48, 64, 96, 128, 160, 224)
 _PARAMS_ROOM, _SMALL_GROWTH = 4, 4
-_NARROWINGS = 8
+_NARROWINGS, _HEAD_STEPS = 8, 8
 _LOWER_COST, _NARROWER = 0.6, 2.25
 _LATE_REDUCTION = 20
 """A late cut has reduced the side of the images by more than this."""
@@ -69,7 +69,7 @@ class Family(ABC):
 
 
 def _counted(conditions: Conditions) -> dict[str, float]:
-    return {cost: limit for cost, limit in conditions.limits.items() if cost in COSTS}
+    return {cost: limit for cost, limit in conditions.limits.items() if cost in COUNTED}
 
 
 def _first_sample(space: Space, place: int, seed: int) -> Architecture:
@@ -169,7 +169,8 @@ class CutAndTuned(Family):
     def _filling(self, conditions: Conditions, trunk: Trunk, share: float) -> Iterator[Candidate]:
         """The same cut at the largest size within that `share` of the FLOPs. Its head is counted."""
         head = (features_of(trunk) + 1) * conditions.info.classes
-        limits = {cost: limit - head * (cost == "params") for cost, limit in conditions.limits.items()}
+        own = {"params": head} | file_costs(head, 2 * features_of(trunk), _HEAD_STEPS, conditions.info.classes)
+        limits = {cost: limit - own.get(cost, 0) for cost, limit in conditions.limits.items()}
         [cut] = [one for one in cuts_of(trunk.weights, trunk.channels, None) if one.index == trunk.cut]
         sizing = fitting(replace(conditions, limits=limits), fill=True)
         if found := sizing.largest(cut, share * conditions.tuned_flops - 2 * head):

@@ -5,7 +5,8 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any
 
-from nago.architecture.network import architecture_costs
+from nago.architecture.limits import LATENCY, breach, with_file_costs
+from nago.architecture.network import counted_costs
 from nago.core import sizes
 from nago.core.errors import ConfigError
 from nago.models.modules import measure_costs
@@ -14,13 +15,11 @@ from nago.pipeline.conditions import SMALL_SIDE, Conditions
 from nago.pipeline.families import Candidate
 from nago.pipeline.lap import Lap
 from nago.pipeline.rounds import Entry, is_probe, model_of, model_record
-from nago.search_spaces.spaces import breach
 from nago.study.contenders import (
     HEATS,
     PROBING,
     Contender,
 )
-from nago.study.latency import LATENCY
 from nago.train.device import pick_device, prepared
 from nago.train.lesson import MOST_TARGETS
 
@@ -85,9 +84,10 @@ def _entry(
         lap.record.note(f"{candidate.name} was left out. {error}")
         return None
     module.input_shape = shape
-    costs = asdict(architecture_costs(model.architecture) if model.architecture else measure_costs(module))
+    arch = model.architecture
+    costs = counted_costs(arch) if arch else with_file_costs(asdict(measure_costs(module)), lap.info.classes)
     if timer:
-        costs[LATENCY] = timer.of_architecture(model.architecture) if model.architecture else timer.of_model(module)
+        costs[LATENCY] = timer.of_architecture(arch) if arch else timer.of_model(module)
     if (is_over := bool(breach(costs, lap.setup.limits))) and not candidate.is_reference:
         return None
     speed = conditions.tuning_seconds if model.pretrained and not is_probe(model) else conditions.training_seconds

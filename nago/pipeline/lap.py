@@ -9,6 +9,7 @@ from nago.core import seeds, values
 from nago.data.dataset import search_sizes
 from nago.data.unlabelled import Unlabelled
 from nago.engines.dispatch import EngineSetup
+from nago.inference.export import OverLimit
 from nago.pipeline import best, schedule
 from nago.pipeline.conditions import MOST_EPOCHS
 from nago.pipeline.families import families
@@ -19,8 +20,9 @@ from nago.settings import AutoSettings, Execution
 from nago.study.contenders import (
     AUGMENTING,
     BASELINE,
-    FINAL,
+    EXPORTING,
     FINALISTS,
+    OVER_LIMITS,
     TEACHER,
     TIMING,
     Contender,
@@ -29,7 +31,7 @@ from nago.study.contenders import (
 )
 from nago.study.latency import Timer
 from nago.train.lesson import Lesson
-from nago.train.run import Run
+from nago.train.run import FINAL, Run
 from nago.train.spec import DataSpec
 
 CLOSING_SECONDS = 4
@@ -37,6 +39,8 @@ CLOSING_SECONDS = 4
 SCORING_SHARE = 1 / 3
 """The time to score an input, over that to train on it."""
 LESSON = "lesson.npz"
+_TEST_PASSES, _QUANTISING_INPUTS = 2.5, 2_000
+"""PyTorch scores the test split, and decides on it again beside the file, which is quicker."""
 _FEWEST_VALIDATED, _FEWEST_TRAINED = 500, 128
 log = logging.getLogger(__name__)
 
@@ -52,6 +56,7 @@ class Setup:
     unlabelled: Unlabelled | None
     engine: EngineSetup
     here: Execution
+    shipping: best.Shipping
 
 
 class Lap:
@@ -82,11 +87,22 @@ class Lap:
     def publish(self, contender: Contender) -> None:
         run = Run(self.record.folder / contender.run)
         earlier = self.best
-        if run.is_finished and (not earlier or earlier.run != contender.run):
-            if contender.run != FINAL:
-                best.publish(self.record.folder, run, self.setup.data, bool(earlier and earlier.run == FINAL))
-            self.record.stored.best = contender.to_dict()
-            self.record.save()
+        if not run.is_finished or (earlier and earlier.run == contender.run):
+            return
+        stored = self.record.stored
+        if contender.run != FINAL:
+            if best.can_export():
+                size = run.image_size()
+                data = self.rounds.data(size, None) if contender.is_final else self.rounds.untested(size)
+                try:
+                    stored.steps[EXPORTING] = self.setup.shipping.write(self.record.folder, run, data)
+                except OverLimit as error:
+                    stored.steps.setdefault(OVER_LIMITS, []).append(contender.name)
+                    self.record.note(f"{contender.name} was left out. {error}")
+                    return
+            best.publish(self.record.folder, run, self.setup.data, bool(earlier and earlier.run == FINAL))
+        stored.best = contender.to_dict()
+        self.record.save()
 
     def offer(self, contender: Contender) -> None:
         """Make it the best if it validates better. One that has had its final training stays."""
@@ -98,8 +114,9 @@ class Lap:
             self.publish(contender)
 
     def closing(self, contender: Contender) -> float:
-        scoring = len(self.setup.data.whole.test or ()) * SCORING_SHARE * contender.image_seconds
-        return min(CLOSING_SECONDS * self.record.slowness, self.record.allowed / 5) + scoring
+        scored = _TEST_PASSES * len(self.setup.data.whole.test or ()) + _QUANTISING_INPUTS * self.asked.int8
+        fixed = CLOSING_SECONDS * (1 + self.asked.int8) * self.record.slowness
+        return min(fixed, self.record.allowed / 5) + scored * SCORING_SHARE * contender.image_seconds
 
     def final_seconds(self, contender: Contender, share: float = schedule.FINAL_SHARE) -> float:
         """Those to keep for its final training."""
@@ -112,6 +129,7 @@ class Lap:
     def in_time(self, contenders: list[Contender]) -> list[Contender]:
         """Those within the limits, the best first. With the epochs set, those that have the time, or the quickest."""
         ranked = [one for one in self.judge.ranked(contenders) if one.keeps_limits]
+        ranked = [one for one in ranked if one.name not in self.record.stored.steps.get(OVER_LIMITS, ())] or ranked
         if not self.asked.epochs:
             return ranked
         allowed = self.record.left + self.record.allowed / 20

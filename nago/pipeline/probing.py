@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from nago.architecture.limits import LATENCY, breach, with_file_costs
 from nago.architecture.trunk import WHOLE, Trunk, Weights
 from nago.core import sizes
 from nago.core.errors import ConfigError
@@ -19,9 +20,7 @@ from nago.models import weights as hub
 from nago.models.trunk import create_trunk, measured_trunk
 from nago.pipeline.conditions import Conditions
 from nago.search_spaces.on_trunk import Option
-from nago.search_spaces.spaces import breach
 from nago.study import trunks
-from nago.study.latency import LATENCY
 
 SMALL_NETWORKS = tuple(trunks.DEFAULT_TRUNKS[place] for place in (1, 2, 3))
 """In the order in which they are probed, for as long as there is time."""
@@ -147,7 +146,7 @@ class Prober:
             if side > most or needed > seconds(may_fit) or (teacher and not may_fit):
                 continue
             trunk = self._large_at(weights, side)
-            if conditions.image_size in (None, trunk.image_size) and not breach(vars(trunk), counted):
+            if conditions.image_size in (None, trunk.image_size) and not breach(with_file_costs(vars(trunk)), counted):
                 return trunk
             teacher = teacher or (trunk if needed <= seconds(False) else None)
         return teacher

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nago.core import files
-from nago.study.contenders import FINAL, Contender, StoredAuto
+from nago.study.contenders import Contender, StoredAuto
+from nago.train.run import FINAL
 
 _SAVE_SECONDS = 1
 _SLOWEST = 4

@@ -203,6 +203,10 @@ class Rounds:
             values.settle(data := replace(data, for_search=True), whole=replace(self._data.whole, test=None))
         return data
 
+    def untested(self, size: Size | None) -> DataSpec:
+        """All training inputs, and no test split."""
+        return self._at(size, True)
+
     def data(self, size: Size | None, rows: Rows | None, train_size: int | None = None) -> DataSpec:
         """With `rows` to validate on, they have no test split."""
         data = self._at(size, rows is not None)

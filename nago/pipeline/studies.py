@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from nago.architecture.network import architecture_costs
+from nago.architecture.limits import breach
+from nago.architecture.network import counted_costs
 from nago.core import values
 from nago.core.errors import SearchError
 from nago.core.trial import State, Trial
@@ -14,7 +15,6 @@ from nago.models.baselines import SPEEDRUN
 from nago.pipeline.conditions import SMALL_SIDE, at_side
 from nago.pipeline.record import Record
 from nago.pipeline.rounds import history_of, validation_in
-from nago.search_spaces.spaces import breach
 from nago.settings import SEARCH
 from nago.settings.search import MAX_TRIALS
 from nago.study.contenders import BASELINE, SCRATCH, TIMING, Contender
@@ -84,7 +84,7 @@ class Studies:
             raise SearchError(f"The baseline could not be trained. nago status {study.folder} says why.")
         found = [(SPEEDRUN, BASELINE, baseline, baseline_folder(study.folder, SPEEDRUN))]
         for trial in filter(study.counts, study.trials):
-            costs = asdict(architecture_costs(study.architecture(trial.id)))
+            costs = counted_costs(study.architecture(trial.id))
             found.append(("a sample within your limits", SCRATCH, trial.metrics | costs, study.trial_folder(trial.id)))
         return [
             Contender(

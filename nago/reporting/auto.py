@@ -7,6 +7,7 @@ from typing import Any
 
 from nago.core import files, sizes, values
 from nago.core.errors import show
+from nago.inference.export import described
 from nago.reporting import units
 from nago.reporting.parts import (
     AGAINST_BASELINES,
@@ -28,7 +29,7 @@ from nago.settings.recipe import MIRRORING_AUGMENTS
 from nago.study.contenders import (
     AUGMENTING,
     BASELINE,
-    FINAL,
+    EXPORTING,
     FINALISTS,
     HEATS,
     MIRRORING,
@@ -39,7 +40,7 @@ from nago.study.contenders import (
     StoredAuto,
 )
 from nago.study.statistics import interval
-from nago.train.run import Run
+from nago.train.run import FINAL, Run
 
 _CHEAPER = 0.75
 """A model costs less if it has at most this share of the FLOPs."""
@@ -105,6 +106,9 @@ class Verdict:
             hours = values.text(self.stored.settings["max_hours"])
             lines.insert(0, f"max_hours={hours} is too little for a search, so this is {name}.")
         return lines + self.stored.notes
+
+    def file(self) -> list[str]:
+        return described(found) if (found := self.stored.steps.get(EXPORTING)) else []
 
     def teacher(self) -> list[str]:
         taught = self.stored.result(TEACHER)
@@ -206,6 +210,7 @@ def verdict(stored: StoredAuto, final: Trained) -> list[str]:
     said = Verdict(stored, final)
     paragraphs = [
         [f"It reaches {said.score()}.", *said.network(), *said.teacher()],
+        said.file(),
         said.race(),
         [*said.search(), *said.baselines(), *said.cheaper()],
         said.augmentation(),
@@ -236,7 +241,7 @@ def _answer(name: str, said: Verdict) -> Answer:
     findings = [
         Finding(WHAT_WAS_FOUND, " ".join(found)),
         Finding(AGAINST_BASELINES, " ".join([*said.race(), *said.search(), *said.baselines()])),
-        Finding(COST, " ".join([cost, *said.cheaper()])),
+        Finding(COST, " ".join([cost, *said.file(), *said.cheaper()])),
         Finding(CERTAINTY, run_certainty(final) + " The comparisons rest on one training each." * bool(said.rounds)),
     ]
     headline = f"The final network reaches {said.score()}." + " There was no time for a search." * (not said.rounds)

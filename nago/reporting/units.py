@@ -74,6 +74,8 @@ COSTS = {
     "flops": Unit("FLOPs", "count"),
     "memory": Unit("memory", symbol="MiB"),
     "peak_memory": Unit("peak memory", symbol="MiB"),
+    "bytes": Unit("bytes of its file", "count"),
+    "int8_bytes": Unit("bytes of its int8 file", "count"),
     "latency": Unit("latency", symbol="ms"),
     "train_seconds": Unit("training time", "time"),
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from nago.architecture.limits import Limits
 from nago.architecture.network import Architecture
 from nago.architecture.plan import MAX_STAGES, TRUNK_STEMS
 from nago.architecture.trunk import Trunk
@@ -24,7 +25,7 @@ from nago.search_spaces.blueprints import (
     operation_settings,
     pin,
 )
-from nago.search_spaces.spaces import GeneratorSpace, Limits, Wanted
+from nago.search_spaces.spaces import GeneratorSpace, Wanted
 from nago.settings import GeneratorSettings, SpaceSettings
 
 TRUNK = "trunk"

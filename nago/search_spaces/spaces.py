@@ -6,11 +6,12 @@ import re
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from nago.architecture.network import COSTS, Architecture, architecture_costs
+from nago.architecture.limits import COSTS, COUNTED, Limits, breach
+from nago.architecture.network import Architecture, counted_costs
 from nago.architecture.trunk import Trunk
 from nago.core import seeds, sizes, values
 from nago.core.errors import ConfigError, PluginError
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from nago.search_spaces.domain import SearchSpace
     from nago.search_spaces.networks import GeneratedNetworks
 
-Limits = Mapping[str, float]
 COST_SAMPLES = 5
 DRAWS = 20
 """How many samples of one generator may be rejected in a row."""
@@ -59,12 +59,6 @@ class OpenRange(NamedTuple):
     span: Range
     least: float = -math.inf
     most: float = math.inf
-
-
-def breach(costs: Mapping[str, Any], limits: Limits) -> str | None:
-    """Words for the first limit that `costs` pass."""
-    over = (name for name, limit in limits.items() if costs.get(name, 0) > limit)
-    return next((f"{name} {costs[name]:.4g} is over the limit of {limits[name]:.4g}" for name in over), None)
 
 
 class Space(ABC):
@@ -177,8 +171,8 @@ def generator_costs(
     generator: AnyGenerator, samples: int = COST_SAMPLES, seed: int = 0, **shape: Any
 ) -> dict[str, float]:
     """Each counted cost as the mean over seeded samples. `shape` is `image_size`, `channels` and `classes`."""
-    counted = [architecture_costs(generator.sample(seeds.derive(seed, "cost", i), **shape)) for i in range(samples)]
-    return {name: statistics.fmean(getattr(costs, name) for costs in counted) for name in COSTS}
+    counted = [counted_costs(generator.sample(seeds.derive(seed, "cost", i), **shape)) for i in range(samples)]
+    return {name: statistics.fmean(costs[name] for costs in counted) for name in COUNTED}
 
 
 def _bounds(key: str, is_whole: bool) -> tuple[float, float]:
@@ -193,7 +187,7 @@ def _first_within(
 ) -> Architecture:
     for seed in itertools.islice(tried, DRAWS):
         arch = generator.sample(seed, **shape)
-        if not (reason := limits and breach(asdict(architecture_costs(arch)), limits)):
+        if not (reason := limits and breach(counted_costs(arch), limits)):
             return arch
     raise ConfigError(f"{DRAWS} samples in a row broke a limit; in the last, {reason}. Choose another --trial.")
 
@@ -346,7 +340,7 @@ class SingleNetworks(Space):
         return self.domain.starts
 
     def count(self, config: Config, rough: bool = False) -> dict[str, float]:
-        return asdict(architecture_costs(self.origin(config)))
+        return counted_costs(self.origin(config))
 
     def candidate(self, config: Config, seed: int) -> Candidate:
         return Candidate(self.origin(config), {})

@@ -117,7 +117,7 @@ class SearchSettings(Group):
     limits: Mapping[str, float] | None = changeable(
         _limits,
         "COST=N",
-        "Keep a cost under N, such as flops=1e9, or latency=5 in milliseconds.",
+        "Keep a cost under N, such as flops=1e9, bytes=100k for the ONNX file, or latency=5 in milliseconds.",
         singular="limit",
         repeats=True,
     )
@@ -157,7 +157,7 @@ class SearchSettings(Group):
         _latency,
         "cpu|onnx|cuda|MODULE:FUNCTION",
         "What times networks before they train: PyTorch or ONNX Runtime on one thread, a GPU, or function(model), "
-        "which returns milliseconds. Default: cpu, in a search on a CPU.",
+        "which returns milliseconds. Default: cpu in a search on a CPU, and onnx in auto.",
     )
     detach: bool = changeable(
         values.boolean, SWITCH, "Return at once. It goes on as a Slurm job, or else in the background.", False
@@ -272,6 +272,7 @@ class AutoSettings(Group):
         "Weigh each class in the loss. Default: balanced, if a class is rare.",
     )
     pretrained: bool = setting(values.boolean, SWITCH, "Let pretrained networks take part.", True)
+    int8: bool = setting(values.boolean, SWITCH, "Quantise model.onnx, as far as that loses under a point.", False)
     unlabelled: Path | None = setting(values.path, "PATH", "More inputs, without labels, for a teacher to label.")
 
 

@@ -8,14 +8,15 @@ from typing import Any, Self
 from nago.core import files, migrations, sizes
 from nago.study.statistics import Figure, Gap
 from nago.targets import Target
+from nago.train.run import FINAL
 
 VERSION = 2
 TIMING, HEATS, AUGMENTING, SEARCHING = "timing", "heats", "augmenting", "search"
 TEACHER, FINALISTS, TRAINING = "teacher", "finalists", "training"
 """The steps that have a folder, in their order."""
 PROBING, MIRRORING, CHOICE = "probing", "mirroring", "choice"
-FINAL = "final"
-"""The run of the best network so far."""
+EXPORTING, OVER_LIMITS = "export", "over the limits"
+"""The figures of model.onnx, and the names of the contenders whose files broke a limit."""
 BASELINE, SCRATCH = "baseline", "scratch"
 """The families that every race has."""
 

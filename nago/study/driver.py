@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from nago.architecture.limits import FILE_COSTS, LATENCY, breach, with_file_costs
 from nago.core import files, values
 from nago.core.errors import ConfigError, SearchError, announce, show
 from nago.core.trial import State, Trial
@@ -21,14 +22,13 @@ from nago.engines.driver import LOG, detach
 from nago.methods.base import ENCODER, PROXIES
 from nago.models.baselines import find_model
 from nago.models.spec import ModelSpec
-from nago.search_spaces.spaces import breach
 from nago.settings import SEARCH, SearchOptions
 from nago.settings.recipe import WITHOUT_REGULARIZERS
 from nago.settings.search import MAX_TRIALS
 from nago.study import journal
 from nago.study.functions import Function, FunctionTask, TableTask
 from nago.study.journal import holds_work
-from nago.study.latency import LATENCY, Timer
+from nago.study.latency import Timer
 from nago.study.manifest import (
     BASELINES,
     STUDY_FILE,
@@ -165,6 +165,8 @@ class Baselines:
         run = Run(baseline_folder(self._folder, name))
         if self._timer and not outcome.error:
             metrics[LATENCY] = self._timer.of_model(_untrained(spec.model, spec.data.chosen))
+        if (limited := self._task.study.manifest.limits.keys() & FILE_COSTS) and not outcome.error:
+            metrics |= {cost: with_file_costs(metrics, spec.data.chosen.info.classes)[cost] for cost in limited}
         write_baseline(self._folder, name, metrics, outcome.error)
         self._task.tidy_run(run)
         if outcome.error:

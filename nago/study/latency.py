@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nago.architecture.limits import LATENCY
 from nago.architecture.network import Architecture
 from nago.core import files, seeds, values
 from nago.core.errors import ConfigError, PluginError, message_of, need, show
@@ -17,7 +18,6 @@ from nago.settings.search import RUNTIMES
 if TYPE_CHECKING:
     from torch import nn
 
-LATENCY = "latency"
 CUSTOM_FUNCTION = "your function"
 _SAMPLES, _DRAWS = "latencies.json", 20
 _REMEMBERED = 1_024

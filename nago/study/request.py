@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nago import targets
-from nago.architecture.network import COSTS
+from nago.architecture.limits import COSTS, COUNTED, FILE_COSTS, LATENCY, Limits
 from nago.core import files, machine, seeds, values
 from nago.core.errors import ConfigError, show
 from nago.core.trial import MAXIMIZE, MINIMIZE, Config, Objectives, config_key
@@ -23,7 +23,7 @@ from nago.models.weights import check_file
 from nago.search_spaces.blueprints import make_blueprint
 from nago.search_spaces.domain import SearchSpace
 from nago.search_spaces.networks import GeneratedNetworks
-from nago.search_spaces.spaces import CustomSpace, GeneratorSpace, Limits, SingleNetworks, Space
+from nago.search_spaces.spaces import CustomSpace, GeneratorSpace, SingleNetworks, Space
 from nago.settings import (
     SEARCH,
     SEARCHABLE,
@@ -32,7 +32,7 @@ from nago.settings import (
 from nago.settings.recipe import trunk_epochs
 from nago.settings.search import KNOWN_SIGNALS, MAX_TRIALS, NO_SIGNALS, PROXIES, USUAL_EPOCHS
 from nago.study.journal import holds_work
-from nago.study.latency import CUSTOM_FUNCTION, LATENCY, Timer
+from nago.study.latency import CUSTOM_FUNCTION, Timer
 from nago.study.manifest import (
     CUSTOM_TASK,
     DEFAULT_STOP,
@@ -280,7 +280,7 @@ class Request:
         if self.resumed:
             return None
         given = {} if self.known else _finite(self.search.limits or {})
-        return {cost: limit for name, limit in given.items() if (cost := values.find(name, COSTS))}
+        return {cost: limit for name, limit in given.items() if (cost := values.find(name, COUNTED))}
 
     def _describe(self, load: bool) -> DataInfo:
         if load:
@@ -466,7 +466,12 @@ class Request:
         if limits and not self.known:
             if not self.space.costs:
                 raise ConfigError("A limit in a space of your own needs known=, a function from config to costs.")
-            limits = values.keywords("counted cost", limits, [*self.space.costs, *([LATENCY] if self.timer else [])])
+            limits = values.keywords("counted cost", limits, [*COUNTED, *([LATENCY] if self.timer else [])])
+            added = [
+                cost for cost in FILE_COSTS if self.resumed and cost in _finite(limits).keys() - self.resumed.limits
+            ]
+            if added:
+                raise ConfigError(f"A limit on {added[0]} must be given when a study begins. Start a new study.")
         earlier = self.resumed.limits if self.resumed and self.search.limits != {} else {}
         return _finite(earlier | limits)
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago.architecture.network import COSTS, Architecture, checked_shape
+from nago.architecture.limits import COUNTED, breach
+from nago.architecture.network import Architecture, checked_shape
 from nago.core import files, sizes, values
 from nago.core.errors import ConfigError, SearchError
 from nago.core.trial import FROM_A_PARENT, Config, Objectives, State, Trial, config_identity
@@ -26,7 +27,7 @@ from nago.generators.plugins import AnyGenerator
 from nago.methods.base import by_estimate, non_dominated
 from nago.methods.registry import METHODS
 from nago.methods.schedules import Hyperband
-from nago.search_spaces.spaces import OpenRange, Space, Wanted, breach
+from nago.search_spaces.spaces import OpenRange, Space, Wanted
 from nago.settings import FileSettings, Recipe
 from nago.settings.recipe import default_epochs, trunk_epochs
 from nago.settings.search import merged_limits
@@ -406,8 +407,8 @@ class Results:
         self.load_plugins()
         config = self.picked(trial).config
         held = self.limits_with(limits)
-        counted = {cost: limit for cost, limit in held.items() if cost in COSTS}
-        stored = {cost: limit for cost, limit in self.manifest.limits.items() if cost in COSTS}
+        counted = {cost: limit for cost, limit in held.items() if cost in COUNTED}
+        stored = {cost: limit for cost, limit in self.manifest.limits.items() if cost in COUNTED}
         own = self.space.shape_of(config)
         wanted = Wanted(checked_shape(**own | shape), max_params, None if counted == stored else counted)
 
@@ -425,7 +426,7 @@ class Results:
 
     def limits_with(self, limits: LimitsLike) -> dict[str, float]:
         """The study's limits, with those of `sample` on top."""
-        names = list(dict.fromkeys([*COSTS, *self.manifest.limits]))
+        names = list(dict.fromkeys([*COUNTED, *self.manifest.limits]))
         given = values.keywords("counted cost", values.pairs("limits", limits or {}), names)
         merged = merged_limits(self.manifest.limits, given if given or limits == {} else None)
         return {cost: limit for cost, limit in merged.items() if limit < math.inf}

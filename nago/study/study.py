@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from nago.architecture.limits import FILE_COSTS, LATENCY, breach
 from nago.architecture.network import Architecture
 from nago.core import files, seeds, values
 from nago.core.errors import ConfigError, PluginError, message_of, show
@@ -20,11 +21,10 @@ from nago.core.trial import Config, Objectives, Proposal, State, Trial, config_k
 from nago.methods.base import Counting, Optimizer, Problem, is_finite_number
 from nago.methods.proposers import CostModel
 from nago.methods.registry import checked_ask, find_method
-from nago.search_spaces.spaces import breach
 from nago.settings.search import PROXIES
 from nago.study import journal
 from nago.study.journal import Repeats, UnusableResult, plain_metrics, require_finite
-from nago.study.latency import CUSTOM_FUNCTION, LATENCY, Timer, sample_in_time
+from nago.study.latency import CUSTOM_FUNCTION, Timer, sample_in_time
 from nago.study.manifest import Manifest
 from nago.study.results import Results
 
@@ -93,6 +93,9 @@ class Admission:
         """The metrics, or why there can be none."""
         try:
             metrics: dict[str, Any] = self._manifest.search_space.count(config, rough) | self._scored(config)
+            metrics = {
+                name: x for name, x in metrics.items() if name not in FILE_COSTS or name in self._manifest.limits
+            }
         except PluginError:
             raise
         except ConfigError as error:  # More nodes than the parameter limit has room for.

@@ -19,6 +19,7 @@ from sklearn.linear_model import RidgeCV
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from nago.architecture.limits import LATENCY, Limits, breach, with_file_costs
 from nago.architecture.trunk import Trunk, Weights
 from nago.core import seeds, sizes, values
 from nago.core.errors import ConfigError
@@ -30,9 +31,8 @@ from nago.generators.graphs import Range
 from nago.models import weights as hub
 from nago.models.trunk import create_trunk, maps_at, measured_trunk, pooled, whole_network
 from nago.search_spaces.on_trunk import Option, TrunkRanges, TrunkSpace, trunk_blueprint
-from nago.search_spaces.spaces import Limits, Space
+from nago.search_spaces.spaces import Space
 from nago.settings import SearchOptions
-from nago.study.latency import LATENCY
 from nago.train.device import pick_device, prepared
 from nago.train.spec import DataSpec
 
@@ -166,7 +166,7 @@ class Candidates:
 
         def fits(size: Size) -> bool:
             trunk = trunk_at(size)
-            is_within = all(getattr(trunk, cost) <= limit for cost, limit in most.items())
+            is_within = not breach(with_file_costs(vars(trunk)), most)
             return is_within and (not self.latency or self.latency(trunk) <= slowest)
 
         tried = [size for size in self._sizes(cut) if cut.pixel_flops * sizes.area(size) <= _ROUGH * most["flops"]]

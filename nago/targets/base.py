@@ -204,6 +204,10 @@ class Target(ABC):
     def decoded(self, outputs: "Tensor", names: Sequence[str], top: int) -> Iterator[dict[str, Any]]:
         """What `predict` gives for each row of a batch's outputs."""
 
+    def decisions(self, outputs: "Tensor") -> "Tensor | None":
+        """What it names for each input, where that is a choice."""
+        return None
+
     def taught(self, outputs: "Tensor") -> "Tensor":
         """A teacher's outputs as the targets of its student."""
         return outputs

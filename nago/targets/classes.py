@@ -243,6 +243,9 @@ class Classes(Target):
             named = {names[label]: probability for label, probability in zip(labels, probabilities, strict=True)}
             yield {"class": names[labels[0]], "label": labels[0], "probability": probabilities[0], "top": named}
 
+    def decisions(self, outputs: "Tensor") -> "Tensor":
+        return outputs.argmax(1)
+
     def taught(self, outputs: "Tensor") -> "Tensor":
         return (outputs / _TEMPERATURE).softmax(1)
 

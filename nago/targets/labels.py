@@ -243,6 +243,9 @@ class Labels(Target):
             named = dict(zip(names, probabilities, strict=True))
             yield {"labels": [name for name in names if named[name] > 0.5], "probabilities": named}
 
+    def decisions(self, outputs: "Tensor") -> "Tensor":
+        return outputs > 0
+
     def taught(self, outputs: "Tensor") -> "Tensor":
         return outputs.sigmoid()
 

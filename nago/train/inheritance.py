@@ -90,8 +90,10 @@ def refuse_if_risky(provenance: Provenance, data: Dataset) -> None:
     is_picked = data.split in (HELD_OUT, WHOLE) and not data.is_published
     if is_picked and set(provenance.class_names) & set(data.class_names):
         raise ConfigError(
-            printable(f"{provenance.folder or 'The network'} did not note which inputs it saw, and its own data are ")
-            + printable(f"gone or have changed. So {data.name} may hold some of them. Restore those data, or give ")
+            printable(
+                f"{provenance.folder or 'The network'} did not note which inputs it saw, and its own run or data "
+            )
+            + printable(f"are gone or have changed. So {data.name} may hold some of them. Restore those, or give ")
             + "inputs that it never saw as a test split of their own: a folder test/, or x_test."
         )
 

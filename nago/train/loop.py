@@ -9,8 +9,8 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -420,7 +420,7 @@ def outputs_for(
     """For each batch of this rank's share of the split, the model's outputs and the rows that they are for."""
     device = pick_device(execution.device)
     group = ProcessGroup.join(device)
-    numbered = replace(split, labels=np.arange(len(split.labels)))  # So a batch says which rows it holds.
+    numbered = split.numbered()
     cached = trunk and trunk.cached(numbered)
     batches = cached or Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
     batch_size = inference_batch(model, trunk.shape if trunk else data.shape)
@@ -443,13 +443,15 @@ def score(
     trunk: FrozenTrunk | None = None,
 ) -> Scores:
     """A model's predictions for a split of `data`, or for the `trunk`'s maps of it. One rank scores each image."""
-    device = pick_device(execution.device)
+    batches = outputs_for(model, data, split, normalisation, execution, trunk)
+    return scores_of(batches, data, split, pick_device(execution.device))
+
+
+def scores_of(batches: Iterable[tuple[Tensor, Tensor]], data: Dataset, split: Split, device: torch.device) -> Scores:
+    """From this rank's batches of outputs, each with its rows."""
     group = ProcessGroup.join(device)
     labels = torch.tensor(split.labels, device=device)
-    parts = [
-        (data.kind.condensed(outputs, labels[rows]).double(), rows)
-        for outputs, rows in outputs_for(model, data, split, normalisation, execution, trunk)
-    ]
+    parts = [(data.kind.condensed(outputs, labels[rows]).double(), rows) for outputs, rows in batches]
     own = [[torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]] if parts else []  # One wait.
     if not (found := [pair for share in group.gathered(own) for pair in share]):
         raise ConfigError(_UNREADABLE)

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from nago.data.split import InputRange, Split
 from nago.data.splitting import DATA_VERSION, UNKNOWN
 from nago.models.baselines import find_model
 from nago.models.cut import PROBE, CutModel
-from nago.models.pretrained import PretrainedModel
+from nago.models.pretrained import PretrainedModel, TimmModule
 from nago.models.spec import BASELINE, ModelSpec, SampledModel
 from nago.settings import CustomCode, Recipe
 from nago.targets.base import Moments
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 SEEN_VERSION = 1
 VERSION = 3
 SUMMARY = "summary.json"
+FINAL = "final"
+"""In a folder of `auto`, the run of the best network so far."""
 RUN_FILE, ARCHITECTURE, METRICS = "run.json", "architecture.json", "metrics.json"
 CHECKPOINT, WEIGHTS, SEEN = "checkpoint.pt", "weights.safetensors", "seen.npz"
 _NOTE, _MARKS = "nago_provenance", "nago_weights"
@@ -179,7 +181,8 @@ class RunManifest:
     """The content of run.json. A run that is too old to have noted `input_shape`, `input_range` or `is_files` has None.
 
     `dataset` and `data_dir` are as `refer` gives them, and `reading` has the FileSettings that were given. `chosen` has
-    the settings of the recipe that are the user's own. `initial_weights` is a hash of those of a user's module.
+    the settings of the recipe that are the user's own. `initial_weights` is a hash of those of a user's module,
+    and `library` the arguments by which timm builds it again, if it can.
     """
 
     settings: FrozenSettings
@@ -202,6 +205,7 @@ class RunManifest:
     initial_weights: str | None
     pretrained: Weights | None
     cut: Trunk | None
+    library: Mapping[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"settings": self.settings.to_dict()}
@@ -303,7 +307,7 @@ class Run:
         runs = []
         for entry in [given] if isinstance(given, str | os.PathLike) else values.items(given):
             folder = values.path("run", entry)
-            folder = folder / "final" if (folder / files.AUTO).is_file() else folder
+            folder = folder / FINAL if (folder / files.AUTO).is_file() else folder
             inner = [cls(path.parent) for path in sorted(folder.glob(f"*/{WEIGHTS}"))]
             runs += inner if inner and (folder / SUMMARY).is_file() else [cls.existing(folder)]
         if not runs:
@@ -325,6 +329,8 @@ class Run:
         if weights := self.manifest().pretrained:
             return PretrainedModel(weights, self.image_size())
         model = str(self.manifest().settings.model)
+        if arguments := self.manifest().library:
+            return TimmModule(model, arguments)
         if not model.startswith(BASELINE):
             raise ConfigError(
                 f"{self.folder} trained a module of your own, {model.split()[0]}. In Python, build one like it and "
@@ -373,6 +379,15 @@ class Run:
             (self.folder / name).unlink(missing_ok=True)
 
 
+class InputForm(NamedTuple):
+    """How a network's inputs came. `is_files` is None for a run that is too old to have noted it."""
+
+    centre_crop: float | None
+    is_files: bool | None
+    layout: str | None
+    path_column: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Provenance:
     """`seen` is None for an older run, which did not note it. `tested_on` is the fingerprint of its test split."""
@@ -380,7 +395,7 @@ class Provenance:
     seen: Seen | None
     tested_on: str | None
     data_version: int
-    is_cropped: bool
+    form: InputForm
     is_eight_bit: bool
     input_range: InputRange
     scaling: Scaling
@@ -394,7 +409,7 @@ class Provenance:
             seen,
             data.test.fingerprint() if data.test else None,
             data.version,
-            data.centre_crop is not None,
+            InputForm(data.centre_crop, data.is_files, data.layout),
             data.train.is_eight_bit,
             data.input_range,
             Scaling(data.normalisation, data.units),
@@ -407,11 +422,12 @@ class Provenance:
     def of_run(cls, run: Run) -> Self:
         manifest = run.manifest()
         with files.intact(run.folder / RUN_FILE):
+            layout = manifest.layout or manifest.reading.get("layout")
             return cls(
                 Seen.load(run.folder / SEEN),
                 run.tested_on(),
                 manifest.settings.data_version,
-                manifest.centre_crop is not None,
+                InputForm(manifest.centre_crop, manifest.is_files, layout, manifest.reading.get("path_column")),
                 manifest.is_eight_bit,
                 manifest.input_range or InputRange.estimated(manifest.mean, manifest.std, manifest.is_eight_bit),
                 Scaling((manifest.mean, manifest.std), manifest.units),
@@ -430,6 +446,7 @@ class Provenance:
             "seen": self.seen and (self.seen.trained.tobytes(), self.seen.validated.tobytes()),
             "input_range": asdict(self.input_range),
             "scaling": tuple(self.scaling),
+            "form": tuple(self.form),
             "folder": self.folder and str(self.folder),
         }
         vars(model).update({_NOTE: record, _MARKS: _marks(model)})
@@ -440,6 +457,7 @@ class Provenance:
             "seen": record["seen"] and Seen(*(np.frombuffer(keys, np.uint64) for keys in record["seen"])),
             "input_range": InputRange(**record["input_range"]),
             "scaling": Scaling(*record["scaling"]),
+            "form": InputForm(*record["form"]),
             "folder": record["folder"] and Path(record["folder"]),
         }
         return cls(**record | stored)

@@ -248,6 +248,7 @@ class Storage:
             initial_weights=None if spec.model.module is None else _digest(spec.model.module),
             pretrained=spec.model.pretrained,
             cut=spec.model.cut,
+            library=spec.model.library(data.shape),
         )
 
     def open(self) -> Progress:
