@@ -44,5 +44,5 @@ $(VENV)/.installed: setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-extras: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --editable ".[dev,dask,hpbandster,onnx,pretrained,tensorboard]"
+	$(BIN)/pip install --editable ".[audio,dev,dask,hpbandster,onnx,pretrained,tensorboard]"
 	touch $@ $(VENV)/.installed

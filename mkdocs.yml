@@ -29,6 +29,7 @@ nav:
       - auto.md
       - data.md
       - shapes.md
+      - groups.md
       - searching.md
       - trunks.md
       - reports.md

@@ -7,7 +7,17 @@ import typer
 from nago.cli import checks, outputs, sampling, studies, training
 from nago.cli.command import Report, about, command
 from nago.cli.help import EXAMPLES, Command, Commands
-from nago.settings import AUTO, REFINE, SEARCH, CommonSettings, DataSettings, Execution, FileSettings, MethodSettings
+from nago.settings import (
+    AUTO,
+    REFINE,
+    SEARCH,
+    CommonSettings,
+    DataSettings,
+    Execution,
+    FileSettings,
+    FoldSettings,
+    MethodSettings,
+)
 from nago.settings.schema import Setting
 
 app = typer.Typer(
@@ -102,7 +112,13 @@ _data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at a
 
 
 _data.command("check", cls=Command, epilog=EXAMPLES["check"][0], rich_help_panel="Commands")(
-    command(checks.check, DataSettings.settings("data_dir", "split", "splits_of"), FileSettings.settings())
+    command(
+        checks.check,
+        DataSettings.settings(),
+        FileSettings.settings(),
+        CommonSettings.settings("seed", "plugins"),
+        FoldSettings.settings(),
+    )
 )
 
 

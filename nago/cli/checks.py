@@ -12,10 +12,11 @@ import nago
 from nago import targets
 from nago.cli.command import Report, as_table, load_plugins, progress_bars, say
 from nago.core import sizes, values
-from nago.core.errors import PluginError, printable
+from nago.core.errors import ConfigError, PluginError, printable
 
 Rows = list[dict[str, Any]]
 _MOST_COLUMNS = 10
+_OF_A_TRAINING = ("train_size", "val_size", "avoid_seed", "seed", "folds")
 
 
 def _graph(name: str) -> dict[str, Any]:
@@ -149,12 +150,17 @@ def check_plugin(plugin: Annotated[str, typer.Argument(help="A Python file or mo
 
 
 def check(
-    dataset: Annotated[str, typer.Argument(help="A data set's name, folder or file.")], **settings: Any
+    data: Annotated[str | None, typer.Argument(help="A data set's name, folder or file.")] = None, **settings: Any
 ) -> Report:
-    """Read every image, and show the classes, their counts in each split, the copies and what is left out."""
+    """Read every input, and show the classes and groups of each split, the copies, and what is left out."""
     from nago.core.errors import NAMED, listed
     from nago.data.images import CONVERT
 
+    load_plugins(settings)
+    if (data is None) == ("dataset" not in settings):
+        raise ConfigError("Name one data set: nago data check DATA.")
+    dataset = data or settings.pop("dataset")
+    drawn = {key: settings.pop(key) for key in _OF_A_TRAINING if key in settings}
     with progress_bars() as bars:
         bar = bars.add_task("check", total=None, note="")
         found = nago.check_dataset(
@@ -174,6 +180,7 @@ def check(
         f"Skipped files: {values.text(found['skipped']) or 'none'}. Broken files: {len(found['broken']) or 'none'}.",
         *(f"  {path}: {reason}" for path, reason in found["broken"].items()),
     ]
+    lines += [f"Groups in {part}: {listed(names)}." for part, names in found["groups"].items()]
     if found["refused"]:
         lines += ["Training refuses these files:", *(f"  {path}: {why}" for path, why in found["refused"].items())]
     if found["other_images"]:
@@ -187,8 +194,33 @@ def check(
     lines += [f"  {listed(group)}" for group in found["copy_groups"][:NAMED]]
     if len(found["copy_groups"]) > NAMED:
         lines.append("  and more, which --json lists")
+    if found["near_copies"]:
+        lines.append(
+            f"Near copies: {found['near_copies']:,} training images have one. Drawn splits keep them together."
+        )
+    is_usable = found["images"]["train"] > 1 and not found["refused"]
+    if drawn and is_usable:
+        found["chosen"] = _chosen(settings | drawn | {"dataset": dataset})
+        lines += found["chosen"]
     shown: list[RenderableType] = [as_table(rows), *map(printable, lines)]
-    return Report(found, shown, values.command_line("search", "--dry-run", dataset=dataset, **settings))
+    following = values.command_line("search", "--dry-run", dataset=dataset, **settings)
+    return Report(found, shown, following, status=0 if is_usable else 1)
+
+
+def _chosen(given: dict[str, Any]) -> list[str]:
+    """The inputs that a training with these settings would use."""
+    from nago.data.folds import Fold
+    from nago.settings import FoldSettings
+    from nago.train.spec import DataSpec
+
+    data = DataSpec.of(given, values.seed(given.get("seed", 0)))
+    if not (count := FoldSettings.among(given).folds):
+        return ["", "With these settings:", *data.chosen.describe()[1:]]
+    lines = [""]
+    for number in range(1, count + 1):
+        data = data.in_fold(Fold(number, count))
+        lines += [line for line in data.chosen.describe() if line.startswith("Test")]
+    return lines
 
 
 def doctor(

@@ -138,7 +138,8 @@ def report(
         str | None, typer.Option(metavar="FILE", help="Default: report.html in that folder, or for several here.")
     ] = None,
     format: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Also write pdf, png, csv or hpbandster. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Also write pdf, png, csv, latex, markdown or hpbandster. May be repeated."),
     ] = None,
     with_inputs: Annotated[
         bool,
@@ -153,8 +154,9 @@ def report(
     written = nago.report(studies, output, formats=format or (), with_inputs=with_inputs)
     page, *others = (values.as_typed(file, output or studies[0]) for file in written.files)
     line = f"Wrote {page}, and {len(others)} files in {page.with_suffix('')}." if others else f"Wrote {page}."
+    tables = [file.read_text().rstrip() for file in others if file.name in ("table.tex", "table.md")]
     data = {"output": str(page), "files": list(map(str, [page, *others])), "notes": written.notes}
-    return Report(data, [f"{line} Open the page in a browser."], values.command_line("status", studies[0]))
+    return Report(data, [*tables, f"{line} Open the page in a browser."], values.command_line("status", studies[0]))
 
 
 def import_hpbandster(

@@ -35,9 +35,13 @@ log = logging.getLogger(__name__)
 
 
 def score_sentence(metrics: Mapping[str, Any]) -> str:
+    from nago.reporting.scores import test_doubt
+
     target = targets.of_metrics(metrics)
-    where = f"on {metrics['test_images']:,} images of {metrics['dataset']} (split: {metrics['split']})"
+    where = f"on {metrics['test_images']:,} inputs of {metrics['dataset']} (split: {metrics['split']})"
     score = target.sentence(metrics, where)
+    if "test_per_group" in metrics:
+        score += f" {test_doubt(metrics)}"
     if seen := metrics.get("test_seen"):
         score += f" That leaves out {seen:,} which the network has seen."
     best = f" These are of epoch {metrics['best_epoch']}, which validated best." if "best_epoch" in metrics else ""
@@ -85,6 +89,7 @@ def train(
     **flags: Any,
 ) -> Report:
     """Train networks, by default into runs/final, and score them on the test split. The command resumes."""
+    from nago.reporting.scores import test_doubt
     from nago.study.manifest import STUDY_FILE
     from nago.train.spec import is_name
 
@@ -97,6 +102,8 @@ def train(
         study = nago.load_study(sources[0])
         plugins += study.manifest.plugin_paths(study.path)
         archs, settings = _samples(study, choice, settings)
+        if "folds" in settings:
+            log.warning("The folds hold inputs that steered the search, so their figures may flatter its winner.")
     elif choice.keys() - ({"n"} if all(map(is_name, sources)) else set()):
         raise ConfigError(f"{', '.join(choice)} can only choose samples of a study. Leave that out, or give one study.")
     else:
@@ -106,7 +113,7 @@ def train(
         summary = nago.fit_many(archs, on_epoch=display.on_epoch, on_step=display.on_step, **settings)
     runs = summary["runs"]
     following = values.command_line("eval", runs[0]["output"], plugin=plugins)
-    if len(archs) == 1:
+    if len(archs) == 1 and "folds" not in summary:
         return Report(runs[0], [score_sentence(runs[0]), f"The run is in {runs[0]['output']}."], following)
     target = targets.of_metrics(summary)
     first, second, *_ = (f"test_{name}" for name in target.figures)
@@ -116,6 +123,8 @@ def train(
         f"Test {target.title} {target.text(summary[first])}{spread} (mean and standard deviation of {len(runs)} runs; "
         f"split: {summary['split']})."
     )
+    if "test_per_group" in summary:
+        line += f" The figure rests on {summary['test_images']:,} inputs. {test_doubt(summary)}"
     failed = [f"{name} failed: {error}" for name, error in summary["failed"].items()]
     return Report(summary, [as_table(rows), *failed, line], following)
 

@@ -84,6 +84,29 @@ def warp(x: Tensor, generator: torch.Generator) -> Tensor:
     return warped * _uniform(x, generator, 0.9, 1.1).view(-1, 1, 1, 1)
 
 
+def vary_sound(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Standardised spectrograms, as from another speaker, microphone and room. Time keeps its direction.
+
+    Each is stretched and shifted in time and a little in pitch, and gets another frequency response, contrast and floor
+    of noise. A band and a stretch of time are masked (Park et al., 2019).
+    """
+    count, bands, frames, _ = x.shape
+
+    def around(centre: float, reach: float) -> Tensor:
+        return _uniform(x, generator, centre - reach, centre + reach).view(-1, 1, 1)
+
+    pitches, times = (torch.linspace(-1, 1, length, device=x.device) for length in (bands, frames))
+    pitches, times = pitches[:, None].expand(count, bands, frames), times.expand(count, bands, frames)
+    bent = around(1, 0.25) * times + around(0, 0.2) + around(0, 0.2) * (1 - times.square())
+    grid = torch.stack([bent, around(1, 0.08) * pitches + around(0, 0.06)], 3)
+    levels = F.grid_sample(x.permute(0, 3, 1, 2), grid, padding_mode="border", align_corners=True)[:, 0]
+    response = sum(around(0, 0.3) * (order * math.pi / 2 * (pitches + 1)).cos() for order in range(4))
+    levels = torch.logaddexp(3 * around(1, 0.2) * (levels + response), 3 * around(-1.5, 1.5)) / 3
+    for places in pitches, times:
+        levels = levels.masked_fill((places - around(0, 1)).abs() < around(0.06, 0.1), 0)
+    return levels[..., None]
+
+
 def resized_crop(x: Tensor, size: Size, generator: torch.Generator) -> Tensor:
     """8% to 100% of the area, at an aspect from 3:4 to 4:3, resized to `size` and mirrored for half of the images."""
     area, aspect = _uniform(x, generator, 0.08, 1), _uniform(x, generator, -math.log(4 / 3), math.log(4 / 3)).exp()

@@ -165,7 +165,8 @@ class Batches:
 
         `kind` is none, flip, shift (a padded crop), crop (both), photo (a resized crop, a flip and colour jitter),
         light (a small shift and a flip), turn (light, and right angles), or strong: crop or photo, as is usual for the
-        image size, and then TrivialAugment. For signals it may also be mask (the cutout alone) or warp.
+        image size, and then TrivialAugment. For signals it may also be mask (the cutout alone) or warp, and for
+        spectrograms sound.
 
         To go on within an epoch, give the batch to `start` at, and the `generator` as it then stood.
         """
@@ -195,6 +196,8 @@ class Batches:
                 x = self._centre(x)
             elif kind == "turn":
                 x = augment.turned(self._shifted(self._centre(x), "light", generator), generator)
+            elif kind == "sound":
+                x = augment.vary_sound(x, generator)
             elif kind == "warp":
                 x = augment.warp(self._centre(x), generator)
             else:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -21,7 +21,7 @@ from nago.core import files, sizes
 from nago.core.errors import NAMED, ConfigError, printable
 from nago.core.machine import usable_cores
 from nago.core.sizes import Size
-from nago.data import images
+from nago.data import images, near_copies, sound
 from nago.data.dataset import SMALL_IMAGE
 from nago.data.images import (
     File,
@@ -37,7 +37,8 @@ from nago.data.listing import VERSION, Listing, Photos, Reduced, Streamed, cache
 from nago.data.split import Split
 from nago.data.splitting import BY_CONTENT, checksum, image_key
 
-FACTS = np.dtype([("file", "u8"), ("pixels", "u8"), ("deep_levels", "u2"), ("has_frames", "?")])
+_OF_CONTENT = [("file", "u8"), ("pixels", "u8"), ("thumbnail", "i1", (near_copies.LENGTH,))]
+FACTS = np.dtype([*_OF_CONTENT, ("deep_levels", "u2"), ("has_frames", "?"), ("is_long", "?")])
 """The checksum of a file's bytes and the key of its whole image, both 0 if it is broken.
 
 For a file of more than 8 bits, `deep_levels` are those that it spans once it has 8, or if it is flat, reaches.
@@ -46,7 +47,7 @@ _FEWEST_LEVELS = 65
 """14 bits in a file of 16 span one less."""
 _CHUNK = 16
 Result = TypeVar("Result")
-EIGHT_BIT, DEEP, PHOTOS = "", "-deep", "-photos"
+EIGHT_BIT, DEEP, PHOTOS, SOUND = "", "-deep", "-photos", "-sound"
 log = logging.getLogger(__name__)
 PHOTO_SIZE = 224
 LONG_PHOTO = 1.8
@@ -65,8 +66,10 @@ def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterato
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds.
-            return images.why_broken(error)
+            return images.why_broken(error, listing.file(name))
 
+    if listing.is_sound:
+        sound.need_soundfile()
     with ThreadPoolExecutor(cores := usable_cores()) as pool:
         for start in range(0, len(listing), step := 4 * cores * _CHUNK):
             chunks = [listing.names[at : at + _CHUNK] for at in range(start, start + step, _CHUNK)]
@@ -78,29 +81,44 @@ def _key_of(image: Image.Image, shown: Image.Image) -> int:
     return image_key(*shown.size, (image if images.is_deep_grey(image) else shown).tobytes())
 
 
-def content_key(path: images.File) -> int:
-    """The key of its whole image. Raises whatever Pillow raises on a broken file."""
+def content_key(path: images.File, is_sound: bool) -> int:
+    """The key of its whole image or recording. Raises whatever the decoder raises on a broken file."""
+    if is_sound:
+        samples, rate = sound.read(path)
+        return image_key(len(samples), rate, samples.tobytes())
     with images.open_image(path) as image:
         return _key_of(image, images.shown(image, strict=False))
 
 
-def _examine(path: images.File, strict: bool) -> tuple[int, int, int, bool]:
+def _file_key(path: images.File) -> int:
+    with images.open_bytes(path) as file:
+        return checksum(hashlib.file_digest(file, "sha256").digest())
+
+
+def _examine(path: images.File, strict: bool) -> tuple[Any, ...]:
     with images.open_image(path) as image:
         is_deep = images.is_deep(image)
         shown = images.shown(image, strict)
         pixels = _key_of(image, shown)
         has_frames = images.has_frames(image)
-    with images.open_bytes(path) as file:
-        content = checksum(hashlib.file_digest(file, "sha256").digest())
     levels = np.asarray(shown) if is_deep else None
-    return content, pixels, 0 if levels is None else int(np.ptp(levels) or levels.max()) + 1, has_frames
+    deep_levels = 0 if levels is None else int(np.ptp(levels) or levels.max()) + 1
+    return _file_key(path), pixels, near_copies.thumbnail(shown), deep_levels, has_frames, False
+
+
+def _examine_sound(path: images.File, strict: bool) -> tuple[Any, ...]:
+    try:
+        return _file_key(path), content_key(path, is_sound=True), 0, 0, False, False
+    except sound.TooLong:
+        return 0, 0, 0, 0, False, True
 
 
 def survey(listing: Listing, on_file: Callable[[], object] | None = None) -> tuple[np.ndarray, dict[Path, str]]:
     """Decode every file in full. Gives their FACTS, and why each broken one is."""
     facts = np.zeros(len(listing), FACTS)
     broken = {}
-    for row, result in enumerate(decoding(listing, lambda path: _examine(path, listing.is_strict))):
+    examine = _examine_sound if listing.is_sound else _examine
+    for row, result in enumerate(decoding(listing, lambda path: examine(path, listing.is_strict))):
         if isinstance(result, str):
             broken[listing.folder / listing.names[row]] = result
         else:
@@ -126,11 +144,12 @@ def losses(listing: Listing, keeps_depth: bool) -> dict[Path, str]:
     }
     frames = "it has several frames or pages. Save each one that matters as a file."
     found |= dict.fromkeys(np.flatnonzero(listing.facts["has_frames"]).tolist(), frames)
+    found |= dict.fromkeys(np.flatnonzero(listing.facts["is_long"]).tolist(), f"{sound.TooLong()}.")
     return {listing.folder / listing.names[row]: found[row] for row in sorted(found)}
 
 
 class Form(NamedTuple):
-    """How images are cached: at that `size` as EIGHT_BIT or DEEP, or as PHOTOS with a short side of at most `size`."""
+    """How images are cached: at that `size` as EIGHT_BIT, DEEP or SOUND, or as PHOTOS with at most that short side."""
 
     size: Size
     kind: str
@@ -140,6 +159,8 @@ class Form(NamedTuple):
         return f"{sizes.flag(self.size)}{self.kind}{'-cropped' * self.is_cropped}"
 
     def read(self, file: File, strict: bool) -> np.ndarray:
+        if self.kind == SOUND:
+            return sound.spectrogram(sound.waveform(file), self.size)
         if self.kind == PHOTOS:
             return decode_reduced(file, sizes.side(self.size), strict)
         window = window_for(self.size, 1.0 if self.is_cropped else None)
@@ -179,7 +200,7 @@ def surveyed(listing: Listing, write: bool) -> Listing:
             return listing
         with _filling(stem):
             if not files.matches_checksum(path):
-                log.info(printable(f"Reading {len(listing):,} images in {listing.folder}, once."))
+                log.info(printable(f"Reading {len(listing):,} files in {listing.folder}, once."))
                 with files.storing_with_checksum(path) as partial, partial.open("wb") as out:
                     np.save(out, survey(listing)[0])
     return replace(listing, facts=np.load(path))
@@ -196,7 +217,7 @@ def _fill(pixels: Path, index: Path, listing: Listing, form: Form) -> None:
 
     found = np.zeros((len(listing), 2), np.int64)
     broken = []
-    log.info(printable(f"Decoding {len(listing):,} images in {listing.folder}, once."))
+    log.info(printable(f"Decoding {len(listing):,} files in {listing.folder}, once."))
     index.unlink(missing_ok=True)
     with files.storing_with_checksum(pixels) as partial, partial.open("wb") as out:
         for row, result in enumerate(decoding(listing, lambda file: form.read(file, listing.is_strict))):
@@ -214,9 +235,9 @@ def _without_broken(listing: Listing, kept: np.ndarray, broken: Sequence[str]) -
     if broken:
         names = "".join(f"\n  {printable(listing.folder)}/{line}" for line in broken[:NAMED])
         more = "\n  and more, which nago data check lists" if len(broken) > NAMED else ""
-        log.warning("Left out %d broken image files. Replace or remove them:%s%s", (~kept).sum(), names, more)
+        log.warning("Left out %d broken files. Replace or remove them:%s%s", (~kept).sum(), names, more)
     if not kept.any():
-        raise ConfigError(f"No image in {printable(listing.folder)} can be read. Replace them.")
+        raise ConfigError(printable(f"No file in {listing.folder} can be read, such as {broken[0]}. Replace them."))
     return listing if kept.all() else listing.take(np.flatnonzero(kept), listing.part)
 
 
@@ -229,6 +250,7 @@ def _split(images: np.ndarray | Photos, listing: Listing) -> Split:
         groups=listing.groups,
         group_names=listing.group_names,
         names=listing.names,
+        sounds=list(map(listing.file, listing.names)) if listing.is_sound else (),
     )
 
 
@@ -261,6 +283,8 @@ def decoded(listing: Listing, form: Form) -> Split:
     shape = len(listing), *sizes.sides(form.size)
     if form.kind == PHOTOS:
         return _split(Reduced(pixels, found[kept]), listing)
+    if form.kind == SOUND:
+        return _split(np.asarray(np.memmap(pixels, np.float32, "r", shape=(*shape, 1))), listing)
     if form.kind == DEEP:  # As for all files, the network sees three channels.
         return _split(np.broadcast_to(np.memmap(pixels, np.float32, "r", shape=(*shape, 1)), (*shape, 3)), listing)
     return _split(np.asarray(np.memmap(pixels, np.uint8, "r", shape=(*shape, 3))), listing)
@@ -296,6 +320,9 @@ def near_their_own(listing: Listing) -> Size:
 
     It is at most a photograph's.
     """
+    if listing.is_sound:
+        lengths = [one for one in decoding(listing.sample(_SAMPLED), sound.seconds) if not isinstance(one, str)]
+        return sound.size_for(float(np.median(lengths or [0])))
     found = np.array(list(_sides(listing.sample(_SAMPLED)))).reshape(-1, 2)
     if not len(found):
         return PHOTO_SIZE

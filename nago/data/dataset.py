@@ -14,7 +14,7 @@ from nago.core import sizes, values
 from nago.core.errors import ConfigError, listed, printable
 from nago.core.sizes import Size
 from nago.core.values import distinct
-from nago.data import splitting
+from nago.data import lengths, splitting
 from nago.data.arrays import as_array, inputs_by_split, read_groups, read_torch_datasets
 from nago.data.split import InputRange, Split
 from nago.data.splitting import BY_CONTENT, DATA_VERSION, chunks
@@ -69,6 +69,7 @@ class DataInfo:
     is_eight_bit: bool = True
     is_known: bool = True
     is_files: bool = False
+    is_sound: bool = False
 
     @property
     def kind(self) -> Target:
@@ -95,7 +96,8 @@ class Dataset:
     For several labels or numbers, `class_names` names the outputs. Unless the data are of a kind that `is_known`,
     `augment` never mirrors them, and `auto` tries others. Data that are `is_published` keep their splits as they are.
     Data that are `cropped` show the centre of an image, and not all of it. `layout` is that of the arrays as they were
-    given. With a `scaling`, values are standardised as it says, and not by the training split.
+    given. With a `scaling`, values are standardised as it says, and not by the training split. Signals that
+    came in unequal lengths have been made one, if the set `is_stretched`.
     """
 
     train: Split
@@ -114,6 +116,7 @@ class Dataset:
     cropped: bool = False
     layout: str | None = None
     scaling: Scaling | None = None
+    is_stretched: bool = False
     maker: "Maker | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -196,7 +199,7 @@ class Dataset:
         for each; or "number", for one or a row of them. Without a test split, the validation split takes its place, or
         else a fifth of the training rows. `groups` has an entry for each training row, such as its patient, and no
         group is divided. `class_names` names the classes that labels index, or the columns. `augment` is the strongest
-        augmentation that suits the data: "crop" allows flips.
+        augmentation that suits the data: "crop" allows flips. A list of signals may have unequal lengths.
         """
         given = {"x_train": x_train, "y_train": y_train, "groups_train": groups}
         given |= {"x_val": x_val, "y_val": y_val, "x_test": x_test, "y_test": y_test}
@@ -248,7 +251,8 @@ class Dataset:
         outputs = f"{self.kind.counted(len(self.class_names))} ({listed(self.class_names)})"
         channels = "" if self.train.channels in (1, 3) and len(self.shape) == 3 else f", channels: {self.shape[0]:,}"
         lines = [f"{self.name}: {outputs}, {sizes.text(self.image_size)}{channels}."]
-        kind = "signals" if sizes.is_signal(self.image_size) else "images"
+        lines[0] += " The signals' lengths differ, and each is stretched to that." * self.is_stretched
+        kind = "signals" if sizes.is_signal(self.image_size) else "recordings" if self.is_sound else "images"
         for title, part in (
             ("Training", self.train),
             ("Validation", self.validation),
@@ -256,6 +260,7 @@ class Dataset:
         ):
             if part:
                 lines.append(f"{title}: {len(part):,} {kind}{f', from {part.origin}' if part.origin else ''}.")
+                lines[-1] += f" Groups: {listed(names)}." if (names := part.group_list) else ""
         if self.left_out:
             lines.append(f"Left out: {'; '.join(self.left_out)}.")
         trained = self.kind.members(self.train.labels[self.train.rows]).classes
@@ -278,6 +283,7 @@ class Dataset:
             is_eight_bit=self.train.is_eight_bit,
             is_known=self.is_known,
             is_files=self.is_files,
+            is_sound=self.is_sound,
         )
 
     @property
@@ -288,6 +294,10 @@ class Dataset:
     @property
     def is_files(self) -> bool:
         return self.train.is_photos or self.train.facts is not None
+
+    @property
+    def is_sound(self) -> bool:
+        return bool(self.train.sounds)
 
     @property
     def centre_crop(self) -> float | None:
@@ -391,9 +401,9 @@ class Dataset:
         labels = self.train.strata
         if self.version >= BY_CONTENT or len(avoided):
             train = self.train
-            held = splitting.validation_side(
-                train.labels[train.rows], train.keys, train.group_keys, count, seed, avoided
-            )
+            keys = train.clusters if self.version >= BY_CONTENT and not self.is_published else train.keys
+            is_barred = np.isin(train.keys, avoided)
+            held = splitting.validation_side(train.labels[train.rows], keys, train.group_keys, count, seed, is_barred)
         elif self.train.groups is not None:
             held = splitting.whole_groups(labels, self.train.groups[self.train.rows], self.train.copies(), count, seed)
         elif self.version == 1:
@@ -429,6 +439,16 @@ def search_sizes(available: int, train_size: int | None, val_size: int | None, v
     return train_size, val_size
 
 
+def _unequal_signals(given: Mapping[str, Any], layout: str | None) -> dict[str, list[np.ndarray]]:
+    """The inputs of each split, if they are lists of signals whose lengths differ. Rows of two axes may be images."""
+    inputs = {key: rows for key, rows in given.items() if key.startswith("x_")}
+    if not all(map(lengths.is_list, inputs.values())):
+        return {}
+    rows = [row for found in inputs.values() for row in found]
+    is_signals = lengths.is_ragged(rows) and (layout in ("nl", "ncl") or (not layout and np.ndim(rows[0]) == 1))
+    return {key: lengths.checked_signals(key, found) for key, found in inputs.items()} if is_signals else {}
+
+
 @dataclass(frozen=True)
 class Arrays:
     """The `splits` as they were given. A call divides them as that data version does."""
@@ -438,6 +458,7 @@ class Arrays:
     name: str
     layout: str
     augment: str
+    is_stretched: bool = False
 
     @classmethod
     def read(
@@ -449,19 +470,33 @@ class Arrays:
         class_names: Sequence[str] | None = None,
         augment: str | None = None,
         rules: Rules | None = None,
+        length: int | None = None,
     ) -> "Arrays":
-        """`given` has some of NAMES. `Dataset.from_arrays` describes the rest."""
+        """`given` has some of NAMES, with targets and groups perhaps as Cells. `Dataset.from_arrays` has the rest.
+
+        Signals of unequal lengths are stretched to `length`, by default that of the longest training signal.
+        """
         rules = replace(rules or Rules(), is_named=target is not None)
         augment = "" if augment is None else values.choice("augment", augment, AUGMENTS)
         kind = targets.named(target)
-        arrays = {key: as_array(key, value) for key, value in given.items() if value is not None}
-        inputs, layout = inputs_by_split(arrays, layout)
+        given = {key: value for key, value in given.items() if value is not None}
+        signals = _unequal_signals(given, layout)
+        if signals:
+            length = length or max(row.shape[1] for row in signals.get(f"x_{TRAIN}") or next(iter(signals.values())))
+            given |= {key: lengths.stretched(rows, length)[:, 0].transpose(0, 2, 1) for key, rows in signals.items()}
+        arrays: dict[str, Any] = {key: x if isinstance(x, Cells) else as_array(key, x) for key, x in given.items()}
+        inputs, layout = inputs_by_split(arrays, "ncl" if signals else layout)
         if TRAIN not in inputs and not rules.for_scoring:
             raise ConfigError("x_train is missing. Give both x_train and y_train.")
 
         def cells(array: str, vocabulary: Sequence[str] = ()) -> dict[str, Cells]:
             keys = {part: key for part in inputs if (key := f"{array}_{part}") in arrays}
-            return {part: Cells.of_array(key, arrays[key], len(inputs[part]), vocabulary) for part, key in keys.items()}
+            return {
+                part: one
+                if isinstance(one := arrays[key], Cells)
+                else Cells.of_array(key, one, len(inputs[part]), vocabulary)
+                for part, key in keys.items()
+            }
 
         roles = dict(zip(inputs, [TRAIN, *list(inputs)[1:]], strict=True))
         named = cells("y", distinct(() if class_names is None else class_names))
@@ -469,10 +504,14 @@ class Arrays:
         splits = {
             part: Split(x, labels[roles[part]], origin=f"x_{part}", target=kind.name) for part, x in inputs.items()
         }
-        if TRAIN in (grouped := cells("groups")):
+        for part in splits if signals else ():  # A key must not depend on the other signals' lengths.
+            keys = np.concatenate([splitting.of_array(row.T[None, None]) for row in signals[f"x_{part}"]])
+            splits[part] = replace(splits[part], content=splitting.Keys(splits[part].images, keys))
+        if grouped := cells("groups"):
             groups = read_groups(grouped, rules.is_stored)
-            splits[TRAIN] = replace(splits[TRAIN], groups=groups.indices[TRAIN], group_names=groups.names)
-        return cls(splits, names, name, layout, augment)
+            for part in grouped.keys() & [TRAIN] if rules.is_stored else grouped:
+                splits[part] = replace(splits[part], groups=groups.indices[part], group_names=groups.names)
+        return cls(splits, names, name, layout, augment, bool(signals))
 
     def __call__(self, version: int = DATA_VERSION, for_scoring: bool = False) -> Dataset:
         splits = dict(self.splits)
@@ -485,7 +524,7 @@ class Arrays:
         elif split == HELD_OUT:
             whole = splits[TRAIN]
             if version >= BY_CONTENT:
-                held = splitting.held_out_side(whole.labels, whole.keys, whole.group_keys)
+                held = splitting.held_out_side(whole.labels, whole.clusters, whole.group_keys)
             else:
                 held = ~splitting.four_fifths(whole.strata, whole.copies(), whole.groups)
             splits = {TRAIN: whole.pick(~held), "test": whole.pick(held)}
@@ -504,6 +543,7 @@ class Arrays:
             version=version,
             left_out=splitting.copies_note(copies),
             layout=self.layout,
+            is_stretched=self.is_stretched,
         )
         return data.made_by(self)
 

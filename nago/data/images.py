@@ -50,9 +50,14 @@ def open_image(path: File) -> Iterator[Image.Image]:
         yield image
 
 
-def why_broken(error: Exception) -> str:
-    if isinstance(error, UnidentifiedImageError):
-        return "it is empty, damaged, or in a format such as HEIC that must be converted"
+def why_broken(error: Exception, file: File) -> str:
+    with contextlib.suppress(OSError), open_bytes(file) as stream:
+        if not (start := stream.read(12)):
+            return "it is empty"
+        if isinstance(error, UnidentifiedImageError):
+            if start[8:] in (b"WAVE", b"AIFF") or start.startswith((b"fLaC", b"OggS", b"ID3")):
+                return "it is a sound, and no image"
+            return "it is damaged, or in a format such as HEIC that must be converted"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 

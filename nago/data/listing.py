@@ -1,4 +1,4 @@
-"""The image files below a folder, and photographs that stay on the disk. The index of a large folder is cached."""
+"""The images or sounds below a folder, and photographs that stay on the disk. A large folder's index is cached."""
 
 import contextlib
 import hashlib
@@ -21,16 +21,17 @@ from PIL import Image
 
 from nago.core import files
 from nago.core.errors import ConfigError, listed, printable, show
-from nago.data import images, splitting
+from nago.data import images, sound, splitting
 from nago.data.images import CONVERT, OTHER_IMAGES, SUFFIXES, File, Window
 from nago.data.splitting import BY_CONTENT, DATA_VERSION
 from nago.targets.cells import match_classes
 
-VERSION = 3
+VERSION = 4
 """The version of the files in the cache."""
 MAX_DEPTH = 32
 INDEXED_FROM = 20_000
 STAMPED_UP_TO = 100_000
+READ = SUFFIXES | sound.SUFFIXES
 _LITTER = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "lost+found")
 log = logging.getLogger(__name__)
 CROP_DRAWS = 22
@@ -69,6 +70,10 @@ class Listing:
 
     def file(self, name: str) -> File:
         return self.packed[name] if name in self.packed else self.folder / name
+
+    @cached_property
+    def is_sound(self) -> bool:
+        return 2 * sum(map(sound.is_sound, self.names)) > len(self)
 
     @property
     def is_strict(self) -> bool:
@@ -226,10 +231,10 @@ class _Scan:
                     yield from self._walk(Path(entry), f"{prefix}{name}/", (*above, real))
             elif _hidden(name):
                 self.skipped["hidden"] += 1
-            elif suffix not in SUFFIXES and _is_dead(entry):
+            elif suffix not in READ and _is_dead(entry):
                 self.skipped["dead links"] += 1
                 self.dead_links.append(prefix + name)
-            elif suffix not in SUFFIXES:
+            elif suffix not in READ:
                 self.skipped[suffix] += 1
                 if suffix in OTHER_IMAGES:
                     self.other_images.append(prefix + name)
@@ -270,12 +275,15 @@ def skipped_kinds(skipped: Mapping[str, int]) -> str:
 
 
 def list_images(folder: Path, write: bool, flat: bool = False, version: int = DATA_VERSION) -> Listing:
-    """The images below `folder`, in a fixed order, with a warning of what is left out. `write` allows an index.
+    """The images below `folder`, or its sounds if those are more, in a fixed order. `write` allows an index.
 
     Their classes are the folders at the top. A `flat` folder has none, and the caller gives the labels.
     """
     names, found = _indexed(folder, flat, write, version)
-    skipped = dict(found["skipped"])
+    are_sounds = 2 * sum(map(sound.is_sound, names)) > len(names) and version >= BY_CONTENT
+    strays = Counter(name[name.rfind(".") :].lower() for name in names if sound.is_sound(name) != are_sounds)
+    names = [name for name in names if sound.is_sound(name) == are_sounds] if strays else names
+    skipped = dict(found["skipped"]) | strays
     others = found["other_images"]
     kinds = skipped_kinds(skipped)
     where = printable(folder)
@@ -283,9 +291,11 @@ def list_images(folder: Path, write: bool, flat: bool = False, version: int = DA
     if found["dead_links"]:
         remedy = f" These links lead nowhere, and are not used: {listed(found['dead_links'])}.{remedy}"
     if not names:
-        layout = "" if flat else " Lay it out as train/<class>/*.jpg, or as <class>/*.jpg; other formats work too."
+        layout = "" if flat else " Lay it out as <class>/*.jpg or *.wav, perhaps in train/, or give --label-pattern."
         place = "" if flat else " in class folders"
-        raise ConfigError(f"{where} has no images{place}{f' (skipped: {kinds})' if kinds else ''}.{remedy or layout}")
+        raise ConfigError(
+            f"{where} has no images or sounds{place}{f' (skipped: {kinds})' if kinds else ''}.{remedy or layout}"
+        )
     if skipped:
         log.warning("Skipped %d files in %s: %s.%s", sum(skipped.values()), where, kinds, remedy)
     if flat:
@@ -336,7 +346,7 @@ class Streamed:
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds.
-            fault = f"{self._listing.folder / name}: {images.why_broken(error)}"
+            fault = f"{self._listing.folder / name}: {images.why_broken(error, self._listing.file(name))}"
             if self._listing.version >= BY_CONTENT:
                 raise ConfigError(
                     printable(f"Cannot read {fault}. It was sound when it was listed. Restore it.")

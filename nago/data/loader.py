@@ -14,10 +14,11 @@ from nago.core.registry import Registry, is_built_in, subclass_fault
 from nago.core.sizes import Size
 from nago.data.dataset import HELD_OUT, OFFICIAL, DataInfo, Dataset
 from nago.data.formats import cifar, mnist, published
-from nago.data.formats.arrays import NumpyFiles
+from nago.data.formats.arrays import MedMnist, NumpyFiles
 from nago.data.formats.base import Format, Loader, OnImage, Place, Source, at_size
 from nago.data.formats.images import CsvTables, ImageFolders, ParquetTables
 from nago.data.formats.published import BUILT_IN, DOWNLOADED, PUBLISHED, SmallSets
+from nago.data.formats.signals import SignalTables, TsFiles, UcrTables
 from nago.data.images import SUFFIXES
 from nago.data.listing import holds_images, subfolders
 from nago.data.splitting import DATA_VERSION
@@ -28,7 +29,15 @@ FORMATS: Registry[type] = Registry(
     "format",
     "nago.formats",
     lambda new, name: subclass_fault(new, Format),
-    {"numpy": NumpyFiles, "csv": CsvTables, "parquet": ParquetTables},
+    {
+        "medmnist": MedMnist,
+        "numpy": NumpyFiles,
+        "ts": TsFiles,
+        "ucr": UcrTables,
+        "signals": SignalTables,
+        "csv": CsvTables,
+        "parquet": ParquetTables,
+    },
 )
 
 
@@ -38,8 +47,11 @@ def register_format(name: str) -> Callable[[_Class], _Class]:
 
 
 def _formats() -> list[Format]:
-    """Those of plug-ins come first."""
-    return [kind() for kind in sorted(map(FORMATS.get, FORMATS.names()), key=is_built_in)]
+    """Those of plug-ins come first, and then ours in their order."""
+    return [
+        kind()
+        for kind in sorted(map(FORMATS.get, {**FORMATS.entries, **dict.fromkeys(FORMATS.names())}), key=is_built_in)
+    ]
 
 
 def format_of(path: Path) -> Format:
@@ -66,7 +78,7 @@ def locate(dataset: object) -> str | Path:
     if format_of(path).holds(path):
         return path
     if path.exists():
-        suffixes = ", ".join(suffix for one in _formats() for suffix in one.suffixes)
+        suffixes = ", ".join(dict.fromkeys(suffix for one in _formats() for suffix in one.suffixes))
         raise ConfigError(
             f"The data set {values.as_typed(path, str(dataset))} is a file, but none of {suffixes}. Convert it to one, "
             "unpack it and give the folder, or load its format by --plugin."
@@ -87,9 +99,13 @@ def find_place(dataset: Source, data_dir: Source | None, **reading: Any) -> Plac
     settings = file_settings(reading)
     place = replace(_found(dataset, data_dir), settings=settings)
     for key in settings.given().keys() - {"target", *place.format.settings}:
-        users = [name for name, kind in FORMATS.entries.items() if key in kind().settings]
+        users = [name for name, kind in {"image": ImageFolders, **FORMATS.entries}.items() if key in kind().settings]
         raise ConfigError(f"{key} has no effect on {place.name}. It is for {' and '.join(users)} files. Leave it out.")
-    if targets.named(settings.target).stored_name and "target" not in place.format.settings:
+    if (
+        targets.named(settings.target).stored_name
+        and "target" not in place.format.settings
+        and not settings.label_pattern
+    ):
         raise ConfigError(f"{place.name} has classes. For the target {settings.target}, give a table or arrays.")
     return place
 
@@ -195,7 +211,7 @@ def load_dataset(
     A named set is looked for in `data_dir`, by default in the cache, where the CIFARs and MNISTs are downloaded.
     `split` is "official" or "80/20", by default the official one where there is one.
     `splits_of` names a run or a study of an earlier release, to read and split the data as that did.
-    `reading` is `layout`, `target`, `path_column`, `label_column`, `split_column` and `group_column`, as in `fit`.
+    `reading` is `layout`, `target`, `path_column`, `label_column`, `group_pattern` and the like, as in `fit`.
     """
     return load_as(version_of(splits_of), dataset, data_dir, image_size, split, test, **reading)
 
@@ -227,6 +243,7 @@ def check_dataset(
     *,
     data_dir: Source | None = None,
     split: str | None = None,
+    image_size: Size | str | None = None,
     on_image: OnImage | None = None,
     splits_of: Source | None = None,
     **reading: Any,
@@ -235,11 +252,13 @@ def check_dataset(
 
     `copies` counts the images that repeat another, and `copies_across_splits` the validation and test images that an
     earlier split was given too. `images` is without the `copies_left_out` for that. Training would refuse the files in
-    `refused`. `on_image` gets the files read so far and the files in all. Nothing is written.
+    `refused`. `groups` names those of each split, and `near_copies` counts the training images that have one.
+    `on_image` gets the files read so far and the files in all. Nothing is written.
     `reading` is as in `load_dataset`. For numbers, `counts` is empty, and `numbers` has their range in training.
     """
     place = find_place(dataset, data_dir, **reading)
-    found = place.format.contents(Loader(place, split_name(split)), version_of(splits_of) or DATA_VERSION, on_image)
+    loader = Loader(place, split_name(split), _size(image_size))
+    found = place.format.contents(loader, version_of(splits_of) or DATA_VERSION, on_image)
     target = targets.named(place.settings.target)
     known = [keys[keys != 0] for keys in found.keys]
     across = [np.isin(known[index], np.concatenate(known[:index])).sum() for index in range(1, len(known))]
@@ -255,6 +274,8 @@ def check_dataset(
         "copies": sum(map(len, known)) - len(np.unique(np.concatenate(known))),
         "copies_across_splits": int(sum(across)),
         "copies_left_out": found.copies_left_out,
+        "near_copies": found.near_copies,
+        "groups": found.groups,
         "skipped": {},
         "other_images": [],
         "broken": {},

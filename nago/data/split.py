@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from nago import targets
 from nago.core import values
 from nago.core.errors import ConfigError, printable
-from nago.data import splitting
-from nago.data.images import centre, whole
+from nago.data import near_copies, splitting
+from nago.data.images import File, centre, whole
 from nago.data.listing import Photos, Streamed
 from nago.data.splitting import Keys, checksum, four_fifths
 from nago.targets import Target
@@ -97,6 +98,7 @@ class Split:
     of the files that `facts_of` was decoded from, and `names` their paths. Both are dropped if other `images` take its
     place. Images with one number in `groups`, such as a patient's, stay on one side when some are held out. Those
     numbers index `group_names`, if there are any. `target` names a plug-in's, which the labels alone do not tell.
+    `sounds` are the recordings that the images are spectrograms of.
     """
 
     images: np.ndarray | Photos
@@ -110,6 +112,7 @@ class Split:
     names: Sequence[str] = field(default=(), repr=False)
     content: Keys = field(default=None, repr=False)  # type: ignore[assignment]
     target: str | None = None
+    sounds: Sequence[File] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         labels = np.asarray(self.labels)
@@ -131,10 +134,11 @@ class Split:
             self, labels=labels.astype(targets.of_labels(labels, self.target).stored_as, copy=False), rows=rows
         )
         if self.facts_of is not self.images:
-            values.settle(self, facts=None, facts_of=None, names=())
+            values.settle(self, facts=None, facts_of=None, names=(), sounds=())
         if self.content is None or self.content.inputs is not self.images:
             unknown = np.full(len(labels), splitting.UNKNOWN, np.uint64) if self.is_photos else None
-            values.settle(self, content=Keys(self.images, unknown if self.facts is None else self.facts["pixels"]))
+            known = (unknown, None) if self.facts is None else (self.facts["pixels"], self.facts["thumbnail"])
+            values.settle(self, content=Keys(self.images, *known))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -168,6 +172,26 @@ class Split:
     @property
     def group_keys(self) -> np.ndarray | None:
         return None if self.groups is None else splitting.of_groups(self.groups[self.rows], self.group_names)
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        """Like `keys`, but near copies share one. Groups that are given say better which inputs belong together."""
+        if self.groups is not None:
+            return self.keys
+        return near_copies.clusters(self.keys, self.content.thumbnails()[self.rows], self.strata)
+
+    @property
+    def units(self) -> np.ndarray:
+        """For each chosen image, a key that all share which must stay on one side of a split."""
+        return splitting.units_of(self.clusters, self.group_keys)
+
+    def group_name(self, number: int) -> str:
+        return self.group_names[number] if self.group_names else str(number)
+
+    @property
+    def group_list(self) -> list[str]:
+        """The names of the chosen images' groups."""
+        return [] if self.groups is None else list(map(self.group_name, np.unique(self.groups[self.rows]).tolist()))
 
     @property
     def strata(self) -> np.ndarray:

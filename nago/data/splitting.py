@@ -13,6 +13,7 @@ import numpy as np
 from nago import targets
 from nago.core import seeds
 from nago.core.errors import ConfigError
+from nago.data import near_copies
 from nago.targets.base import Members
 
 DATA_VERSION = 3
@@ -78,17 +79,23 @@ def of_groups(groups: np.ndarray, names: Sequence[str]) -> np.ndarray:
 
 
 class Keys:
-    """Those of all `inputs`, which are computed when they are first asked for, unless they are `known`."""
+    """Those of all `inputs`, and their thumbnails. They are computed when first asked for, unless they are `known`."""
 
-    def __init__(self, inputs: object, known: np.ndarray | None = None) -> None:
+    def __init__(self, inputs: object, known: np.ndarray | None = None, small: np.ndarray | None = None) -> None:
         self.inputs = inputs
         self._known = known
+        self._small = small
 
     def all(self) -> np.ndarray:
         if self._known is None:
             assert isinstance(self.inputs, np.ndarray)
             self._known = of_array(self.inputs)
         return self._known
+
+    def thumbnails(self) -> np.ndarray:
+        if self._small is None and isinstance(self.inputs, np.ndarray):
+            self._small = np.concatenate([near_copies.thumbnails(part) for _, part in chunks(self.inputs, 1 / 8)])
+        return np.zeros((len(self.all()), 1), np.int8) if self._small is None else self._small
 
 
 def _class_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -292,7 +299,7 @@ def held_out_side(labels: np.ndarray, keys: np.ndarray, groups: np.ndarray | Non
     marks = np.zeros(len(keys), bool)
     if not len(known):
         return marks
-    units = _units(keys[known], None if groups is None else groups[known])
+    units = units_of(keys[known], None if groups is None else groups[known])
     unit_keys, places = np.unique(units, return_inverse=True)
     rows, classes = targets.of_labels(labels).members(labels[known])
     rows = np.concatenate([rows, np.arange(len(known))])
@@ -305,14 +312,9 @@ def held_out_side(labels: np.ndarray, keys: np.ndarray, groups: np.ndarray | Non
     return marks
 
 
-def _units(keys: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """For each input, the key that decides its side. Groups that share a copy go by the largest of theirs."""
-    if groups is None:
-        return keys
-    joined = joined_groups(groups, keys)
-    largest = np.zeros(joined.max() + 1, np.uint64)
-    np.maximum.at(largest, joined, groups)
-    return np.asarray(largest[joined])
+def units_of(keys: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """For each input, the key that decides its side. Groups that share a copy go by one of theirs."""
+    return keys if groups is None else near_copies.representatives(groups, joined_groups(groups, keys))
 
 
 def _balanced(counts: Any, held: np.ndarray) -> np.ndarray:
@@ -374,9 +376,9 @@ def copies_note(count: int) -> tuple[str, ...]:
 
 
 def validation_side(
-    labels: np.ndarray, keys: np.ndarray, groups: np.ndarray | None, count: int, seed: int, avoided: np.ndarray
+    labels: np.ndarray, keys: np.ndarray, groups: np.ndarray | None, count: int, seed: int, is_barred: np.ndarray
 ) -> np.ndarray:
-    """Marks about `count` inputs, none with an `avoided` key. Copies and groups stay whole, and every class trains."""
+    """Marks about `count` inputs, none of which `is_barred`. Copies and groups stay whole, and every class trains."""
     target = targets.of_labels(labels)
     strata = target.strata(labels)
     units = keys if groups is None else joined_groups(groups, keys)
@@ -390,7 +392,7 @@ def validation_side(
         return held
 
     held = drawn(np.ones(len(keys), bool))
-    if (held & (is_avoided := np.isin(units, units[np.isin(keys, avoided)]))).any():
+    if (held & (is_avoided := np.isin(units, units[is_barred]))).any():
         held = ~is_avoided if is_avoided.all() else drawn(~is_avoided)
     rows, classes = target.members(labels)
     is_lost = ~np.isin(classes, classes[~held[rows]])

@@ -1,5 +1,6 @@
 """Inputs without labels, for a teacher to label. None is an input of the data set itself."""
 
+import itertools
 import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,11 @@ import numpy as np
 from nago.core import seeds, sizes
 from nago.core.errors import ConfigError, printable
 from nago.core.machine import usable_cores
-from nago.data import images, splitting
+from nago.data import images, lengths, sound, splitting
 from nago.data.arrays import channels_last, check_finite
 from nago.data.cache import content_key
 from nago.data.dataset import Dataset
+from nago.data.formats.base import Signals
 from nago.data.loader import format_of
 from nago.data.split import Split
 from nago.data.splitting import Keys
@@ -35,9 +37,16 @@ def _inputs(path: Path, data: Dataset) -> np.ndarray | list[images.File]:
     found = format_of(path).inputs(path, path, FileSettings())
     if len(found) > MAX_UNLABELLED:
         raise ConfigError(printable(f"{path} has more than {MAX_UNLABELLED:,} unlabelled inputs. Give fewer."))
+    if isinstance(found, Signals):
+        length = sizes.sides(data.image_size)[1]
+        if not data.is_stretched and {row.shape[1] for row in found} != {length}:
+            raise ConfigError(
+                printable(f"The signals of {path} must have the length {length:,}, as those of the data.")
+            )
+        return lengths.stretched(found, length)
     if isinstance(found, np.ndarray):
         return _as_the_data(printable(path), found, data)
-    if data.train.channels != 3 or not (data.is_files or data.train.is_eight_bit):
+    if not data.is_files and (data.train.channels != 3 or not data.train.is_eight_bit):
         raise ConfigError(printable(f"{data.name} holds arrays, and {path} image files. Give both in one form."))
     return [file for _, file in found]
 
@@ -60,9 +69,9 @@ def _as_the_data(name: str, array: np.ndarray, data: Dataset) -> np.ndarray:
     return view
 
 
-def _key(file: images.File) -> int:
+def _key(file: images.File, is_sound: bool) -> int:
     try:
-        return content_key(file)
+        return content_key(file, is_sound)
     except MemoryError:
         raise
     except Exception:  # Pillow's decoders raise many kinds.
@@ -90,7 +99,7 @@ class Unlabelled:
             keys = splitting.of_array(inputs)
         else:
             with ThreadPoolExecutor(usable_cores()) as pool:
-                keys = np.array(list(pool.map(_key, inputs)), np.uint64)
+                keys = np.array(list(pool.map(_key, inputs, itertools.repeat(data.is_sound))), np.uint64)
         if broken := np.flatnonzero(keys == splitting.UNKNOWN).tolist():
             first = inputs[broken[0]]
             named = printable(f", such as {first}") if isinstance(first, Path) else ""
@@ -131,6 +140,8 @@ class Unlabelled:
                 if isinstance(one, np.ndarray):
                     is_same = math.prod(one.shape) == math.prod(shape) and one.shape[0] == shape[0]
                     pixels[place] = one if is_same else images.resampled(one, size, window)
+                elif data.is_sound:
+                    pixels[place] = sound.spectrogram(sound.waveform(one), size)
                 else:
                     pixels[place] = (images.decode if data.train.is_eight_bit else images.decode_deep)(
                         one, size, window

@@ -17,6 +17,7 @@ from nago.core import sizes
 from nago.core.errors import ConfigError, message_of, show
 from nago.core.sizes import Size
 from nago.data.dataset import HELD_OUT, OFFICIAL, Dataset, held_out
+from nago.data.folds import fold_numbers, folded, pooled
 from nago.data.formats.base import Loader, Source
 from nago.data.formats.published import DOWNLOADED
 from nago.data.loader import find_place, load_as, load_dataset, split_name
@@ -35,7 +36,8 @@ def _source(
     runs: Sequence[Run], dataset: Any, data_dir: Source | None, split: str | None, reading: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The arguments of `load_dataset`, by default for the runs' own data."""
-    splits = {(one.dataset_name, one.settings.split) for one in map(Run.manifest, runs)}
+    manifests = map(Run.manifest, runs)
+    splits = {(one.dataset_name, "folds" if one.settings.fold else one.settings.split) for one in manifests}
     if len(splits) > 1 and (dataset is None or len({name for name, _ in splits}) < len(splits)):
         raise ConfigError(f"The runs trained on different data or splits, {show(sorted(splits))}. Score each alone.")
     source = runs[0].data_source(dataset, data_dir, split) if runs else {"dataset": dataset, "data_dir": data_dir}
@@ -56,10 +58,16 @@ def _as_new(first: Provenance, source: Mapping[str, Any], size: Size | None) -> 
     return loader(DATA_VERSION, for_scoring=not source["split"])
 
 
-def _as_trained(first: Provenance, source: Mapping[str, Any], size: Size | None, seen: Seen) -> Dataset | None:
+def _as_trained(
+    first: Provenance, source: Mapping[str, Any], size: Size | None, seen: Seen, is_alone: bool
+) -> Dataset | None:
     """The data as the network's training split them, if they are its own: by their path, or by their test split."""
     if first.run and first.run.is_own(source["dataset"], source["data_dir"]):
-        return load_as(first.data_version, **source, image_size=size)
+        data = load_as(first.data_version, **source, image_size=size)
+        if is_alone and (fold := first.run.manifest().settings.fold):
+            pool = pooled(data)
+            return folded(pool, fold_numbers(pool.train, fold.folds, pool.name), fold)
+        return data
     if not first.run or isinstance(source["dataset"], Dataset):
         with contextlib.suppress(ConfigError):
             data = load_as(first.data_version, **source, image_size=size)
@@ -83,12 +91,14 @@ def data_to_score(
     first = provenances[0]
     recalled = [inheritance.recall_seen(one, source) for one in provenances]
     seen = functools.reduce(operator.or_, (one.seen for one in recalled if one.seen), Seen())
-    own = recalled[0].own or _as_trained(first, source, size, seen)
+    own = recalled[0].own or _as_trained(first, source, size, seen, len(provenances) == 1)
     data = own or _as_new(first, source, size)
     for run in runs[:1]:
         name, used = run.manifest().dataset_name, run.manifest().settings.split
         if data.name == name and {data.split, used} == {OFFICIAL, HELD_OUT}:
             raise ConfigError(f"The run trained on the {used} split, which holds test images of the {data.split} one.")
+    if data.is_sound != first.form.is_sound:
+        raise ConfigError(f"Of the network and {data.name}, only one is for sound. Choose another --dataset.")
     test = held_out(data)
     for provenance, one in zip(provenances, recalled, strict=True):
         if not one.seen and not one.own and not (own and not provenance.run):

@@ -39,8 +39,8 @@ MAX_PARAMS = 500_000_000
 """An ONNX file holds at most 2 GiB."""
 SCRIPT = Path(__file__).with_name("script.py")
 _CHECKED, _CALIBRATED, _JUDGED, _FEWEST_UNSEEN = 6, 128, 500, 100
-_MOST_LOSS = 0.005
-"""Of the validation score: half a point, since a few hundred inputs tell it only roughly."""
+_MOST_LOSS = 0.01
+NOT_QUANTISED = "No int8 form of the network loses less than a point in validation, so the file is float32."
 _CPU = torch.device("cpu")
 log = logging.getLogger(__name__)
 
@@ -90,11 +90,12 @@ class Exporter:
     def _file(self, network: "ModelProto") -> OnnxFile:
         import onnx
 
-        found = graphs.standalone(network, self._scaling)
+        provenances = Provenance.all_in(self.model)
+        found = graphs.standalone(network, self._scaling, any(one.form.is_sound for one in provenances))
         found.producer_name = "nago"
         outputs = [size.dim_value for size in found.graph.output[0].type.tensor_type.shape.dim[1:]]
         names = _noted(self.model, "class_names", outputs[0]) if outputs else ()
-        notes = metadata(names, self.shape[0], target_of(self.model), Provenance.all_in(self.model))
+        notes = metadata(names, self.shape, target_of(self.model), provenances)
         onnx.helper.set_model_props(found, notes)
         return OnnxFile(found.SerializeToString(), self.path)
 
@@ -102,7 +103,10 @@ class Exporter:
     def in_float(self) -> OnnxFile:
         """The very bytes that are written have been run, on inputs as a user gives them."""
         file = self._file(self._network)
-        if self.data and self._checked_on:
+        if file.is_sound:
+            inputs = torch.cat(graphs.random_batches(file.raw_shape)) * torch.linspace(0, 1, file.raw_shape[1])
+            raw = inputs.numpy()
+        elif self.data and self._checked_on:
             inputs = torch.cat(self._standardised(self._checked_on, _CHECKED))
             raw = np.concatenate([batch for batch, _ in file.batches(self.data, self._checked_on)])
         else:
@@ -141,7 +145,7 @@ class Exporter:
             outputs, own = validated(file := self._file(form.graph))
             added = noise(outputs, exact)  # It shows a loss that a few easy inputs would hide.
             log.debug("%d layers in int8: error %.4f for %.4f, noise %.4f", form.integer, own, error, added)
-            if own - error <= max(_MOST_LOSS, 1.01 / len(judged)) and added <= MOST_NOISE:
+            if own - error < max(_MOST_LOSS, 1.01 / len(judged)) and added <= MOST_NOISE:
                 yield file, {"layers": form.layers, "int8_layers": form.integer}
 
     @cached_property
@@ -189,8 +193,6 @@ def write_export(
         if reason := breach(found, limits):
             remedy = "Give --int8, or raise" if not int8 and found[BYTES] > limits.get(BYTES, np.inf) else "Raise"
             raise OverLimit(f"The ONNX file is not written: its {reason}. {remedy} the limit.")
-        if int8 and not found["int8"]:
-            log.warning("No int8 form of the network loses less than a point in validation, so the file is float32.")
         found |= exporter.tested(file) | {"machine": machine.processor()}
         if found["int8"]:
             found["float32"] = {key: in_float[key] for key in (BYTES, LATENCY)} | exporter.tested(exporter.in_float)
@@ -250,7 +252,10 @@ def exported(
         if int8 or dataset is not None:
             raise ConfigError(f"{'int8 is calibrated on training inputs. ' * int8}{error}") from error
         log.info("The file is checked on random inputs, and not scored. %s", error)
-    return write_export(model, shape, path, data, int8, limits)
+    found = write_export(model, shape, path, data, int8, limits)
+    if int8 and not found["int8"]:
+        log.warning(NOT_QUANTISED)
+    return found
 
 
 def export(

@@ -16,7 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nago.core import sizes
 from nago.core.errors import ConfigError, message_of
+from nago.data import sound
 from nago.models.modules import Units, is_far
 from nago.targets.base import Moments
 
@@ -206,7 +208,7 @@ class Prefix:
         return name
 
 
-def standalone(network: "ModelProto", scaling: Moments | None) -> "ModelProto":
+def standalone(network: "ModelProto", scaling: Moments | None, is_sound: bool = False) -> "ModelProto":
     """A compact copy that standardises its own input. It takes float64 where float32 would round the values away."""
     import onnx
 
@@ -215,6 +217,8 @@ def standalone(network: "ModelProto", scaling: Moments | None) -> "ModelProto":
     declared = graph.input[0].type.tensor_type
     add = Prefix()
     x = INPUT
+    if is_sound:
+        x = sound.add_spectrogram(add, x, sizes.of(*(side.dim_value for side in declared.shape.dim[2:])))
     if scaling:
         kind = np.float64 if is_far(*scaling) else np.float32
         mean, std = (np.array(one, kind).reshape(-1, *[1] * (len(declared.shape.dim) - 2)) for one in scaling)
@@ -222,6 +226,9 @@ def standalone(network: "ModelProto", scaling: Moments | None) -> "ModelProto":
         if kind is np.float64:
             declared.elem_type = onnx.TensorProto.DOUBLE
             x = add("Cast", x, to=onnx.TensorProto.FLOAT)
+    if is_sound:
+        declared.shape.dim.pop()
+        declared.shape.dim[2].dim_param = "samples"
     _rename(graph, lambda name: x if name == INPUT else name)
     graph.input[0].name = INPUT
     nodes = [*add.nodes, *copy.deepcopy(list(graph.node))]

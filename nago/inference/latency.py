@@ -83,7 +83,7 @@ def steady_latency(model: nn.Module, runtime: str) -> float:
 
 def file_latency(file: OnnxFile, limit: float | None = None) -> float:
     """The same for an exported file. One that is over its `limit` is timed again, since noise only ever adds."""
-    session, feed = session_of(file.content, threads=1), file.feed(np.zeros((1, *file.input_shape)))
+    session, feed = session_of(file.content, threads=1), file.feed(np.zeros((1, *file.raw_shape)))
     found = math.inf
     for _ in range(_TRIES if limit else 1):
         found = min(found, _best_round(lambda: session.run(None, feed), time.thread_time))

@@ -17,6 +17,7 @@ from torch import Tensor
 from nago import targets
 from nago.core import files, values
 from nago.core.errors import ConfigError, message_of, need, printable
+from nago.data import sound
 from nago.data.batches import Batches
 from nago.data.dataset import Dataset, Scaling
 from nago.data.split import InputRange, Split
@@ -66,20 +67,22 @@ def _found_run(digest: str, beside: Path) -> Run | None:
 
 
 def metadata(
-    class_names: Sequence[str], channels: int, target: str | None, provenances: Sequence[Provenance]
+    class_names: Sequence[str], shape: Sequence[int], target: str | None, provenances: Sequence[Provenance]
 ) -> dict[str, str]:
     """Each value is JSON."""
-    notes: dict[str, Any] = {"mean": [0] * channels, "std": [1] * channels, "class_names": list(class_names)}
+    notes: dict[str, Any] = {"mean": [0] * shape[0], "std": [1] * shape[0], "class_names": list(class_names)}
     notes["target"] = targets.named(target).stored_name
     for first in provenances[:1]:
         form = first.form
         notes |= {"eight_bit": first.is_eight_bit, "centre_crop": form.centre_crop, "layout": form.layout}
+        notes |= {"sample_rate": sound.RATE if form.is_sound else None, "stretched": form.is_stretched or None}
         notes[_OWN] = files.stamp("export", VERSION) | {
             "runs": list(map(_digest, _runs_of(provenances))),
             "tested_on": first.tested_on,
             "data_version": first.data_version,
             "input_range": asdict(first.input_range),
             "is_files": form.is_files,
+            "shape": list(shape),
         }
     kept = {key: value for key, value in notes.items() if value is not None}
     return {key: json.dumps(value, separators=(",", ":")) for key, value in kept.items()}
@@ -105,7 +108,8 @@ class OnnxFile:
             [declared] = self._session.get_inputs()
             self._input = declared.name
             self._type = np.float64 if "double" in declared.type else np.float32
-            self.input_shape = tuple(map(int, declared.shape[1:]))
+            self.is_sound = "sample_rate" in self._notes
+            self.input_shape = tuple(map(int, self._notes[_OWN]["shape"] if self.is_sound else declared.shape[1:]))
             self.class_names = tuple(self._notes["class_names"])
             self.mean = tuple(self._notes["mean"]) or (0,) * self.input_shape[0]
             self.std = tuple(self._notes["std"]) or (1,) * self.input_shape[0]
@@ -135,7 +139,13 @@ class OnnxFile:
                     None,
                     own.get("tested_on"),
                     own.get("data_version", DATA_VERSION),
-                    InputForm(notes.get("centre_crop"), own.get("is_files"), notes.get("layout")),
+                    InputForm(
+                        notes.get("centre_crop"),
+                        own.get("is_files"),
+                        notes.get("layout"),
+                        self.is_sound,
+                        "stretched" in notes,
+                    ),
                     is_eight_bit,
                     InputRange(**own["input_range"]) if own else estimated,
                     Scaling((self.mean, self.std), None),
@@ -149,6 +159,11 @@ class OnnxFile:
     def batch_size(self) -> int:
         return max(1, min(_MOST_IN_BATCH, _BATCH_VALUES // math.prod(self.input_shape)))
 
+    @property
+    def raw_shape(self) -> tuple[int, ...]:
+        """That of one input as it takes it. For sound, which may have any length, that of one second."""
+        return (1, sound.RATE) if self.is_sound else self.input_shape
+
     def feed(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
         return {self._input: np.ascontiguousarray(inputs, self._type)}
 
@@ -157,6 +172,9 @@ class OnnxFile:
 
     def batches(self, data: Dataset, split: Split) -> Iterator[tuple[np.ndarray, Tensor]]:
         """The inputs as it takes them, and the rows that they are."""
+        if self.is_sound:
+            yield from ((sound.waveform(split.sounds[row])[None, None], torch.tensor([row])) for row in split.rows)
+            return
         numbered = split.numbered()
         # Batches are float32, so values that need float64 go through them standardised.
         mean, std = data.normalisation if self._type is np.float64 else (self.mean, self.std)

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from nago import targets
 from nago.core import files, sizes, values
 from nago.core.errors import ConfigError, printable
-from nago.data import images, splitting
+from nago.data import images, lengths, sound, splitting
 from nago.data.arrays import as_array, channels_last, check_finite
+from nago.data.formats.base import Signals
 from nago.data.loader import format_of
 from nago.inference.evaluation import trained_model
 from nago.inference.onnx_file import OnnxFile
@@ -88,6 +89,7 @@ class Inputs:
 
     keys: Sequence[dict[str, Any]]
     read: Callable[[slice], np.ndarray]
+    waveform: Callable[[int], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,9 @@ class Reader:
 
     def all_of(self, given: Any) -> Iterator[Inputs]:
         """From an array, a path, or a list of paths or of rows."""
+        if lengths.is_ragged(given):
+            yield self._signals("The input", lengths.checked_signals("The input", given), {})
+            return
         entries = [given] if isinstance(given, str) or hasattr(given, "shape") else values.items(given)
         if not all(isinstance(entry, str | os.PathLike) for entry in entries):
             array = as_array("The input", given)
@@ -139,16 +144,20 @@ class Reader:
             if not path.exists():
                 raise ConfigError(f"There is no image {path}. Check the path.")
             inputs = format_of(path).inputs(path, typed, self.settings)
-            if isinstance(inputs, np.ndarray):
+            if isinstance(inputs, np.ndarray | Signals):
                 yield from self._files(found)
                 found = []
-                yield self._array(printable(typed), inputs, {"file": str(typed)} if entries[1:] else {})
+                read: Any = self._signals if isinstance(inputs, Signals) else self._array
+                yield read(printable(typed), inputs, {"file": str(typed)} if entries[1:] else {})
             else:
                 found += inputs
         yield from self._files(found)
 
     def _files(self, found: Sequence[tuple[str, images.File]]) -> Iterator[Inputs]:
         if not found:
+            return
+        if self._form.is_sound:
+            yield self._sounds(found)
             return
         is_signal = len(self.shape) == 2 and self._form.is_files is False
         if is_signal or self.shape[0] not in (1, 3):
@@ -161,6 +170,36 @@ class Reader:
             self._check_range(found[0][0] if len(found) == 1 else "The list of images", len(found), read)
         yield Inputs([{"image": name} for name, _ in found], read)
 
+    def _sounds(self, found: Sequence[tuple[str, images.File]]) -> Inputs:
+        sound.need_soundfile()
+
+        def waveform(row: int) -> np.ndarray:
+            name, file = found[row]
+            try:
+                return sound.waveform(file)
+            except (OSError, ValueError) as error:
+                raise ConfigError(printable(f"Cannot read {name}: {images.why_broken(error, file)}.")) from error
+
+        def read(rows: slice) -> np.ndarray:
+            return np.stack([sound.spectrogram(waveform(row), self._size) for row in range(len(found))[rows]])
+
+        return Inputs([{"image": name} for name, _ in found], read, waveform)
+
+    def _signals(self, name: str, rows: Sequence[np.ndarray], source: dict[str, Any]) -> Inputs:
+        """Each is (channels, length). Only a network that trained on unequal lengths takes any."""
+        for index, row in enumerate(rows):
+            if (
+                len(self.shape) != 2
+                or len(row) != self.shape[0]
+                or not (row.shape == self.shape or self._form.is_stretched)
+            ):
+                raise ConfigError(
+                    f"Row {index} of {name} has the shape {row.shape}, but the network takes {self.shape}."
+                )
+        view = lengths.stretched(rows, self.shape[1])
+        self._check_range(name, len(view), view.__getitem__)
+        return Inputs([source | {"row": row} for row in range(len(view))], view.__getitem__)
+
     def _decoded(self, name: str, file: images.File) -> np.ndarray:
         try:
             with images.open_image(file) as image:
@@ -171,12 +210,19 @@ class Reader:
                 raise ValueError("it is no grey image of 16 bits or more, as the training images are")
             pixels = images.decode(file, self._size, self._window)
         except Exception as error:  # Pillow's decoders raise many kinds.
-            raise ConfigError(f"Cannot read {name}: {images.why_broken(error)}. Replace it or leave it out.") from error
+            raise ConfigError(
+                f"Cannot read {name}: {images.why_broken(error, file)}. Replace it or leave it out."
+            ) from error
         if self.shape[0] == 1:
             pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
         return pixels / 255 if self._is_eight_bit else pixels
 
     def _array(self, name: str, array: np.ndarray, source: dict[str, Any]) -> Inputs:
+        if self._form.is_sound:
+            raise ConfigError(f"{name} is an array, and the network takes sound files. Its model takes waveforms.")
+        if self._form.is_stretched and not self.settings.layout and array.size and array.ndim:
+            rows = array if array.ndim > 1 + (self.shape[0] > 1) else array[None]
+            return self._signals(name, lengths.checked_signals(name, list(rows)), source)
         view = Rows(self.shape, self._form.layout).of(name, array, self.settings.layout)
         check_finite(name, view)
         is_pixels = self._is_eight_bit and self._holds_levels(view)
@@ -205,6 +251,9 @@ class Reader:
 
 def _outputs(model: Any, inputs: Inputs, device: torch.device) -> Iterator[Tensor]:
     is_file = isinstance(model, OnnxFile)
+    if is_file and inputs.waveform:
+        yield from (model(inputs.waveform(row)[None, None]) for row in range(len(inputs.keys)))
+        return
     size = model.batch_size if is_file else inference_batch(model, model.input_shape)
     for start in range(0, len(inputs.keys), size):
         normalised = (inputs.read(slice(start, start + size)) - np.array(model.mean)) / np.array(model.std)
@@ -249,7 +298,7 @@ def predict(
 ) -> list[Row]:
     """A dict for each `image`, or each `row` of an array. With `output`, they are also written to that CSV file.
 
-    `paths` is an array, or image files, folders, tables of images, or .npy and .npz files. They are prepared as the
+    `paths` is an array, or folders, tables, or files of images, sounds or arrays. They are prepared as the
     test split was, and refused if their values are on another scale than the training inputs'. One input needs no axis
     for the rows. A dict has the likeliest `class` and the `top` classes' probabilities; or the `labels` that are
     likelier than not and all `probabilities`; or the `numbers`. Several runs, or their folder, are an ensemble.

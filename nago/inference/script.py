@@ -1,4 +1,4 @@
-"""Predict with an ONNX file of NAGO's, and print a line for each image or row of an .npy file that is given."""
+"""Predict with an ONNX file of NAGO's, and print a line for each image, sound or row of an .npy file."""
 
 import contextlib
 import io
@@ -60,13 +60,26 @@ def read_image(path: str) -> Any:
 def read_array(path: str) -> Any:
     """One input or several, with the axes of the training arrays."""
     rows, layout = np.load(path), notes.get("layout", "nhwc")
+    layout = "nl" if layout == "ncl" and channels == 1 and rows.ndim < 3 else layout
     rows = rows[None] if rows.ndim < len(layout) else rows
     rows = np.moveaxis(rows, layout.index("c"), 1) if "c" in layout else rows[:, None]
+    if "stretched" in notes:
+        places = np.linspace(0, rows.shape[2] - 1, sides[0])
+        return [[np.interp(places, range(len(levels)), levels) for levels in row] for row in rows]
     are_levels = is_eight_bit and (rows.dtype == np.uint8 or (rows > 1.5).any())
     if list(rows.shape[2:]) != sides and len(sides) == 2:
         planes = rows if rows.dtype == np.uint8 else rows.astype(np.float32)
         rows = np.array([[resized(Image.fromarray(one), *margins(*one.T.shape)) for one in row] for row in planes])
     return rows / 255 if are_levels else rows
+
+
+def read_sound(path: str) -> Any:
+    """The mean of its channels, at the network's rate."""
+    import soundfile
+
+    samples, rate = soundfile.read(path, always_2d=True)
+    length = max(1, round(len(samples) * notes["sample_rate"] / rate))
+    return np.fft.irfft(np.fft.rfft(samples.mean(1)), length) * length / len(samples)
 
 
 def in_words(outputs: Any) -> str:
@@ -78,7 +91,8 @@ def in_words(outputs: Any) -> str:
     return f"{list(named)[outputs.argmax()]} {1 / np.exp(outputs - outputs.max()).sum():.1%}"
 
 
+read_file, shape = (read_sound, [-1]) if "sample_rate" in notes else (read_image, sides)
 for path in sys.argv[1:]:
-    for row in read_array(path) if path.lower().endswith(".npy") else [read_image(path)]:
-        batch = np.reshape(row, (1, channels, *sides)).astype(np.float64 if "double" in wanted.type else np.float32)
+    for row in read_array(path) if path.lower().endswith(".npy") else [read_file(path)]:
+        batch = np.reshape(row, (1, channels, *shape)).astype(np.float64 if "double" in wanted.type else np.float32)
         print(in_words(session.run(None, {wanted.name: batch})[0][0]))

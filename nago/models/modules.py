@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from nago.architecture.measuring import measure
 from nago.architecture.modules import POOL_IGNORES_PADDING
 from nago.architecture.network import MIB_PER_FLOAT, Costs, architecture_costs
-from nago.core import values
+from nago.core import sizes, values
 from nago.core.errors import ConfigError, message_of, show
 from nago.core.sizes import Shape
+from nago.data import sound
 from nago.data.dataset import DataInfo
 from nago.models.network import FusableNetwork, Network
 from nago.targets.base import Moments
@@ -115,6 +116,20 @@ def set_units(model: nn.Module, units: Units | None) -> None:
         del model._forward_hooks[key]
     if units:
         model.register_forward_hook(units)
+
+
+def _front_end(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    """Waveforms become standardised spectrograms. Those pass as they are."""
+    if inputs[0].ndim == 4:
+        return None
+    size = sizes.of_shape(noted(model, "input_shape"))
+    found = np.stack([sound.spectrogram(row, size) for row in inputs[0].detach().flatten(1).cpu().float().numpy()])
+    return inputs[0].new_tensor((found - noted(model, "mean")) / noted(model, "std")).permute(0, 3, 1, 2).contiguous()
+
+
+def set_front_end(model: nn.Module, is_sound: bool) -> None:
+    if is_sound and _front_end not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_front_end)
 
 
 def costs_of(model: nn.Module, shape: Shape) -> Costs:

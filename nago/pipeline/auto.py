@@ -29,6 +29,7 @@ from nago.pipeline.lap import CLOSING_SECONDS, Lap, Setup
 from nago.pipeline.race import run_lap
 from nago.pipeline.record import Record, check_settings
 from nago.pipeline.rounds import Rounds
+from nago.pipeline.start import CARRIED, Start
 from nago.pipeline.studies import Studies, timing_settings
 from nago.reporting.auto import verdict
 from nago.reporting.report import report
@@ -38,6 +39,8 @@ from nago.settings.search import RUNTIMES
 from nago.study.contenders import (
     BASELINE,
     CHOICE,
+    CHOSEN,
+    COMPARING,
     EXPORTING,
     FINALISTS,
     HEATS,
@@ -59,6 +62,7 @@ if TYPE_CHECKING:
     from nago.settings.keywords import AutoKeywords
 
 REPORT = "report.html"
+_NOT_SHARED = ("output", "max_hours", "detach", "start_from")
 _RARE = 0.25
 """A class is rare if it has less than this much of an even share."""
 _TIMING_SECONDS, _OVERRUN = 4, 1.1
@@ -87,12 +91,13 @@ class AutoResult:
 
 
 @AUTO.document
-def auto(dataset: Any = "digits", **settings: Unpack["AutoKeywords"]) -> AutoResult:
+def auto(dataset: Any = None, **settings: Unpack["AutoKeywords"]) -> AutoResult:
     """Make the best model that `max_hours` allow, in `output`, by default runs/auto. The same call again resumes.
 
     It races pretrained networks that are cut and tuned, generated stages on their trunks, a probe on a large network,
     generated networks from scratch, and the baselines. It searches the leading family, trains the winner on all
     training inputs, and tests only that. `final/` always holds the best network so far. With more hours, it goes on.
+    `dataset` is by default that of `start_from`, or else the digits.
 
     >>> nago.auto("cifar10", max_hours=1, limits={"flops": 5e7}).test_accuracy
     """
@@ -135,6 +140,8 @@ def _frozen(setup: Setup) -> dict[str, Any]:
     }
     if setup.unlabelled:
         own["unlabelled"] = hashlib.sha256(setup.unlabelled.keys.tobytes()).hexdigest()[:16]
+    if setup.start:
+        own["start_from"] = setup.start.check(setup.data)
     return found | own
 
 
@@ -159,19 +166,25 @@ def _limits(
     return best.Shipping(asked.int8, of_file), settings
 
 
+def _chosen(given: Mapping[str, Any]) -> dict[str, Any]:
+    found = {key: given[key] for key in CARRIED if key in given and not callable(given[key])}
+    return found | {"limits": {cost: x for cost, x in given.get("limits", {}).items() if x < math.inf}}
+
+
 def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, Any]]:
     """The setup, and the settings that its studies take. Nothing is written."""
     if "max_hours" not in given:
         raise ConfigError("auto needs to know how long it may take. Give --max-hours, such as 1 or 0.1.")
+    for plugin in given.get("plugins", ()):
+        load_plugin(plugin)
+    start = Start.at(given["start_from"], folder) if "start_from" in given else None
+    given = start.settings(given) if start else given
     asked, common = AutoSettings.among(given), CommonSettings.among(given)
     if asked.unlabelled and not asked.pretrained:
         raise ConfigError("unlabelled needs a pretrained teacher to label them. Leave it or --no-pretrained out.")
     files.refuse_foreign(folder, files.AUTO)
-    for plugin in common.plugins:
-        load_plugin(plugin)
-    shared = {
-        key: x for key, x in given.items() if key in SEARCH.settings and key not in ("output", "max_hours", "detach")
-    }
+    shared = {key: x for key, x in given.items() if key in SEARCH.settings and key not in _NOT_SHARED}
+    shared |= start.run.splits() if start else {}
     if (folder / TIMING / STUDY_FILE).is_file() and StoredAuto.read(folder).steps:
         shared |= older_splits(folder / TIMING, migrations.data_version(folder / TIMING))
     data = DataSpec.of(shared, common.seed)
@@ -184,7 +197,18 @@ def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, A
     execution = request.execution
     here = replace(execution, device="cpu", backend="auto") if request.engine.is_remote else execution
     unlabelled = Unlabelled.beside(asked.unlabelled, data.whole, common.seed) if asked.unlabelled else None
-    setup = Setup(asked, data, request.manifest.limits, request.timer, unlabelled, request.engine, here, shipping)
+    setup = Setup(
+        asked,
+        data,
+        request.manifest.limits,
+        request.timer,
+        unlabelled,
+        request.engine,
+        here,
+        shipping,
+        start,
+        _chosen(given),
+    )
     _goal(asked, data.whole)
     check_settings(folder, _frozen(setup))
     more = [f"Unlabelled: {len(unlabelled):,}, less {unlabelled.known:,} that it has already."] if unlabelled else []
@@ -250,6 +274,7 @@ def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execu
     rounds = Rounds(record, setup.data, recipe, execution, setup.engine)
     timed = record.contenders(TIMING, studies.time)
     record.step("goal", lambda: goal)
+    record.step(CHOSEN, lambda: setup.chosen)
     while True:
         if not stored.is_finished:
             was_finished = False
@@ -262,6 +287,9 @@ def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execu
     is_current = stored.steps.get(EXPORTING, {}).get("scored_on") == final.tested_on()
     if best.can_export() and not (is_current and (record.folder / best.ONNX).exists()):
         stored.steps[EXPORTING] = setup.shipping.write(record.folder, final, data)
+        record.save()
+    if setup.start and (not is_current or not was_finished):
+        stored.steps[COMPARING] = setup.start.compare(final, rounds)
         record.save()
     if not was_finished:
         record.finish()
@@ -288,6 +316,7 @@ def _result(stored: StoredAuto, folder: Path, typed: Path) -> AutoResult:
         "family": stored.best["family"],
         "pretrained": final.result.get("pretrained"),
         "baselines": list(map(shown, baselines.values())),
+        "comparison": stored.steps.get(COMPARING),
         "searched": bool(stored.result(SEARCHING)),
         "augment": final.settings.recipe.augment,
         "mirror_test": stored.result(MIRRORING),

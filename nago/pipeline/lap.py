@@ -4,6 +4,9 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from nago.core import seeds, values
 from nago.data.dataset import search_sizes
@@ -15,6 +18,7 @@ from nago.pipeline.conditions import MOST_EPOCHS
 from nago.pipeline.families import families
 from nago.pipeline.record import Record
 from nago.pipeline.rounds import MOST_TUNED_EPOCHS, Entry, Rounds, Rows, in_batches, is_probe, model_of
+from nago.pipeline.start import Start
 from nago.pipeline.studies import Studies
 from nago.settings import AutoSettings, Execution
 from nago.study.contenders import (
@@ -30,6 +34,7 @@ from nago.study.contenders import (
     in_lap,
 )
 from nago.study.latency import Timer
+from nago.targets.groups import FEWEST_GROUPS
 from nago.train.lesson import Lesson
 from nago.train.run import FINAL, Run
 from nago.train.spec import DataSpec
@@ -41,6 +46,7 @@ SCORING_SHARE = 1 / 3
 LESSON = "lesson.npz"
 _TEST_PASSES, _QUANTISING_INPUTS = 2.5, 2_000
 """PyTorch scores the test split, and decides on it again beside the file, which is quicker."""
+_FEWEST_UNFOLDED, _FOLDS = 150, 4
 _FEWEST_VALIDATED, _FEWEST_TRAINED = 500, 128
 log = logging.getLogger(__name__)
 
@@ -57,6 +63,8 @@ class Setup:
     engine: EngineSetup
     here: Execution
     shipping: best.Shipping
+    start: Start | None
+    chosen: Mapping[str, Any]
 
 
 class Lap:
@@ -109,8 +117,9 @@ class Lap:
         judge = self.judge
         log.info("%s: %s %s.", contender.name, judge.metric, values.text(judge.value(contender)))
         earlier = self.best
-        is_better = not earlier or earlier.step == TIMING or judge.score(contender) < judge.score(earlier)
-        if contender.keeps_limits and is_better and not (earlier and earlier.is_final):
+        if not contender.keeps_limits or (earlier and earlier.is_final):
+            return
+        if not earlier or earlier.step == TIMING or judge.score(contender) < judge.score(earlier):
             self.publish(contender)
 
     def closing(self, contender: Contender) -> float:
@@ -160,6 +169,16 @@ class Lap:
         return Rows(
             first.val_size, seeds.derive(first.seed, FINALISTS) % values.MAX_SEED, first.seed if can_avoid else None
         )
+
+    @cached_property
+    def folds(self) -> int:
+        """Those that the finalists validate by, among the inputs that did not pick them. 1 is a single split."""
+        data = self.rounds.data(None, self.rows).chosen
+        assert data.validation
+        is_enough = len(data.validation) >= _FEWEST_UNFOLDED and not 0 < len(data.validation.group_list) < FEWEST_GROUPS
+        if is_enough or self.info.val_images or self.setup.data.version or self.lesson():
+            return 1
+        return min(_FOLDS, len(np.unique(data.train.units)))
 
     def available(self, rows: Rows) -> int:
         if rows not in self._counts:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from nago.study.contenders import (
     TEACHER,
     TRAINING,
     Contender,
+    over_folds,
 )
 from nago.study.results import Results
 from nago.train.lesson import MOST_TARGETS
@@ -38,18 +40,29 @@ def run_lap(lap: Lap) -> None:
     record = lap.record
     if not lap.best and lap.named(CHOICE) not in record.stored.steps:
         lap.publish(lap.without_race()[0])
-    heats = record.contenders(lap.named(HEATS), lambda: run_heats(lap))
+    old = _old_winner(lap)
+    heats = record.contenders(lap.named(HEATS), lambda: [] if old else run_heats(lap))
     finalists = []
     if heats:
         record.step(lap.named(AUGMENTING), lambda: _try_augments(lap, heats))
         record.step(lap.named(TEACHER), lambda: _teach(lap, heats))
         record.step(lap.named(SEARCHING), lambda: _search(lap, heats))
         finalists = record.contenders(lap.named(FINALISTS), lambda: _finalists(lap, heats))
-    winner = lap.in_time(finalists or heats or lap.without_race())[0]
+    winner = old or lap.in_time(finalists or heats or lap.without_race())[0]
     if heats:
         record.step(lap.named(MIRRORING), lambda: final.mirror_test_of(lap, winner))
-    choice = record.step(lap.named(CHOICE), lambda: final.choose(lap, winner))
+    choice = record.step(lap.named(CHOICE), lambda: final.choose(lap, winner, is_old=bool(old)))
     record.step(lap.named(TRAINING), lambda: final.train(lap, choice, winner))
+
+
+def _old_winner(lap: Lap) -> Contender | None:
+    """That of `start_from`, which takes the place of the first lap's race."""
+    if not lap.setup.start or lap.record.stored.lap > 1:
+        return None
+    old = lap.setup.start.contender(lap.record.folder, lap.setup.data.whole, lap.setup.limits)
+    if not old.keeps_limits:
+        lap.record.note("The old winner would break the limits on these data, so there was a new race.")
+    return old if old.keeps_limits else None
 
 
 def _try_augments(lap: Lap, heats: list[Contender]) -> dict[str, float]:
@@ -95,7 +108,7 @@ def _search(lap: Lap, heats: list[Contender]) -> dict[str, Any] | None:
     ranked = lap.in_time(heats)
     likely = schedule.finalists_among(ranked, lap.judge)[: schedule.MOST_FINALISTS]
     count = min(schedule.MOST_FINALISTS, 1 + len(likely))
-    others = lap.shares.finalists(count) + count * _STARTING_SECONDS
+    others = lap.shares.finalists(count) + count * lap.folds * _STARTING_SECONDS
 
     def seconds(share: float) -> float:
         return record.left - max(lap.final_seconds(one, share) for one in likely) - others
@@ -147,7 +160,13 @@ def _plan_finalists(lap: Lap, heats: list[Contender]) -> list[dict[str, Any]]:
         return []
     seconds = min(lap.shares.finalist(len(entries)), max(lap.record.left, 1) / (2 * len(entries)))
     placed = (replace(one, run=f"{name}/{at}-{one.family}", augment=lap.augment) for at, one in enumerate(entries))
-    return [asdict(lap.sized(one, seconds, lap.other_rows)) for one in placed]
+    sized = [lap.sized(one, seconds / lap.folds, lap.other_rows) for one in placed]
+    return [asdict(_in_fold(one, number, lap.folds)) for one in sized for number in range(1, lap.folds + 1)]
+
+
+def _in_fold(entry: Entry, number: int, folds: int) -> Entry:
+    run = entry.run if number == 1 else f"{entry.run}-fold-{number}"
+    return replace(entry, run=run, fold=(number, folds)) if folds > 1 else entry
 
 
 def _finalists(lap: Lap, heats: list[Contender]) -> list[Contender]:
@@ -155,6 +174,18 @@ def _finalists(lap: Lap, heats: list[Contender]) -> list[Contender]:
     name = lap.named(FINALISTS)
     if not (entries := list(map(Entry.of, lap.record.step(f"{name} plan", lambda: _plan_finalists(lap, heats))))):
         return []
-    log.info("Finalists: %d, for %.0f s each.", len(entries), entries[0].seconds or 0)
-    is_late = lap.clock_for(1.5 * lap.shares.finalists(len(entries)) + len(entries) * _STARTING_SECONDS)
-    return lap.rounds.run(name, entries, lap.other_rows, lap.lesson(), is_late=is_late, on_end=lap.offer)
+    folds = entries[0].fold[1] if entries[0].fold else 1
+    count = len(entries) // folds
+    log.info("Finalists: %d, for %.0f s each%s.", count, entries[0].seconds or 0, f" in {folds} folds" * (folds > 1))
+    is_late = lap.clock_for(1.5 * lap.shares.finalists(count) + len(entries) * _STARTING_SECONDS)
+    ended: dict[str, list[Contender]] = defaultdict(list)
+    found = []
+
+    def on_end(one: Contender) -> None:
+        (own := ended[one.name]).append(one)
+        if len(own) == folds:
+            found.append(over_folds(sorted(own, key=lambda fold: fold.run), lap.info.kind) if folds > 1 else one)
+            lap.offer(found[-1])
+
+    lap.rounds.run(name, entries, lap.other_rows, lap.lesson(), is_late=is_late, on_end=on_end)
+    return sorted(found, key=lambda one: one.run)

@@ -16,6 +16,7 @@ from nago.architecture.network import Architecture
 from nago.architecture.trunk import Trunk
 from nago.core import sizes, values
 from nago.core.sizes import Size
+from nago.data.folds import Fold
 from nago.engines.base import Outcome
 from nago.engines.dispatch import Dispatcher, EngineSetup
 from nago.inference.latency import measure_latency
@@ -94,6 +95,7 @@ class Entry:
     keeps_limits: bool = True
     is_searched: bool = False
     latency: float | None = None
+    fold: Sequence[int] | None = None
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Self:
@@ -127,11 +129,12 @@ class Entry:
 
 @dataclass(frozen=True)
 class Rows:
-    """The `val_size` inputs that the `seed` validates on, which are none of those of `avoid_seed`."""
+    """The `val_size` inputs that the `seed` validates on, less those of `avoid_seed`; or a `fold` of such."""
 
     val_size: int
     seed: int
     avoid_seed: int | None = None
+    fold: Fold | None = None
 
 
 class RoundJob(TrainingJob):
@@ -213,17 +216,19 @@ class Rounds:
         if not rows:
             return data
         settings = replace(data.settings, train_size=train_size, val_size=rows.val_size, avoid_seed=rows.avoid_seed)
-        return data.changed(settings=settings, seed=rows.seed, validates=True)
+        return data.changed(settings=settings, seed=rows.seed, validates=True, fold=rows.fold)
 
     def spec(self, entry: Entry, rows: Rows | None, lesson: Lesson | None) -> TrainingSpec:
         home = self._record.folder
         run = Run(home / entry.run)
         model = model_of(entry.model, home)
+        rows = replace(rows, fold=Fold(*entry.fold)) if rows and entry.fold else rows
         data = self.data(entry.image_size or model.image_size, rows, entry.train_size)
         if entry.init_from:
             data = descended_from([Provenance.of_run(Run(home / entry.init_from))], data)
         data = (data.validating() if entry.validates else data).scaled_for(model)
         info = data.chosen.info
+        model = model.with_outputs(info.classes)
         augment = None if is_probe(model) else entry.augment or self._recipe.get("augment")
         given = Recipe.checked({**self._recipe, **WITHOUT_REGULARIZERS, "epochs": entry.epochs, "augment": augment})
         stored = run.manifest().settings.recipe if run.exists else None
@@ -241,7 +246,7 @@ class Rounds:
             self._execution,
             data.seed,
             run.folder,
-            warm_start=WarmStart.of(home / entry.init_from, data.whole) if entry.init_from else None,
+            warm_start=WarmStart.of(home / entry.init_from, data.whole, keeps_rows=True) if entry.init_from else None,
             chosen={key: value for key, value in given.items() if key in ("augment", "class_weights")},
             tuning=tuning,
             lesson=None if is_probe(model) else lesson,

@@ -87,7 +87,13 @@ class Shares:
 
 
 def is_near(one: Contender, leader: Contender, judge: Judge, factor: float = _NEAR) -> bool:
-    return judge.score(one) <= factor * judge.score(leader) or judge.lead(leader, one).outcome == "level"
+    return judge.score(one) <= factor * judge.score(leader) or _is_level(one, leader, judge)
+
+
+def _is_level(one: Contender, leader: Contender, judge: Judge) -> bool:
+    """By rows, even where they come in groups: both are scored on the same ones, so most of a group's luck cancels."""
+    noise = [judge.figure(each)._replace(images=each.val_size).noise for each in (one, leader)]
+    return judge.error(one) - judge.error(leader) <= (noise[0] + noise[1]).margin()
 
 
 def can_teach(teacher: Contender, student: Contender, judge: Judge) -> bool:

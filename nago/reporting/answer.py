@@ -276,11 +276,10 @@ def _certainty(contest: Contest) -> Finding:
     if contest.winner.source in FROM_A_PARENT:
         lines.append("The winner began with a parent's weights, and has yet to train from scratch.")
     trainings = counted(len(samples_of(contest.winner)), "training" if subject.study.manifest.trains else "trial")
-    if ends := contest.interval(contest.value):
+    groups = contest.winner.metrics.get("val_group_count") if subject.study.manifest.trains else None
+    if doubt := units.uncertainty(unit, contest.interval(contest.value), groups and round(groups)):
         inputs = counted(subject.settings.val_size or 0, f"validation {subject.inputs}")
-        low, high = map(unit.text, ends)
-        lines.append(f"The figure rests on {trainings} and {inputs}.")
-        lines.append(f"The number of {subject.inputs}s alone leaves a 95% interval of {low} to {high}.")
+        lines.append(f"The figure rests on {trainings} and {inputs}. {doubt}")
     else:
         lines.append(f"The figure rests on {trainings}.")
     if contest.repeats:

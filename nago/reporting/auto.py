@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nago.core import files, sizes, values
-from nago.core.errors import show
-from nago.inference.export import described
+from nago.core import files, values
+from nago.core.errors import listed, show
+from nago.inference.export import NOT_QUANTISED, described
 from nago.reporting import units
 from nago.reporting.parts import (
     AGAINST_BASELINES,
@@ -23,12 +23,14 @@ from nago.reporting.parts import (
     opening,
 )
 from nago.reporting.runs import run_certainty, run_figures, run_score, run_sections, weaknesses
+from nago.reporting.scores import tested_figure
 from nago.reporting.subjects import Trained
 from nago.reporting.units import counted, duration
 from nago.settings.recipe import MIRRORING_AUGMENTS
 from nago.study.contenders import (
     AUGMENTING,
     BASELINE,
+    COMPARING,
     EXPORTING,
     FINALISTS,
     HEATS,
@@ -39,7 +41,7 @@ from nago.study.contenders import (
     Judge,
     StoredAuto,
 )
-from nago.study.statistics import interval
+from nago.study.statistics import interval, lead
 from nago.train.run import FINAL, Run
 
 _CHEAPER = 0.75
@@ -102,13 +104,30 @@ class Verdict:
             lines.append("Those went on from its earlier training.")
         if best.pretrained:
             lines.append(f"It began with the weights of {pretraining(best.pretrained)}.")
-        if not self.rounds:
+        if not self.rounds and COMPARING not in self.stored.steps:
             hours = values.text(self.stored.settings["max_hours"])
             lines.insert(0, f"max_hours={hours} is too little for a search, so this is {name}.")
         return lines + self.stored.notes
 
+    def comparison(self) -> list[str]:
+        """With the old network of `start_from`."""
+        if not (found := self.stored.steps.get(COMPARING)):
+            return ["The old network has other outputs, and is not compared."] * (COMPARING in self.stored.steps)
+        old, new = (tested_figure(found[key]) for key in ("old", "new"))
+        unit = self.final.unit(new.metric)
+        inputs = counted(found["new"]["test_images"], f"test {self.final.inputs}")
+        added = found["new_classes"]
+        return [
+            f"On the {inputs} that neither has seen{', of the classes that both know,' if added else ','} the old "
+            f"network has {unit.text(old.value)} and the new one {unit.text(new.value)}.",
+            f"The new one is {units.gap_words(lead(new, old), unit)}.",
+            *[f"The new classes are {listed(added)}."] * bool(added),
+        ]
+
     def file(self) -> list[str]:
-        return described(found) if (found := self.stored.steps.get(EXPORTING)) else []
+        if not (found := self.stored.steps.get(EXPORTING)):
+            return []
+        return [NOT_QUANTISED] * ("int8" in self.stored.settings and not found["int8"]) + described(found)
 
     def teacher(self) -> list[str]:
         taught = self.stored.result(TEACHER)
@@ -132,7 +151,11 @@ class Verdict:
                 if one in firsts or name == FINALISTS
             ]
             where = "In the heats" if name == HEATS else "Among the finalists"
-            lines.append(f"{where}, the {self.unit.name} on {ranked[0].val_size:,} inputs was {'; '.join(shown)}.")
+            inputs = f"{ranked[0].val_size:,} inputs"
+            if groups := ranked[0].metrics.get("val_group_count"):
+                inputs += f" of {counted(round(groups), 'group')}"
+            inputs += f", in {ranked[0].folds} folds," * (ranked[0].folds > 1)
+            lines.append(f"{where}, the {self.unit.name} on {inputs} was {'; '.join(shown)}.")
         return lines
 
     def search(self) -> list[str]:
@@ -186,7 +209,7 @@ class Verdict:
         if tried := self.stored.result(AUGMENTING):
             each = ", ".join(f"{name} {self.unit.text(figure)}" for name, figure in tried.items())
             lines.append(f"Of the augmentations, {next(iter(tried))} validated best, in one trial each ({each}).")
-        if sizes.is_signal(self.final.image_size or 0):
+        if self.final.inputs != "image":
             return lines
         return [*lines, self._mirroring(self.stored.result(MIRRORING))]
 
@@ -209,7 +232,8 @@ def verdict(stored: StoredAuto, final: Trained) -> list[str]:
     """Paragraphs: what the user got, how the race went, and how the inputs were augmented."""
     said = Verdict(stored, final)
     paragraphs = [
-        [f"It reaches {said.score()}.", *said.network(), *said.teacher()],
+        [f"It reaches {said.score()}. {run_certainty(final)}", *said.network(), *said.teacher()],
+        said.comparison(),
         said.file(),
         said.race(),
         [*said.search(), *said.baselines(), *said.cheaper()],
@@ -240,11 +264,12 @@ def _answer(name: str, said: Verdict) -> Answer:
     cost += f" The final network's training took {duration(final.seconds)} on {final.result['device']}."
     findings = [
         Finding(WHAT_WAS_FOUND, " ".join(found)),
-        Finding(AGAINST_BASELINES, " ".join([*said.race(), *said.search(), *said.baselines()])),
+        Finding(AGAINST_BASELINES, " ".join([*said.comparison(), *said.race(), *said.search(), *said.baselines()])),
         Finding(COST, " ".join([cost, *said.file(), *said.cheaper()])),
         Finding(CERTAINTY, run_certainty(final) + " The comparisons rest on one training each." * bool(said.rounds)),
     ]
-    headline = f"The final network reaches {said.score()}." + " There was no time for a search." * (not said.rounds)
+    is_short = not said.rounds and COMPARING not in stored.steps
+    headline = f"The final network reaches {said.score()}." + " There was no time for a search." * is_short
     figures = run_figures(final) | {"time in all": duration(stored.seconds)}
     return Answer(name, headline, figures, [one for one in findings if one.text], _plot(said))
 

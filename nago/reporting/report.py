@@ -11,7 +11,7 @@ from nago.architecture.drawing import render
 from nago.core import files, values
 from nago.core.errors import ConfigError, printable
 from nago.core.sheets import any_text, for_spreadsheets
-from nago.reporting import evidence, findings, units
+from nago.reporting import evidence, findings, paper, units
 from nago.reporting.answer import answer
 from nago.reporting.auto import auto_sections
 from nago.reporting.figures import figure, matrix_figure
@@ -24,8 +24,10 @@ from nago.reporting.subjects import Subject, Trained, check_folder, runs_in, sho
 from nago.study.contenders import SEARCHING, StoredAuto, in_lap, is_finished, latest_step
 from nago.study.manifest import STUDY_FILE
 from nago.study.results import Results
+from nago.train.run import FINAL, Run
 
-FORMATS = ("html", "pdf", "png", "csv", "hpbandster")
+FORMATS = ("html", "pdf", "png", "csv", "latex", "markdown", "hpbandster")
+_TABLES = {"latex": ("table.tex", paper.latex), "markdown": ("table.md", paper.markdown)}
 MAX_STUDIES = 64
 """Studies and runs together."""
 SECTIONS = (
@@ -64,18 +66,20 @@ class _Content:
     names: list[str]
     studies: list[Subject]
     sections: list[Section]
+    runs: list[Trained]
 
 
 def _of_auto(folder: Path, with_inputs: bool) -> _Content:
     [name] = short_names([folder])
     sections = auto_sections(folder, name, with_inputs)
     searched = in_lap(SEARCHING, StoredAuto.read(folder).raced_lap)
+    final = [Trained(Run(folder / FINAL), name)]
     if not (folder / searched / STUDY_FILE).is_file():
-        return _Content([name], [], sections)
+        return _Content([name], [], sections, final)
     search = Subject(Results(folder / searched), searched, 0)
     found = (section([search]) for section in SECTIONS if section is not answer)
     sections += [replace(one, title=f"Search: {one.title}") for one in found if one.rows or one.plots]
-    return _Content([name], [search], sections)
+    return _Content([name], [search], sections, final)
 
 
 def _of_folders(given: Sequence[Path], with_inputs: bool) -> _Content:
@@ -98,7 +102,7 @@ def _of_folders(given: Sequence[Path], with_inputs: bool) -> _Content:
         first = sections[0]
         both = opening([*first.answers, *run_answers(runs)], first.about, "study" if studies else "run")
         sections = [replace(both, notes=first.notes), *sections[1:], *run_sections(runs, with_inputs)]
-    return _Content(names, studies, sections)
+    return _Content(names, studies, sections, runs)
 
 
 def _pictures(section: Section, format: str) -> list[bytes]:
@@ -119,8 +123,8 @@ def report(
     """Write a page on studies, trained runs or a folder of `auto`, finished or not. It runs no plug-in of theirs.
 
     The page is `output`: by default `report.html` in that folder, or for several in the working folder. `formats` adds
-    "pdf" or "png" figures, "csv" tables and "hpbandster" logs, in a folder beside the page and of its name. Only
-    `with_inputs` does the page hold any of the data: the test inputs of a run's worst mistakes.
+    "pdf" or "png" figures, "csv" tables, a "latex" or "markdown" table for a paper, and "hpbandster" logs, in a folder
+    beside the page and of its name. Only `with_inputs` does the page hold any of the data: a run's worst mistakes.
     """
     given = [studies] if isinstance(studies, str) else values.items(studies)
     if not 1 <= len(given) <= MAX_STUDIES:
@@ -151,6 +155,8 @@ def report(
     contents = {path: page(content.names, sections, len(content.names) > 1).encode()}
     if "csv" in wanted:
         contents |= {folder / f"{name}.csv": for_spreadsheets(table) for name, table in tables.items()}
+    for name, written_as in (_TABLES[format] for format in wanted if format in _TABLES):
+        contents[folder / name] = written_as(paper.rows_of([] if is_auto else subjects, content.runs)).encode()
     for format in sorted({"pdf", "png"}.intersection(wanted)):
         for section in sections:
             for number, picture in enumerate(_pictures(section, format), 1):

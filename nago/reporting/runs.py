@@ -31,10 +31,11 @@ from nago.reporting.parts import (
     Section,
     Series,
 )
+from nago.reporting.scores import test_doubt, tested_figure, worst_first
 from nago.reporting.subjects import Trained
 from nago.reporting.units import Unit, counted
 from nago.settings.recipe import FINETUNE
-from nago.study.statistics import Figure, Gap, interval, lead
+from nago.study.statistics import Figure, Gap, lead
 from nago.train.run import Run
 
 _ALIKE = ("epochs", "recipe", "augment", "train_size", "val_size", "seed")
@@ -88,7 +89,7 @@ def _found(trained: Trained) -> Finding:
 
 
 def _figure(trained: Trained) -> Figure:
-    return Figure(trained.headline, trained.result[trained.headline], trained.result["test_images"], trained.target)
+    return tested_figure(trained.result)
 
 
 def _lead(trained: Trained, other: Trained, picked_from: int = 1) -> Gap:
@@ -146,11 +147,7 @@ def run_cost(trained: Trained) -> str:
 
 def run_certainty(trained: Trained) -> str:
     inputs = counted(trained.result["test_images"], f"test {trained.inputs}")
-    low, high = map(trained.unit(trained.headline).text, interval(*_figure(trained)) or ())
-    return (
-        f"The figure rests on {inputs}. Their number alone leaves a 95% interval of {low} to {high}. "
-        "That leaves out the luck of this one training."
-    )
+    return f"The figure rests on {inputs}. {test_doubt(trained.result)} That leaves out the luck of this one training."
 
 
 def _answer(trained: Trained) -> Answer:
@@ -263,6 +260,18 @@ def _outputs(tested: Sequence[Tested], named: bool) -> Section:
     return section
 
 
+def _groups(runs: Sequence[Trained]) -> Section:
+    section = Section("groups", "Group by group", "The groups that were held out for the test, the worst first.")
+    for trained in runs:
+        unit = trained.unit(trained.headline)
+        for name, found in worst_first(trained.result):
+            cell = Cell.of(found[trained.target.figures[0]], unit)
+            section.rows.append(
+                {"run": trained.name, "group": name, f"{trained.inputs}s": found["images"], "score": cell}
+            )
+    return section
+
+
 def _mistakes(tested: Sequence[Tested], named: bool, with_inputs: bool) -> Section:
     about = "The test inputs with the highest loss. Look for wrong labels among them, and for what they have in common."
     about += "" if with_inputs else " nago report --with-inputs shows them, and the page then holds those data."
@@ -318,4 +327,4 @@ def run_sections(runs: Sequence[Trained], with_inputs: bool) -> list[Section]:
     if len(shown) < len(tested):
         outputs.notes.append(f"Only the first {len(shown)} of {len(tested)} runs are shown from here on.")
     worst = _mistakes(shown, len(runs) > 1, with_inputs)
-    return [curves(runs), outputs, worst, _networks(runs[:MOST_IN_DETAIL]), _overview(runs)]
+    return [curves(runs), _groups(runs), outputs, worst, _networks(runs[:MOST_IN_DETAIL]), _overview(runs)]

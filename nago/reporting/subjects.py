@@ -257,7 +257,7 @@ class Trained:
     @property
     def inputs(self) -> str:
         """The word for one of its data's inputs."""
-        return "signal" if sizes.is_signal(self.image_size or 0) else "image"
+        return "signal" if sizes.is_signal(self.image_size or 0) else "recording" if self.manifest.is_sound else "image"
 
     @property
     def is_baseline(self) -> bool:

@@ -118,7 +118,7 @@ def gap_words(gap: "Gap", unit: Unit) -> str:
         return "no different"
     size = f"{unit.gap(abs(gap.size))} {'better' if gap.size > 0 else 'worse'}"
     if not gap.margin:
-        return size
+        return size if gap.noise else f"{size}, though the noise is unknown"
     return f"{size}, {'within' if gap.outcome == 'level' else 'beyond'} the noise of {unit.gap(gap.margin)}"
 
 
@@ -126,6 +126,14 @@ def gap_verdict(gap: "Gap", other: str) -> str:
     """What follows "It"."""
     verbs = {"better": "beats", "worse": "loses to", "level": "is not shown to differ from"}
     return f"{verbs.get(gap.outcome, 'is ahead of' if gap.size > 0 else 'is behind')} {other}"
+
+
+def uncertainty(unit: Unit, ends: tuple[float, float] | None, groups: int | None) -> str:
+    """What the inputs that a figure rests on leave open. They may come in so many `groups`."""
+    if not ends:
+        return f"They come from {counted(groups, 'group')}, too few for an interval." if groups else ""
+    cause = f"They come from {counted(groups, 'group')}, which" if groups else "Their number alone"
+    return f"{cause} leaves a 95% interval of {unit.text(ends[0])} to {unit.text(ends[1])}."
 
 
 def mistake_lines(mistake: Mapping[str, Any]) -> list[str]:

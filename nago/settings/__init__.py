@@ -20,6 +20,7 @@ from nago.settings.training import (
     EngineSettings,
     Execution,
     FileSettings,
+    FoldSettings,
     RunSettings,
 )
 
@@ -39,6 +40,7 @@ __all__ = [
     "EngineSettings",
     "Execution",
     "FileSettings",
+    "FoldSettings",
     "GeneratorSettings",
     "MethodSettings",
     "Recipe",
@@ -59,7 +61,7 @@ FIT = Schema(
     CustomCode.settings(),
     Execution.settings(),
 )
-FIT_MANY = Schema("training setting", FIT.settings.values(), EngineSettings.settings())
+FIT_MANY = Schema("training setting", FIT.settings.values(), FoldSettings.settings(), EngineSettings.settings())
 SPACE = Schema("setting", SpaceSettings.settings(), GeneratorSettings.settings(), without=["space"])
 SEARCH = Schema(
     "search setting",

@@ -10,7 +10,7 @@ from nago.core.errors import ConfigError, show
 from nago.core.sizes import Size
 from nago.settings.schema import Group, epoch_count, non_negative, one_of, setting, whole
 
-AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "turn", "mask", "warp")
+AUGMENTS = ("none", "flip", "light", "shift", "crop", "photo", "strong", "turn", "mask", "warp", "sound")
 MIRRORING_AUGMENTS = ("flip", "light", "crop", "photo", "strong", "turn")
 _DERIVED = MISSING
 """The default of a field that `Recipe.suited` fills in."""
@@ -153,7 +153,7 @@ class Recipe(Group):
 
 def _default_augment(usual: str, epochs: int, is_fast: bool) -> str:
     """A short run has no time to profit from the data's usual augmentation."""
-    if usual == "none":
+    if usual in ("none", "sound"):
         return usual
     if usual in ("shift", "mask", "warp"):  # These inputs must not be flipped.
         return "none" if epochs < 10 else usual
@@ -171,6 +171,8 @@ def _default_cutout(augment: str, image_size: Size, is_long: bool) -> int:
 
 def mirroring(augment: str, image_size: Size) -> list[str]:
     """A sentence on whether that augmentation mirrors the inputs, which may change what they show."""
+    if augment == "sound":
+        return []
     if sizes.is_signal(image_size):
         return [f"Half of the training signals are reversed in time, by augment={augment}."] * (
             augment in MIRRORING_AUGMENTS

@@ -274,6 +274,9 @@ class AutoSettings(Group):
     pretrained: bool = setting(values.boolean, SWITCH, "Let pretrained networks take part.", True)
     int8: bool = setting(values.boolean, SWITCH, "Quantise model.onnx, as far as that loses under a point.", False)
     unlabelled: Path | None = setting(values.path, "PATH", "More inputs, without labels, for a teacher to label.")
+    start_from: Path | None = setting(
+        values.path, "OLD", "Go on from this auto on data that have grown: with its splits, its choices and its winner."
+    )
 
 
 @dataclass(frozen=True)

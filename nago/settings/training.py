@@ -32,6 +32,7 @@ ENGINES = ("inline", "local", "slurm", "dask", "simulated")
 LAYOUTS = ("nhwc", "nchw", "nhw", "ncl", "nlc", "nl")
 MAX_PARALLEL = 10_000
 MAX_LOCAL = 256
+MAX_FOLDS = 1_000
 changeable = partial(setting, may_change=True)
 
 
@@ -53,6 +54,13 @@ def _column(name: str, value: object) -> str:
 def _target(name: str, value: object) -> str:
     """A plug-in's target is not known yet, so an unknown one is refused only when the data are found."""
     return values.find(value, TARGETS.names()) or str(value)
+
+
+def _pattern(name: str, value: object) -> str:
+    try:
+        return re.compile(str(value)).pattern
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ConfigError(f"{name} is {show(value)}, which is no regular expression: {error}.") from error
 
 
 def _columns(name: str, value: object) -> tuple[str, ...]:
@@ -81,6 +89,12 @@ class FileSettings(Group):
     group_column: str | None = setting(
         _column, "NAME", "Its column of groups, such as patients, or an array of them; or none. Default: group."
     )
+    label_pattern: str | None = setting(
+        _pattern, "REGEX", r"Take each file's target from its name, and not its folder: the first group of '^(\d+)_'."
+    )
+    group_pattern: str | None = setting(
+        _pattern, "REGEX", "Take each file's group, such as its speaker, from its name."
+    )
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,7 @@ class DataSettings(Group):
     dataset: Any = changeable(
         unchecked,
         "NAME|PATH",
-        "A folder, a .csv, .parquet, .npz or .npy file, or one of nago list datasets. "
+        "A folder of images or sounds, a .csv, .tsv, .ts, .parquet, .npz or .npy file, or one of nago list datasets. "
         "Default: that of the run or study that is given, or else digits.",
     )
     data_dir: Path | None = changeable(values.path, "DIR", "Where a named data set lies. Default: the cache.")
@@ -127,6 +141,15 @@ class RunSettings(Group):
     )
     init_from: Path | None = setting(
         values.path, "RUN", "Fine-tune the weights of this run, with a new head if the classes differ."
+    )
+
+
+@dataclass(frozen=True)
+class FoldSettings(Group):
+    title = "Data"
+
+    folds: int | None = setting(
+        whole(2, MAX_FOLDS), "K", "Cross-validate: test on each of K folds in turn. They keep groups whole."
     )
 
 

@@ -21,6 +21,7 @@ from nago.study.journal import merged
 from nago.study.results import Results
 from nago.study.statistics import Gap, Noise, deviation, interval, noise_of_mean, sampling_error
 from nago.targets import Target
+from nago.targets.groups import inputs_counted
 from nago.train.run import RUN_FILE, Run
 
 _CHECKS = "checks"
@@ -96,11 +97,12 @@ class Comparison:
         groups = [[float(sample[self.objective]) for sample in found] for found in repeated]
         return Noise(0, deviation(groups), sum(map(len, groups)) - len(groups)) if groups else None
 
-    def _scoring(self, value: float) -> tuple[str, float, int, Target] | None:
+    def _scoring(self, value: float) -> tuple[str, float, float, Target] | None:
         settings = self.study.manifest.settings
         if not settings.val_size or not self.objective.startswith("val_"):
             return None
-        return self.objective, value, settings.val_size, targets.named(settings.target)
+        counted = inputs_counted(self.winner.metrics, "val", settings.val_size)
+        return self.objective, value, counted, targets.named(settings.target)
 
     def interval(self, value: float) -> tuple[float, float] | None:
         """From the choice of validation images alone."""
@@ -111,7 +113,7 @@ class Comparison:
         if self.objective in self.study.space.costs:
             return Noise()
         of_images = sampling_error(*scoring) if (scoring := self._scoring(value)) else None
-        if not self.repeats:
+        if not self.repeats or (scoring and not scoring[2]):
             return None if of_images is None else Noise(of_images)
         return Noise(of_images or 0, self.repeats.measured / math.sqrt(trainings), self.repeats.freedom)
 

@@ -1,22 +1,28 @@
 """What `auto` stores of its race, and how its contenders compare."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from nago.core import files, migrations, sizes
 from nago.study.statistics import Figure, Gap
 from nago.targets import Target
+from nago.targets.groups import effective_count, inputs_counted
 from nago.train.run import FINAL
 
 VERSION = 2
+_GROUPS, _EFFECTIVE = "val_group_count", "val_effective_images"
 TIMING, HEATS, AUGMENTING, SEARCHING = "timing", "heats", "augmenting", "search"
 TEACHER, FINALISTS, TRAINING = "teacher", "finalists", "training"
 """The steps that have a folder, in their order."""
 PROBING, MIRRORING, CHOICE = "probing", "mirroring", "choice"
 EXPORTING, OVER_LIMITS = "export", "over the limits"
 """The figures of model.onnx, and the names of the contenders whose files broke a limit."""
+CHOSEN, COMPARING = "chosen", "comparison"
+"""The settings that the user gave, and the test figures of the old and the new network after `start_from`."""
 BASELINE, SCRATCH = "baseline", "scratch"
 """The families that every race has."""
 
@@ -45,6 +51,7 @@ class Contender:
     image_size: sizes.Size | None = None
     pretrained: str | None = None
     is_searched: bool = False
+    folds: int = 1
     is_tuned: bool = False
     """Whether it stands on a trunk that gained from being tuned."""
 
@@ -64,6 +71,21 @@ class Contender:
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Self:
         return cls(**{**record, "image_size": record.get("image_size") and sizes.checked("size", record["image_size"])})
+
+
+def over_folds(folds: Sequence[Contender], target: Target) -> Contender:
+    """The first, with the figures of all. Where a fold has too few groups for an interval, the folds count."""
+    counts = np.array([one.val_size for one in folds])
+    metrics = {key: float(np.average([one.metrics[key] for one in folds], weights=counts)) for key in folds[0].metrics}
+    if _GROUPS in metrics:
+        each = [one.metrics[_EFFECTIVE] for one in folds]
+        errors, mean = np.array([one.metrics["val_error"] for one in folds]), metrics["val_error"]
+        by_folds = effective_count(counts, counts * errors, mean * (1 - mean) * target.has_classes)
+        metrics |= {
+            _GROUPS: sum(one.metrics[_GROUPS] for one in folds),
+            _EFFECTIVE: sum(each) if all(each) else by_folds,
+        }
+    return replace(folds[0], metrics=metrics, val_size=int(counts.sum()), folds=len(folds))
 
 
 @dataclass(frozen=True)
@@ -86,10 +108,12 @@ class Judge:
 
     def ranked(self, contenders: Iterable[Contender]) -> list[Contender]:
         """The loss only breaks ties, since families differ in how sure of themselves they are."""
-        return sorted(contenders, key=lambda one: (self.score(one), one.metrics["val_loss"]))
+        found = list(contenders)
+        return sorted(found, key=lambda one: (self.score(one), one.metrics["val_loss"])) if found[1:] else found
 
     def figure(self, contender: Contender) -> Figure:
-        return Figure(self.metric, self.value(contender), contender.val_size, self.target)
+        counted = inputs_counted(contender.metrics, "val", contender.val_size)
+        return Figure(self.metric, self.value(contender), counted, self.target)
 
     def lead(self, first: Contender, second: Contender, picked_from: int = 1) -> Gap:
         noise = self.figure(first).noise + self.figure(second).noise

@@ -119,12 +119,15 @@ def _is_rate(metric: str, target: Target) -> bool:
     return target.has_rates and metric.partition("_")[2] in _RATES
 
 
-def sampling_error(metric: str, value: float, images: int, target: Target) -> float | None:
+def sampling_error(metric: str, value: float, images: float, target: Target) -> float | None:
     """The standard error of a metric such as val_error, from scoring on only so many images. None if unknown.
 
+    Where they come in groups, `images` is their `effective_count`.
     An RMSE's or MAE's is that of normal errors. A balanced figure, a mean average precision and an F1 are treated as
     rates, which is rough.
     """
+    if not images:
+        return None
     if _is_rate(metric, target):
         rate = min(max(value, 1 / (images + 1)), images / (images + 1))
         return math.sqrt(rate * (1 - rate) / images)
@@ -132,11 +135,12 @@ def sampling_error(metric: str, value: float, images: int, target: Target) -> fl
     return None if factor is None else factor * value / math.sqrt(images)
 
 
-def interval(metric: str, value: float, images: int, target: Target) -> tuple[float, float] | None:
-    """The interval that goes with `sampling_error`. A rate's is Wilson's."""
-    if _is_rate(metric, target):
-        wilson = stats.binomtest(round(min(max(value, 0), 1) * images), images).proportion_ci(method="wilson")
-        return float(wilson.low), float(wilson.high)
+def interval(metric: str, value: float, images: float, target: Target) -> tuple[float, float] | None:
+    """The interval that goes with `sampling_error`. A rate's is Wilson's. SciPy's takes only whole counts."""
+    if images and _is_rate(metric, target):
+        rate, weight = min(max(value, 0), 1), _Z**2 / images
+        half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4)
+        return max(0.0, (rate + weight / 2 - half) / (1 + weight)), min(1.0, (rate + weight / 2 + half) / (1 + weight))
     error = sampling_error(metric, value, images, target)
     return None if error is None else (max(0.0, value - _Z * error), value + _Z * error)
 
@@ -176,7 +180,7 @@ class Figure(NamedTuple):
 
     metric: str
     value: float
-    images: int
+    images: float
     target: Target
 
     @property
@@ -214,4 +218,4 @@ def lead(first: Figure, second: Figure, picked_from: int = 1) -> Gap:
     """By how much one figure on so many inputs is better than another, from the noise of those inputs alone."""
     is_higher_better = first.target.has_rates and not first.metric.endswith("error")
     size = first.value - second.value if is_higher_better else second.value - first.value
-    return Gap(size, first.noise + second.noise, picked_from)
+    return Gap(size, first.noise + second.noise if first.images and second.images else None, picked_from)

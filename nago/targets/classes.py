@@ -46,6 +46,10 @@ class ClassScores:
     probabilities: np.ndarray
     rows: np.ndarray | None = None
 
+    @property
+    def errors(self) -> np.ndarray:
+        return np.asarray(self.labels != self.predictions)
+
     def summary(self) -> dict[str, Any]:
         """Balanced accuracy is the mean recall of the classes that have images."""
         count = len(self.labels)

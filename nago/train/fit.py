@@ -17,13 +17,14 @@ from nago.architecture.network import Architecture, architecture_costs
 from nago.core import files, machine, seeds
 from nago.core.errors import ConfigError, TrainingError, announce
 from nago.data.dataset import Dataset, held_out
+from nago.data.folds import Fold
 from nago.data.formats.base import Source
 from nago.data.split import Split
 from nago.generators.plugins import load_plugin
 from nago.models.heads import ProbeHead
 from nago.models.kernels import native
 from nago.models.kernels.substitutes import Substitutes
-from nago.models.modules import describe_inputs, describe_outputs, measure_costs
+from nago.models.modules import describe_inputs, describe_outputs, measure_costs, set_front_end
 from nago.models.network import Network
 from nago.models.spec import ModelSpec
 from nago.models.trunk import PooledTrunk
@@ -127,6 +128,7 @@ def plan_training(
     parent: Run | None = None,
     sibling: Run | None = None,
     loaded: DataSpec | None = None,
+    fold: Fold | None = None,
 ) -> TrainingSpec:
     """Check what a training is given, and load its data unless `loaded` has them. Nothing is written.
 
@@ -149,6 +151,7 @@ def plan_training(
         data = loaded.changed(seed=common.seed, seen=None, scaling=None)
     elif data.is_downloaded and not run.init_from:
         model.check(data.describe(), str(data.source))
+    data = data.in_fold(fold) if fold else data
     data = inheritance.descended_from(_ancestors(model, run.init_from, common.output), data).scaled_for(model)
     if run.tune_epochs and not model.trunk:
         raise ConfigError(f"tune_epochs has no effect on {model}, which has no frozen trunk. Leave it out.")
@@ -217,6 +220,7 @@ def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: O
             mean, std = data.normalisation
             describe_inputs(model, class_names=tuple(data.class_names), mean=mean, std=std, input_shape=data.shape)
             describe_outputs(model, data.target, data.units)
+            set_front_end(model, data.is_sound)
             Provenance.of_data(data, spec.seen_after, spec.folder).note(model)
             metrics, history = dict(stored.result or {}), stored.checkpoint["history"]
             if not stored.is_scored:

@@ -159,20 +159,27 @@ def descended_from(ancestors: Sequence[Provenance], data: DataSpec) -> DataSpec:
 
 @dataclass(frozen=True)
 class WarmStart:
-    """The run in `folder`, whose weights have the hash `digest`. Its head is kept if its outputs are the same."""
+    """The run in `folder`, whose weights have the hash `digest`. Its head is kept if its outputs are the same.
+
+    Otherwise the head keeps the `rows` of some: pairs of an output's new place and its old one.
+    """
 
     folder: Path
     digest: str
     keeps_head: bool
+    rows: tuple[tuple[int, int], ...] = ()
 
     @classmethod
-    def of(cls, folder: Path, data: Dataset) -> Self:
+    def of(cls, folder: Path, data: Dataset, keeps_rows: bool = False) -> Self:
         run = Run.existing(folder)
         if not run.is_finished:
             raise ConfigError(f"{folder} has no {WEIGHTS} to start from. Run its training command again to finish it.")
         with (folder / WEIGHTS).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-        return cls(folder, digest, Provenance.of_run(run).shares_outputs(data))
+        known = Provenance.of_run(run)
+        places = {name: place for place, name in enumerate(known.class_names) if keeps_rows and not data.deviations}
+        rows = tuple((place, places[name]) for place, name in enumerate(data.class_names) if name in places)
+        return cls(folder, digest, known.shares_outputs(data), rows)
 
     def __str__(self) -> str:
         head = "the head too, as the outputs are the same" if self.keeps_head else "but a new head for the new outputs"
@@ -193,6 +200,9 @@ class WarmStart:
                 f"{show(unlike[0])}. Train that run's own network, or leave init_from out."
             )
         model.load_state_dict({name: stored[name] for name in wanted}, strict=False)
+        for name in head if self.rows else ():
+            new, old = map(list, zip(*self.rows, strict=True))
+            own[name][new] = stored[name][old]
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ from nago.data.split import Split
 from nago.models.modules import Units, costs_of, frozen_parts, memory_format, outputs_of, set_units
 from nago.models.network import Network
 from nago.settings import CustomCode, Execution, Recipe
-from nago.targets.base import Scores
+from nago.targets.base import MOST_LISTED, Scores
+from nago.targets.groups import GroupedScores
 from nago.train import backends
 from nago.train.device import ProcessGroup, autocast, is_out_of_memory, pick_device, pick_dtype, seed_torch
 from nago.train.lesson import Lesson, TaughtBatches
@@ -458,7 +459,19 @@ def scores_of(batches: Iterable[tuple[Tensor, Tensor]], data: Dataset, split: Sp
     condensed, scored = map(np.concatenate, zip(*found, strict=True))
     if not np.isfinite(condensed).all():
         raise TrainingError(_DIVERGED)
-    return data.kind.scores(split.labels[scored], condensed, scored, data.deviations)
+
+    def of(part: Any) -> Scores:
+        return data.kind.scores(split.labels[scored[part]], condensed[part], scored[part], data.deviations)
+
+    if split.groups is None:
+        return of(slice(None))
+    numbers, groups, counts = np.unique(split.groups[scored], return_inverse=True, return_counts=True)
+    members = np.split(np.argsort(groups, kind="stable"), np.cumsum(counts)[:-1])
+    figures = (of(part).summary() for part in members[:MOST_LISTED])
+    kept = ({key: found[key] for key in ("images", data.kind.figures[0])} for found in figures)
+    return GroupedScores(
+        of(slice(None)), groups, dict(zip(map(split.group_name, numbers.tolist()), kept, strict=False))
+    )
 
 
 def test_metrics(scores: Scores, class_names: Sequence[str]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from nago.core import files, migrations, sizes, values
 from nago.core.errors import ConfigError, printable
 from nago.core.values import distinct
 from nago.data.dataset import Dataset, Scaling
+from nago.data.folds import Fold
 from nago.data.formats.base import Source
 from nago.data.loader import find_place, same_split
 from nago.data.split import InputRange, Split
@@ -161,6 +162,7 @@ class FrozenSettings:
     tune_epochs: int | None = None
     init_from: str | None = None
     lesson: str | None = None
+    fold: Fold | None = None
     code: Mapping[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -173,7 +175,8 @@ class FrozenSettings:
         rest = dict(record)
         recipe = Recipe(**{one.name: rest.pop(one.name) for one in Recipe.settings()})
         code = {key: rest.pop(key) for key in vars(CustomCode()) if key in rest}
-        return cls(recipe=recipe, code=code, **rest)
+        fold = rest.pop("fold", None)
+        return cls(recipe=recipe, code=code, fold=fold and Fold(*fold), **rest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +209,8 @@ class RunManifest:
     pretrained: Weights | None
     cut: Trunk | None
     library: Mapping[str, Any] | None = None
+    is_sound: bool = False
+    is_stretched: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"settings": self.settings.to_dict()}
@@ -385,6 +390,8 @@ class InputForm(NamedTuple):
     centre_crop: float | None
     is_files: bool | None
     layout: str | None
+    is_sound: bool = False
+    is_stretched: bool = False
     path_column: str | None = None
 
 
@@ -409,7 +416,7 @@ class Provenance:
             seen,
             data.test.fingerprint() if data.test else None,
             data.version,
-            InputForm(data.centre_crop, data.is_files, data.layout),
+            InputForm(data.centre_crop, data.is_files, data.layout, data.is_sound, data.is_stretched),
             data.train.is_eight_bit,
             data.input_range,
             Scaling(data.normalisation, data.units),
@@ -427,7 +434,14 @@ class Provenance:
                 Seen.load(run.folder / SEEN),
                 run.tested_on(),
                 manifest.settings.data_version,
-                InputForm(manifest.centre_crop, manifest.is_files, layout, manifest.reading.get("path_column")),
+                InputForm(
+                    manifest.centre_crop,
+                    manifest.is_files,
+                    layout,
+                    manifest.is_sound,
+                    manifest.is_stretched,
+                    manifest.reading.get("path_column"),
+                ),
                 manifest.is_eight_bit,
                 manifest.input_range or InputRange.estimated(manifest.mean, manifest.std, manifest.is_eight_bit),
                 Scaling((manifest.mean, manifest.std), manifest.units),

@@ -14,13 +14,21 @@ from nago.architecture.trunk import Weights
 from nago.core import sizes, values
 from nago.core.errors import ConfigError
 from nago.data.dataset import DataInfo, Dataset, Scaling
+from nago.data.folds import Fold, fold_numbers, folded, pooled, validated_by
 from nago.data.formats.published import DOWNLOADED
 from nago.data.loader import FORMATS, describe_as, load_as, locate, version_of
 from nago.models.baselines import MODEL_SOURCES, find_model
 from nago.models.spec import ModelSpec, SampledModel
 from nago.models.weights import holds_weights
 from nago.settings import CustomCode, DataSettings, Execution, FileSettings, Recipe
-from nago.settings.recipe import FINETUNE, OF_THE_OPTIMIZER, WITHOUT_REGULARIZERS, mirroring, optimizer_of
+from nago.settings.recipe import (
+    FINETUNE,
+    MIRRORING_AUGMENTS,
+    OF_THE_OPTIMIZER,
+    WITHOUT_REGULARIZERS,
+    mirroring,
+    optimizer_of,
+)
 from nago.targets import TARGETS
 from nago.train.run import ARCHITECTURE, Run, Seen
 
@@ -93,6 +101,9 @@ def _check_fit(recipe: Recipe, info: DataInfo) -> None:
         raise ConfigError("augment is turn, which needs square images. Use light, or give a square --image-size.")
     if recipe.augment in _OF_COLOURS and (is_signal or not info.is_eight_bit):
         raise ConfigError(f"augment is {recipe.augment}, which changes the colours of 8-bit images. Use shift or crop.")
+    if (recipe.augment == "sound") != info.is_sound and recipe.augment in ("sound", *MIRRORING_AUGMENTS):
+        fault = "would reverse recordings in time. Use sound" if info.is_sound else "is for recordings. Use shift"
+        raise ConfigError(f"augment is {recipe.augment}, which {fault}.")
     for name in info.kind.idle_settings:
         if getattr(recipe, name) not in (0, "none"):
             raise ConfigError(f"{name} has no effect on the target {info.target}. Leave it out.")
@@ -104,7 +115,7 @@ def augments_to_try(info: DataInfo) -> list[str]:
         return []
     if sizes.is_signal(info.image_size):
         return [*([] if info.kind.has_classes else ["none"]), "mask", "shift", "warp"]
-    return ["none", "shift"]
+    return ["none", "sound" if info.is_sound else "shift"]
 
 
 @dataclass(frozen=True)
@@ -113,7 +124,8 @@ class DataSpec:
 
     It loads them once. A copy that is sent to a worker loads them again, and checks them against `expected`.
     Weights from an earlier training bring their `scaling`, and what they have `seen`, which is then not scored.
-    `version` is the data version of the stored work whose splits it keeps.
+    `version` is the data version of the stored work whose splits it keeps. A `fold` takes the place of the test
+    split; in a search, it is of the inputs that `avoid_seed` leaves, and validates.
     """
 
     settings: DataSettings
@@ -125,6 +137,7 @@ class DataSpec:
     seen: Seen | None = None
     scaling: Scaling | None = None
     version: int | None = None
+    fold: Fold | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any], seed: int, for_search: bool = False) -> Self:
@@ -146,7 +159,13 @@ class DataSpec:
     def changed(self, **changes: Any) -> Self:
         """Other subsets of the same images, which are not loaded again."""
         other = replace(self, **changes)
-        values.settle(other, whole=self.whole)
+        values.settle(other, whole=self.whole, **{key: x for key, x in vars(self).items() if key == "_pool"})
+        return other
+
+    def in_fold(self, fold: Fold) -> Self:
+        other = replace(self, fold=fold)
+        if (pool := vars(self).get("_pool")) and pool[1].max() == fold.folds:
+            values.settle(other, _pool=pool)
         return other
 
     def validating(self) -> Self:
@@ -196,9 +215,19 @@ class DataSpec:
     def describe(self) -> DataInfo:
         return describe_as(self.version, self.settings.dataset, **self._where())
 
+    def _load(self) -> Dataset:
+        return load_as(self.version, self.settings.dataset, test=not self.for_search, **self._where())
+
+    @cached_property
+    def _pool(self) -> tuple[Dataset, np.ndarray]:
+        """The inputs that folds divide, and the fold of each."""
+        assert self.fold
+        pool = pooled(self._load())
+        return pool, fold_numbers(pool.train, self.fold.folds, pool.name)
+
     @cached_property
     def whole(self) -> Dataset:
-        return load_as(self.version, self.settings.dataset, test=not self.for_search, **self._where())
+        return folded(*self._pool, self.fold) if self.fold and not self.for_search else self._load()
 
     @cached_property
     def identity(self) -> str:
@@ -223,6 +252,9 @@ class DataSpec:
         avoided = (self.seen or Seen()).trained
         if self.settings.avoid_seed is not None and (other := whole.for_search(*counts, self.settings.avoid_seed).test):
             avoided = np.union1d(avoided, other.keys)
+        if self.fold and self.for_search:
+            whole = validated_by(whole, self.fold, avoided)
+            counts = counts[0] and min(counts[0], len(whole.train)), len(whole.validation or ())
         divided = whole.for_search(*counts, self.seed, avoided)
         split = divided.split if self.for_search else whole.split
         return replace(divided, validation=divided.test, test=whole.test, split=split)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from nago import targets
 from nago.core import files
 from nago.core.errors import ConfigError, need, show
-from nago.models.modules import describe_inputs, describe_outputs, noted, outputs_of, target_of
+from nago.models.modules import describe_inputs, describe_outputs, noted, outputs_of, set_front_end, target_of
 from nago.train.device import ProcessGroup
 from nago.train.loop import Checkpoint
 from nago.train.run import (
@@ -159,14 +159,17 @@ def load_model(run: Runs, tuned: bool = True, *, model: nn.Module | None = None)
 
     It takes `(values - model.mean) / model.std`, with uint8 pixels as 0..1, in batches of `model.input_shape`. It gives
     logits, or numbers in the data's units. A run stores no code: if it trained a module of your own, pass one like it
-    as `model`, which gets the weights. Several runs, or their folder, give an ensemble that averages them.
+    as `model`, which gets the weights. Several runs, or their folder, give an ensemble that averages them. A network
+    for sound also takes waveforms at 16 kHz, as (batch, samples).
     """
     runs = Run.all_in(run)
     if len(runs) == 1:
         return _load(runs[0], tuned, model)
     if len({one.manifest().centre_crop or 1 for one in runs}) > 1:
         raise ConfigError("The runs of an ensemble must crop their images alike.")
-    return Ensemble([_load(one, tuned, copy.deepcopy(model)) for one in runs]).eval()
+    ensemble = Ensemble([_load(one, tuned, copy.deepcopy(model)) for one in runs]).eval()
+    set_front_end(ensemble, runs[0].manifest().is_sound)
+    return ensemble
 
 
 def _load(stored: Run, tuned: bool, model: nn.Module | None) -> nn.Module:
@@ -184,6 +187,7 @@ def _load(stored: Run, tuned: bool, model: nn.Module | None) -> nn.Module:
     describe_inputs(model, class_names=manifest.class_names, mean=manifest.mean, std=manifest.std, input_shape=shape)
     describe_outputs(model, manifest.target, manifest.units)
     Provenance.of_run(stored).note(model)
+    set_front_end(model, manifest.is_sound)
     return model.cpu().eval()
 
 
@@ -225,6 +229,7 @@ class Storage:
             tune_epochs=spec.tuning.epochs if spec.tuning else None,
             init_from=spec.warm_start.digest if spec.warm_start else None,
             lesson=spec.lesson.record if spec.lesson else None,
+            fold=None if spec.data.for_search else spec.data.fold,
             code=spec.code.record(),
         )
         return RunManifest(
@@ -248,6 +253,8 @@ class Storage:
             initial_weights=None if spec.model.module is None else _digest(spec.model.module),
             pretrained=spec.model.pretrained,
             cut=spec.model.cut,
+            is_sound=data.is_sound,
+            is_stretched=data.is_stretched,
             library=spec.model.library(data.shape),
         )
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 from numpy.lib import format as npy
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 MAPPED_FROM = 2**26
 """Smaller arrays in an .npz are read, which checks them against the archive's checksums."""
 MAX_UNPACKED = 2**35
+_OF_MEDMNIST = {"images": "x", "labels": "y"}
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a member of a zip file: it ends with the lengths of the name and the extra field that follow."""
 
@@ -190,7 +191,7 @@ def read_npz(path: Path, keys: list[str]) -> list[np.ndarray]:
 class NumpyFiles(NamedArrays):
     """An .npz, a folder of .npy files, or one of those for its folder."""
 
-    suffixes = (".npz", ".npy")
+    suffixes: ClassVar[tuple[str, ...]] = (".npz", ".npy")
 
     def holds(self, path: Path) -> bool:
         """Class folders come first, whatever files lie beside them."""
@@ -213,6 +214,26 @@ class NumpyFiles(NamedArrays):
 
     def inputs(self, path: Path, typed: Path, settings: FileSettings) -> np.ndarray:
         return read_npy(path) if path.suffix.lower() == ".npy" else super().inputs(path, typed, settings)
+
+
+class MedMnist(NumpyFiles):
+    """An .npz with train_images, train_labels, val_images and so on."""
+
+    suffixes = (".npz",)
+
+    def holds(self, path: Path) -> bool:
+        with contextlib.suppress(ConfigError):
+            names = npz_names(path) if Format.holds(self, path) else []
+            return any(name.endswith("_images") for name in names) and not roles_of(names)
+        return False
+
+    def open(self, path: Path) -> StoredArrays:
+        stored = super().open(path)
+        usual = {f"{part}_{word}": f"{kind}_{part}" for part in PARTS for word, kind in _OF_MEDMNIST.items()}
+        own = {usual.get(key, key): key for key in stored.keys}
+        return StoredArrays(
+            path, list(own), lambda keys: stored.load([own[key] for key in keys]), lambda key: stored.shape(own[key])
+        )
 
 
 def _shape(path: Path, key: str) -> tuple[int, ...]:

@@ -24,6 +24,10 @@ ImageList = list[tuple[str, File]]
 """Image files, each with the name that a prediction gives it."""
 
 
+class Signals(list[np.ndarray]):
+    """Each is (channels, length). Their lengths may differ."""
+
+
 def only_split(split: str | None, offered: str, place: Path | str) -> None:
     if split not in (None, offered):
         raise ConfigError(f"{place} has only the {offered} split, and not {split}. Leave --split out.")
@@ -80,6 +84,7 @@ class Contents:
     """What `check_dataset` tells of a data set. `labels` has those of each split's usable inputs.
 
     `keys` has those of each split as it was given, with its copies. `files` has what is wrong with single files.
+    So many training inputs have `near_copies`.
     """
 
     split: str
@@ -89,6 +94,8 @@ class Contents:
     labels: dict[str, np.ndarray]
     keys: list[np.ndarray]
     copies_left_out: int
+    groups: dict[str, list[str]]
+    near_copies: int
     files: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -98,7 +105,15 @@ class Contents:
         labels = {key: part.labels[part.rows] for key, part in splits.items()}
         keys = [part.keys if data.split == HELD_OUT else part.content.all() for part in splits.values()]
         left_out = sum(map(len, keys)) - sum(map(len, splits.values()))
-        return cls(data.split, data.image_size, data.train.channels, data.class_names, labels, keys, left_out)
+        groups = {key: part.group_list for key, part in splits.items() if part.group_list}
+        near = 0 if data.is_published else near_copy_count(data.train.keys, data.train.clusters)
+        channels = data.train.channels
+        return cls(data.split, data.image_size, channels, data.class_names, labels, keys, left_out, groups, near)
+
+
+def near_copy_count(keys: np.ndarray, clusters: np.ndarray) -> int:
+    """Of inputs that have one."""
+    return int(np.isin(clusters, clusters[clusters != keys]).sum())
 
 
 class Format(ABC):
@@ -126,7 +141,7 @@ class Format(ABC):
         """From reading every input, without writing anything."""
         return Contents.of(loader(version))
 
-    def inputs(self, path: Path, typed: Path, settings: FileSettings) -> np.ndarray | ImageList:
+    def inputs(self, path: Path, typed: Path, settings: FileSettings) -> np.ndarray | ImageList | Signals:
         """What to predict for. `typed` is `path` as the user gave it."""
         raise ConfigError(f"Nothing can be predicted for {typed}. Give image files or arrays.")
 
@@ -165,7 +180,7 @@ def _resized(dataset: Dataset, size: Size | None) -> Dataset:
             images[index] = resampled(part.array[row], size, window)
         groups = None if part.groups is None else part.groups[part.rows]
         labels = part.labels[part.rows]
-        content = Keys(images, part.keys)
+        content = Keys(images, part.keys, part.content.thumbnails()[part.rows])
         return replace(part, images=images, labels=labels, rows=np.arange(len(part)), groups=groups, content=content)
 
     resized = {part: resize(part) for part in parts}

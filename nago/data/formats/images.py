@@ -19,13 +19,14 @@ from nago import targets
 from nago.core import sizes
 from nago.core.errors import ConfigError, listed, printable
 from nago.core.sizes import Size
-from nago.data import cache, splitting
+from nago.data import cache, near_copies, splitting
 from nago.data.cache import losses, survey
 from nago.data.dataset import HELD_OUT, OFFICIAL, DataInfo, Dataset, is_photo_size, stored_size, usual_augment
 from nago.data.formats import published
-from nago.data.formats.base import Contents, Format, ImageList, Loader, OnImage, Place
+from nago.data.formats.base import Contents, Format, ImageList, Loader, OnImage, Place, near_copy_count
 from nago.data.formats.folders import class_folders
 from nago.data.formats.layouts import Catalog, Reading
+from nago.data.formats.patterns import named_files, with_groups
 from nago.data.formats.published import BUILT_IN, PUBLISHED
 from nago.data.listing import Listing, holds_images, list_images, skipped_kinds
 from nago.data.split import Split
@@ -77,8 +78,24 @@ class ImageFiles:
     def is_cropped(self) -> bool:
         return not self.is_by_content if self.asked_crop is None else self.asked_crop
 
+    @property
+    def is_sound(self) -> bool:
+        return self.catalog.train.is_sound
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.is_sound else 3
+
+    def clusters(self, files: Listing) -> np.ndarray:
+        """As those of a Split."""
+        if files.facts is None or files.groups is not None or not self.is_by_content:
+            return files.copies
+        return near_copies.clusters(files.copies, files.facts["thumbnail"], self.target.strata(files.labels))
+
     @cached_property
     def size(self) -> Size:
+        if self.is_sound and self.asked_size and min(sizes.sides(self.asked_size)) < 2:
+            raise ConfigError(f"A sound becomes a spectrogram of bands by frames, not {sizes.text(self.asked_size)}.")
         if self.asked_size or self.place.kind:
             return self.asked_size or BUILT_IN[str(self.place.kind)].image_size
         if self.is_by_content:
@@ -92,10 +109,12 @@ class ImageFiles:
 
     @cached_property
     def is_deep(self) -> bool:
-        return cache.are_deep(self._deciding)
+        return self.is_sound or cache.are_deep(self._deciding)
 
     @cached_property
     def _form(self) -> cache.Form:
+        if self.is_sound:
+            return cache.Form(self.size, cache.SOUND, is_cropped=False)
         if not self.is_deep and self.is_cropped and is_photo_size(self.size):
             return cache.Form(stored_size(self.size), cache.PHOTOS, is_cropped=True)
         return cache.Form(self.size, cache.DEEP if self.is_deep else cache.EIGHT_BIT, self.is_cropped)
@@ -145,7 +164,7 @@ class ImageFiles:
         ):
             files = cache.surveyed(files, write)
         if self.is_by_content and files.facts is not None:
-            held = splitting.held_out_side(files.labels, files.copies, files.group_keys)
+            held = splitting.held_out_side(files.labels, self.clusters(files), files.group_keys)
         else:
             copies = None if files.version == 1 or files.facts is None else files.copies
             held = ~four_fifths(self.target.strata(files.labels), copies, files.groups)
@@ -157,7 +176,7 @@ class ImageFiles:
         """Only a published set is known to bear flips and other colours."""
         if self.is_published:
             return "crop" if self.is_deep else usual_augment(self.size)
-        return self.target.safe_augment
+        return "sound" if self.is_sound and self.target.safe_augment != "none" else self.target.safe_augment
 
     def describe(self) -> DataInfo:
         parts = self.divided.parts(with_test=False)
@@ -168,7 +187,7 @@ class ImageFiles:
         )
         return DataInfo(
             self.size,
-            3,
+            self.channels,
             len(train.class_names),
             train_images,
             self._augment,
@@ -177,6 +196,7 @@ class ImageFiles:
             is_eight_bit=not self.is_deep,
             is_known=self.is_published,
             is_files=True,
+            is_sound=self.is_sound,
         )
 
     def _read(self, part: Listing) -> Split:
@@ -221,13 +241,18 @@ def _left_out(catalog: Catalog, parts: list[Listing], loaded: int) -> tuple[str,
 
 
 class ImageFolders(Format):
-    """A folder for each class, or the layout of a published set."""
+    """A folder for each class, or files whose names hold their targets, or the layout of a published set."""
+
+    settings: ClassVar[tuple[str, ...]] = ("label_pattern", "group_pattern")
 
     def holds(self, path: Path) -> bool:
         return path.is_dir()
 
     def catalog(self, place: Place, folder: Path, reading: Reading) -> Catalog:
-        catalog = (PUBLISHED[place.kind].catalog if place.kind else class_folders)(folder, reading)
+        if place.settings.label_pattern:
+            catalog = named_files(folder, reading, place.settings)
+        else:
+            catalog = (PUBLISHED[place.kind].catalog if place.kind else class_folders)(folder, reading)
         if reading.split == HELD_OUT != catalog.split and not (place.is_named or reading.rules.is_stored):
             raise ConfigError(printable(f"{folder} has a split of its own. Leave --split out."))
         if catalog.unused:
@@ -239,7 +264,9 @@ class ImageFolders(Format):
         place = loader.place
         if place.folder is None:
             raise published.missing(place)
-        return ImageFiles(place, reading, self.catalog(place, place.folder, reading), loader.size, loader.cropped)
+        catalog = self.catalog(place, place.folder, reading)
+        catalog = with_groups(catalog, reading, place.settings) if place.settings.group_pattern else catalog
+        return ImageFiles(place, reading, catalog, loader.size, loader.cropped)
 
     def load(self, loader: Loader, version: int, for_scoring: bool) -> Dataset:
         reading = Reading(loader.split, True, version, for_scoring and not loader.place.is_named)
@@ -256,13 +283,21 @@ class ImageFolders(Format):
         source = self._image_files(loader, Reading(loader.split, False, version))
         given, broken = _surveyed(source.catalog, on_image)
         catalog = source.divide(given)
-        labels = {key: part.labels[part.copies != 0] for key, part in catalog.parts(with_test=True).items()}
+        usable = {key: part.take(np.flatnonzero(part.copies), key) for key, part in catalog.parts(True).items()}
+        labels = {key: part.labels for key, part in usable.items()}
+        groups = {
+            key: [part.group_names[number] for number in np.unique(part.groups)]
+            for key, part in usable.items()
+            if part.groups is not None
+        }
+        near = near_copy_count(catalog.train.copies, source.clusters(catalog.train))
         listings = list((given if given.test else catalog).parts(with_test=True).values())
         lost = [losses(part, source.is_deep) for part in given.parts(True).values()] if source.is_by_content else []
         refused = {place.shown(path): reason for found in lost for path, reason in found.items()}
         files = _files(place, listings, broken) | {"refused": refused, "unused": list(catalog.unused)}
         keys = [part.copies for part in listings]
-        return Contents(catalog.split, source.size, 3, catalog.train.class_names, labels, keys, catalog.copies, files)
+        shape, names = (source.size, source.channels), catalog.train.class_names
+        return Contents(catalog.split, *shape, names, labels, keys, catalog.copies, groups, near, files)
 
     def inputs(self, path: Path, typed: Path, settings: FileSettings) -> ImageList:
         if not path.is_dir():
@@ -274,7 +309,7 @@ class CsvTables(ImageFolders):
     """A CSV file that lists images with their targets. pandas is imported only to read one."""
 
     suffixes: ClassVar[tuple[str, ...]] = (".csv", ".tsv", ".csv.gz")
-    settings = ("target", "path_column", "label_column", "split_column", "group_column")
+    settings = ("target", "path_column", "label_column", "split_column", "group_column", "group_pattern")
 
     def holds(self, path: Path) -> bool:
         return Format.holds(self, path)
