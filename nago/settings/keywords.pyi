@@ -20,6 +20,8 @@ class SharedKeywords(TypedDict, total=False):
     label_column: Any
     split_column: str | None
     group_column: str | None
+    label_pattern: str | None
+    group_pattern: str | None
     batch_size: float | str | None
     learning_rate: float | str | None
     warmup_epochs: float | str | None
@@ -56,6 +58,7 @@ class FitKeywords(SharedKeywords, total=False):
     init_from: str | os.PathLike[str] | None
 
 class FitManyKeywords(FitKeywords, total=False):
+    folds: float | str | None
     engine: Any
     parallel: float | str | None
     trial_timeout: float | str | None
@@ -189,7 +192,9 @@ class AutoKeywords(TypedDict, total=False):
     objective: str | None
     class_weights: Any
     pretrained: bool | str | None
+    int8: bool | str | None
     unlabelled: str | os.PathLike[str] | None
+    start_from: str | os.PathLike[str] | None
     limits: Any
     latency: Any
     detach: bool | str | None
@@ -205,6 +210,8 @@ class AutoKeywords(TypedDict, total=False):
     label_column: Any
     split_column: str | None
     group_column: str | None
+    label_pattern: str | None
+    group_pattern: str | None
     device: str | None
     precision: str | None
     compile: bool | str | None
