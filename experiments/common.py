@@ -20,19 +20,15 @@ import nago
 
 HERE = Path(__file__).parent
 NAGO = [sys.executable, "-m", "nago"]
-_ON_CPU_TIME = """
-import os, runpy, time
-time.monotonic = time.perf_counter = lambda: time.process_time() + sum(os.times()[2:4])
-runpy.run_module("nago", run_name="__main__")
-"""
 
 
 def nago_json(*words: object, on_cpu_time: bool = False) -> Any:
     """Run a `nago` command, and return what it prints with --json.
 
     `on_cpu_time`, its clock counts the CPU time of its process and their children, so other jobs may share the core.
+    The result then says how that time was `spent`.
     """
-    program = [sys.executable, "-c", _ON_CPU_TIME] if on_cpu_time else NAGO
+    program = [sys.executable, str(HERE / "on_cpu_time.py")] if on_cpu_time else NAGO
     return json.loads(subprocess.run([*program, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from common import as_flags, children_seconds, files_by_class, first_images, linked, nago_json, record, recorded
 
 KEPT = ("test_accuracy", "test_images", "family", "pretrained", "teacher", "flops", "epochs", "augment", "searched")
+KEPT += ("spent",)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -79,6 +79,12 @@ def image_folder(root, classes=("blue", "red"), count=10, size=(12, 12)):
     return root
 
 
+def standardised(model, inputs):
+    """What the module takes for the raw `inputs` of its ONNX file."""
+    mean, std = (torch.tensor(one).view(-1, *[1] * (inputs.ndim - 2)) for one in (model.mean, model.std))
+    return (inputs - mean) / std
+
+
 def assert_same_weights(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 

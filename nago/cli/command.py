@@ -158,7 +158,7 @@ def _running() -> Iterator[None]:
 
 def _json(data: object) -> str:
     """JSON has no infinity, which becomes text. A large result is not indented, which takes far longer."""
-    text = json.dumps(data)
+    text = json.dumps(data, check_circular=False)
     if len(text) > _INDENTED_UP_TO and "Infinity" not in text and "NaN" not in text:
         return text
     return json.dumps(json.loads(text, parse_constant=str), indent=2)

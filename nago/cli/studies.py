@@ -5,7 +5,7 @@ import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from rich.console import RenderableType
@@ -89,8 +89,8 @@ def _status(folder: Path, typed: str, every: bool, is_killed: bool) -> _Status:
         return _Status(found, [(one.state, len(one.history)) for one in runs])
     with without_collecting():
         study = nago.load_study(typed if step == folder else values.as_typed(step, typed))
-        trials = [(trial.state, study.epochs_done(trial)) for trial in study.trials]
         found = report(study, every, is_killed)
+        trials = [(trial["state"], trial["epochs_done"]) for trial in cast(dict[str, Any], found.data)["trials"]]
         return _Status(found, [step, read_board(step), *trials], step == folder and study.is_finished)
 
 

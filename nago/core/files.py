@@ -3,6 +3,7 @@
 The cache holds decoded images, downloads and compiled kernels. Everything in it can be made again.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -25,6 +26,7 @@ AUTO = "auto.json"
 SET_ASIDE = "set-aside"
 _MOST_CHANGES = 12
 LOCK, _HOLDER, _PARTIAL = ".lock", ".holder", ".partial"
+_LARGE_FILE = 2**22
 _CHUNK = 2**22
 
 
@@ -255,6 +257,12 @@ def _checksum(path: Path) -> bytes:
         return f"{file.tell()} {crc}".encode()
 
 
+@functools.lru_cache(256)
+def _remembered_checksum(path: Path, state: object) -> bytes:
+    """A large file is read again only once its `state` has changed."""
+    return _checksum(path)
+
+
 @contextmanager
 def storing_with_checksum(path: Path) -> Iterator[Path]:
     """Give a path to write to. That file then becomes `path`, with its checksum beside it."""
@@ -267,6 +275,9 @@ def storing_with_checksum(path: Path) -> Iterator[Path]:
 def matches_checksum(path: Path) -> bool:
     """Whether `path` exists, and is still what `storing` wrote."""
     try:
-        return Path(f"{path}.crc").read_bytes() == _checksum(path)
+        found = path.stat()
+        state = found.st_ino, found.st_size, found.st_ctime_ns
+        checksum = _checksum(path) if found.st_size < _LARGE_FILE else _remembered_checksum(path, state)
+        return Path(f"{path}.crc").read_bytes() == checksum
     except OSError:
         return False

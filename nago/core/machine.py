@@ -12,8 +12,6 @@ from nago.core.errors import ConfigError, printable
 
 CORES = "NAGO_CORES"
 """An engine tells each of its jobs by this variable how many cores are its own."""
-SHARED_GPU = "NAGO_SHARED_GPU"
-"""And by this one, which GPU lies behind the MPS service that it has started for them."""
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _PROCESSORS = Path("/proc/cpuinfo")
 _MOST_WORKERS = 32

@@ -139,14 +139,17 @@ def items(value: object, separators: str = ",") -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
 
 
+_NEXT_PAIR = re.compile(r",(?=[^,=]*=)")
+"""A comma separates two entries only where a `key=` follows it, so that a value may be a list."""
+
+
 def pairs(name: str, value: object) -> dict[str, Any]:
     """A dict from a mapping, from text such as `a=1,b=2`, or from a list of such texts or of pairs."""
     if isinstance(value, Mapping):
         return {str(key): entry for key, entry in value.items()}
     result: dict[str, Any] = {}
-    # A comma separates two entries only where a `key=` follows it, so that a value may be a list.
-    for entry in re.split(r",(?=[^,=]*=)", value) if isinstance(value, str) else items(value):
-        if isinstance(entry, str) and entry.count("=") == 1:
+    for entry in _NEXT_PAIR.split(value) if isinstance(value, str) else items(value):
+        if isinstance(entry, str) and "=" in entry and not _NEXT_PAIR.search(entry):
             key, _, text = entry.partition("=")
             found: dict[str, Any] = {key.strip(): text.strip()}
         elif isinstance(entry, tuple) and len(entry) == 2:

@@ -22,7 +22,7 @@ from nago.data.split import Split
 from nago.data.splitting import chunks
 
 RESIDENT_BYTES = 2**30
-"""Arrays up to this size are held on the device, as uint8 or float32. Larger ones are read batch by batch."""
+"""Arrays up to this size are held on a GPU, or normalised once. Larger ones are read batch by batch."""
 _AHEAD = 3
 Batch = tuple[Tensor, Tensor]
 
@@ -53,6 +53,7 @@ class Batches:
         self._labels = torch.from_numpy(split.labels[split.rows]).to(device)
         value_bytes = 1 if split.is_eight_bit else 4
         fits = not split.is_photos and len(split) * split.array[0].size * value_bytes <= RESIDENT_BYTES
+        fits &= not (split.is_eight_bit and device.type == "cpu")  # A copy would be no quicker to read from.
         self._images = torch.from_numpy(self._read(split.rows)).to(device) if fits else None
 
     def _read(self, rows: np.ndarray) -> np.ndarray:

@@ -46,8 +46,10 @@ For a file of more than 8 bits, `deep_levels` are those that it spans once it ha
 _FEWEST_LEVELS = 65
 """14 bits in a file of 16 span one less."""
 _CHUNK = 16
+_DRAFT_MARGIN = 3
+_BILINEAR = Image.Resampling.BILINEAR
 Result = TypeVar("Result")
-EIGHT_BIT, DEEP, PHOTOS, SOUND = "", "-deep", "-photos", "-sound"
+EIGHT_BIT, DEEP, PHOTOS, SOUND, DRAFTS = "", "-deep", "-photos", "-sound", "-drafts"
 log = logging.getLogger(__name__)
 PHOTO_SIZE = 224
 LONG_PHOTO = 1.8
@@ -149,7 +151,10 @@ def losses(listing: Listing, keeps_depth: bool) -> dict[Path, str]:
 
 
 class Form(NamedTuple):
-    """How images are cached: at that `size` as EIGHT_BIT, DEEP or SOUND, or as PHOTOS with at most that short side."""
+    """How images are cached: at that `size` as EIGHT_BIT, DEEP or SOUND, or as PHOTOS with at most that short side.
+
+    DRAFTS are what all small sizes of a camera's photographs are made from. They have sizes of their own.
+    """
 
     size: Size
     kind: str
@@ -161,6 +166,8 @@ class Form(NamedTuple):
     def read(self, file: File, strict: bool) -> np.ndarray:
         if self.kind == SOUND:
             return sound.spectrogram(sound.waveform(file), self.size)
+        if self.kind == DRAFTS:
+            return images.decode_draft(file, strict)
         if self.kind == PHOTOS:
             return decode_reduced(file, sizes.side(self.size), strict)
         window = window_for(self.size, 1.0 if self.is_cropped else None)
@@ -206,8 +213,37 @@ def surveyed(listing: Listing, write: bool) -> Listing:
     return replace(listing, facts=np.load(path))
 
 
+def _in_form(listing: Listing, form: Form) -> Iterator[np.ndarray | str]:
+    """As `decoding`. Large photographs are read once for all the sizes that `auto` tries, with the same pixels."""
+
+    def read(part: Listing) -> Iterator[np.ndarray | str]:
+        return decoding(part, lambda file: form.read(file, listing.is_strict))
+
+    height, width = sizes.sides(form.size)
+    least = max(height, width) + _DRAFT_MARGIN
+    sides = _sides(listing.sample(_CHUNK)) if form.kind == EIGHT_BIT and not form.is_cropped else ()
+    if 2 * sum(min(one) >= max(images.LARGE_SIDE, 8 * least) for one in sides) < min(len(listing), _CHUNK):
+        yield from read(listing)
+        return
+    pixels, index = _paths(listing, drafts := Form(images.LARGE_SIDE // 4, DRAFTS, is_cropped=False))
+    _fill(pixels, index, listing, drafts)
+    with np.load(index) as stored:
+        reduced, serves = Reduced(pixels, stored["sizes"]), stored["sizes"].min(1) >= least
+    others = read(listing.take(np.flatnonzero(~serves), listing.part))
+    for row in range(len(listing)):
+        yield np.asarray(reduced.image(row).resize((width, height), _BILINEAR)) if serves[row] else next(others)
+
+
+def _paths(listing: Listing, form: Form) -> tuple[Path, Path]:
+    """Those of the pixels and of their index."""
+    pixels = Path(f"{stem_of(listing)}-{form}.u8")
+    return pixels, pixels.with_suffix(".npz")
+
+
 def _fill(pixels: Path, index: Path, listing: Listing, form: Form) -> None:
-    """The index, which is written last, has each file's height and width, and why each broken one is."""
+    """Unless both are sound. The index, written last, has each file's height and width, and why each broken one is."""
+    if files.matches_checksum(index) and files.matches_checksum(pixels):
+        return
     needed = len(listing) * sizes.area(form.size) * (3 if form.kind == EIGHT_BIT else 4)
     if needed > shutil.disk_usage(pixels.parent).free:
         raise ConfigError(
@@ -220,7 +256,7 @@ def _fill(pixels: Path, index: Path, listing: Listing, form: Form) -> None:
     log.info(printable(f"Decoding {len(listing):,} files in {listing.folder}, once."))
     index.unlink(missing_ok=True)
     with files.storing_with_checksum(pixels) as partial, partial.open("wb") as out:
-        for row, result in enumerate(decoding(listing, lambda file: form.read(file, listing.is_strict))):
+        for row, result in enumerate(_in_form(listing, form)):
             if isinstance(result, str):
                 broken.append(printable(f"{listing.names[row]}: {result}"))
             else:
@@ -269,13 +305,10 @@ def decoded(listing: Listing, form: Form) -> Split:
 
     Processes that start together decode once.
     """
-    stem = stem_of(listing)
-    pixels = Path(f"{stem}-{form}.u8")
-    index = pixels.with_suffix(".npz")
+    pixels, index = _paths(listing, form)
     if not (files.matches_checksum(index) and files.matches_checksum(pixels)):
-        with _filling(stem):
-            if not (files.matches_checksum(index) and files.matches_checksum(pixels)):
-                _fill(pixels, index, listing, form)
+        with _filling(stem_of(listing)):
+            _fill(pixels, index, listing, form)
     with np.load(index) as stored:
         found = stored["sizes"]
         kept = found.all(1)

@@ -27,6 +27,7 @@ _FORMATS = (
     *("JPEG", "PNG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "PPM"),
     *("JPEG2000", "AVIF", "PSD", "QOI", "ICO", "PCX", "TGA"),
 )
+LARGE_SIDE = 1024
 MAX_ASPECT = 4
 """A reduced copy keeps the middle of a longer panorama."""
 File = Path | bytes
@@ -198,6 +199,15 @@ def decode(path: File, size: Size, window: Window, strict: bool = False) -> np.n
     height, width = sizes.sides(size)
     with open_image(path) as image:
         return _part(image, window, (width, height), strict)
+
+
+def decode_draft(path: File, strict: bool = False) -> np.ndarray:
+    """A large JPEG at an eighth of its size, which is what `decode` reads of it for any smaller size. Else nothing."""
+    with open_image(path) as image:
+        if image.format not in ("JPEG", "MPO") or min(image.size) < LARGE_SIDE:
+            return np.zeros((0, 0, 3), np.uint8)
+        image.draft(None, (1, 1))
+        return np.asarray(shown(image, strict))
 
 
 def decode_deep(path: File, size: Size, window: Window) -> np.ndarray:

@@ -376,12 +376,15 @@ class Reduced:
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def crop(self, row: int, window: Window, side: int) -> np.ndarray:
+    def image(self, row: int) -> Image.Image:
         (height, width), start = self._sizes[row].tolist(), self._starts[row]
         with self._turn:
             self._file.seek(start)
             content = self._file.read(self._starts[row + 1] - start)
-        return images.cropped(Image.frombytes("RGB", (width, height), content), window, side)
+        return Image.frombytes("RGB", (width, height), content)
+
+    def crop(self, row: int, window: Window, side: int) -> np.ndarray:
+        return images.cropped(self.image(row), window, side)
 
 
 def random_window(draws: list[float]) -> Window:

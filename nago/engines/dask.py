@@ -23,6 +23,7 @@ WORKERS_SECONDS = 3
 """Between two looks at the cluster's workers."""
 OUTAGE_SECONDS = 1800
 """How long a scheduler may be away before the search stops."""
+_NO_WORKER_HAS = {"nago-placeholder": 1}
 log = logging.getLogger(__name__)
 
 
@@ -109,6 +110,7 @@ class Dask:
         self._timeout = timeout
         self._running: dict[int, _Sent] = {}
         self._unsent: dict[int, bytes] = {}
+        self._placeholders: list[Any] = []
         self._has_news = threading.Event()
         self._look_at_workers()
         if not slots and len(self._workers) < 2:
@@ -120,12 +122,25 @@ class Dask:
 
     def _look_at_workers(self) -> None:
         with self._connected():
-            self._workers: list[str] = sorted(self._client.nthreads())
+            threads = self._client.nthreads()
+            self._workers: list[str] = sorted(threads)
+            self._ask_for_workers(max(threads.values(), default=1))
             if loose := [sent for sent in self._running.values() if not sent.is_tied]:
                 places = {key: worker for worker, keys in self._client.processing().items() for key in keys}
                 for sent in loose:
                     sent.worker = places.get(sent.future.key, sent.worker)
         self._looked = time.monotonic()
+
+    def _ask_for_workers(self, threads: int) -> None:
+        """An adaptive cluster counts on a task for each thread, but a job takes a whole worker.
+
+        So tasks that can never run stand for the other threads. They have the jobs' name, and so their duration.
+        """
+        wanted = (threads - 1) * (len(self._running) + len(self._unsent)) if self._slots else 0
+        while len(self._placeholders) > wanted:
+            self._placeholders.pop().release()
+        while len(self._placeholders) < wanted:
+            self._placeholders.append(self._client.submit(_task(), pure=False, resources=_NO_WORKER_HAS))
 
     @property
     def slots(self) -> int:
@@ -192,6 +207,7 @@ class Dask:
             self._client.close(CONNECT_SECONDS)
         try:
             self._client = self._rejoin()
+            self._placeholders.clear()
             self._look_at_workers()
         except (ConfigError, _Gone) as error:
             if time.monotonic() > gone_since + OUTAGE_SECONDS:
@@ -226,7 +242,7 @@ class Dask:
         return Ticket.of(self._jobs, id).give_up(Outcome(error=f"Dask lost it ({reason}).", fault="lost"))
 
     def close(self) -> None:
-        for sent in self._running.values():
-            sent.future.release()
+        for future in *self._placeholders, *(sent.future for sent in self._running.values()):
+            future.release()
         if self._rejoin:
             self._client.close()

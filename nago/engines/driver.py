@@ -184,7 +184,8 @@ class Driver:
             if entry.name == DRIVER and entry.job != after and entry.state in ("PENDING", "RUNNING"):
                 return entry
         options = dict(self.options or {}) | ({"dependency": f"afterany:{after}"} if after else {})
-        entry = queue.submit(DRIVER, self.ticket.folder, options, self.setup, "nago.engines.driver_job", str(self.jobs))
+        run = "nago.engines.driver_job", str(self.jobs)
+        entry = queue.submit(DRIVER, self.ticket.folder, options, self.setup, *run, is_driver=True)
         note_driver(self.jobs, f"It waits as Slurm job {entry.job}.")
         return entry
 

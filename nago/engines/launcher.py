@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nago.engines.base import GRACE_SECONDS, LOG, TICK, WARNINGS, Ticket
+from nago.engines.mps import terminate_client
 
 
 @dataclass
@@ -28,6 +29,7 @@ class _Child:
     folder: str
     lifeline: int
     deadline: float
+    environment: dict[str, str]
     hung: bool = False
 
 
@@ -106,10 +108,11 @@ def main() -> None:
                     _work(request, theirs, [ours, reports, woken, waker, *(c.lifeline for c in children.values())])
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
                 os.close(theirs)
-                children[pid] = _Child(request["folder"], ours, time.monotonic() + (request["timeout"] or math.inf))
+                deadline = time.monotonic() + (request["timeout"] or math.inf)
+                children[pid] = _Child(request["folder"], ours, deadline, os.environ | request["environment"])
         for pid, child in list(children.items()):
-            if time.monotonic() > child.deadline:
-                os.kill(pid, signal.SIGKILL)
+            if time.monotonic() > child.deadline and not child.hung:
+                _signal({pid: child}, signal.SIGKILL)
                 child.hung = True
             if (code := _reaped(pid, child)) is not None:
                 del children[pid]
@@ -124,7 +127,9 @@ def main() -> None:
 
 
 def _signal(children: dict[int, _Child], number: int) -> None:
-    for pid in children:
+    for pid, child in children.items():
+        if number == signal.SIGKILL:
+            terminate_client(pid, child.environment)
         os.kill(pid, number)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import re
 import select
@@ -11,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +17,7 @@ from pathlib import Path
 from nago.core import machine
 from nago.engines.base import GRACE_SECONDS, THREAD_SETTINGS, TICK, Job, Outcome, Ticket, pack
 from nago.engines.driver import Board
-
-CONTROL = "nvidia-cuda-mps-control"
-PIPES = "CUDA_MPS_PIPE_DIRECTORY"
-CLIENT = [sys.executable, "-P", "-c", "import torch; torch.ones(1, device='cuda').item()"]
-"""A service can start and still turn its clients away, as in some containers. So this must succeed before any job."""
-_SECONDS = 60
-log = logging.getLogger(__name__)
+from nago.engines.mps import SharedGpu
 
 
 class Processes:
@@ -110,51 +102,6 @@ def supervise(
             if ended := processes.wait():
                 return ended[ticket]
     return Outcome(error="Its driver had gone.", fault="lost")
-
-
-class SharedGpu:
-    """A service of our own for one GPU. `environment` is that of a job on it, also if the service did not start."""
-
-    def __init__(self, gpu: str) -> None:
-        self.environment = {"CUDA_VISIBLE_DEVICES": gpu}
-        self._keeper: subprocess.Popen[str] | None = None
-        if PIPES in os.environ:  # The site runs a service already.
-            return
-        if not shutil.which(CONTROL):
-            log.warning("The jobs on GPU %s take turns, since %s is not on the PATH.", gpu, CONTROL)
-            return
-        command = [sys.executable, "-P", "-c", f"import sys, {__name__} as own; own.keep(sys.argv[1:])", *CLIENT]
-        environment = os.environ | self.environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        pipe = subprocess.PIPE
-        self._keeper = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True
-        )
-        assert self._keeper.stdout
-        if folder := self._keeper.stdout.readline().removesuffix("\n"):
-            # The service sees only that GPU, so its clients know it as the first.
-            self.environment = {"CUDA_VISIBLE_DEVICES": "0", PIPES: folder, machine.SHARED_GPU: gpu}
-        else:
-            log.warning("The jobs on GPU %s take turns, since the service of %s does not work.", gpu, CONTROL)
-
-    def close(self) -> None:
-        if self._keeper:
-            self._keeper.communicate()
-        self._keeper = None
-
-
-def keep(client: list[str]) -> None:
-    """Start the service and print its folder. End it when standard input closes, as it does if the driver is killed."""
-    with tempfile.TemporaryDirectory(prefix="nago-mps-") as folder, contextlib.suppress(subprocess.SubprocessError):
-        environment = os.environ | {PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-        quiet = subprocess.DEVNULL  # The daemon must not hold our pipes open.
-        subprocess.run([CONTROL, "-d"], stdin=quiet, stdout=quiet, env=environment, timeout=_SECONDS, check=True)
-        try:
-            first = environment | {"CUDA_VISIBLE_DEVICES": "0"}
-            subprocess.run(client, stdin=quiet, capture_output=True, env=first, timeout=_SECONDS, check=True)
-            print(folder, flush=True)
-            sys.stdin.read()
-        finally:
-            subprocess.run([CONTROL], input=b"quit\n", stdout=quiet, env=environment, timeout=_SECONDS)
 
 
 def visible_gpus() -> list[str]:

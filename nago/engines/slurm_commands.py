@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ _POLICY_REASON = re.compile(r"\b(?:QOS|Assoc|Max)[A-Z]\w+")
 FROM_SETTINGS = {"partition": "partition", "account": "account", "mem": "mem", "cpus": "cpus-per-task", "time": "time"}
 _OURS = ("job-name", "output", "error", "open-mode", "array", "wrap", "chdir")
 _NO_PLAIN_ANSWER = ("parsable", "quiet", "wait", "test-only", "help", "usage", "version")
-_OF_TRIALS = re.compile("gres|gpu|.*-per-gpu|cpus-|ntasks|nodes|exclusive|constraint|signal|no-requeue")
+_OF_TRIALS = re.compile("gres|tres-|gpu|.*-per-gpu|cpus-|ntasks|nodes|exclusive|constraint|signal|no-requeue")
 """The options that a driver's job does not take over."""
 _WARNING = "B:USR2@90"
 Options = dict[str, Any]
@@ -72,7 +72,13 @@ def _environment() -> dict[str, str]:
     return {key: value for key, value in os.environ.items() if key not in dropped}
 
 
-def call(*words: str) -> str:
+def trial_variables() -> dict[str, str]:
+    """Those of sbatch's variables that stand for options which a driver's job does not take over."""
+    variables = {key: value for key, value in os.environ.items() if key.startswith("SBATCH_")}
+    return {key: x for key, x in variables.items() if _OF_TRIALS.match(key[7:].lower().replace("_", "-"))}
+
+
+def call(*words: str, hidden: Collection[str] = ()) -> str:
     try:
         done = subprocess.run(
             words,
@@ -80,7 +86,7 @@ def call(*words: str) -> str:
             capture_output=True,
             errors="replace",
             timeout=_ANSWER_SECONDS,
-            env=_environment(),
+            env={key: value for key, value in _environment().items() if key not in hidden},
         )
     except subprocess.TimeoutExpired as error:
         raise Unavailable(f"{words[0]} timed out after {_ANSWER_SECONDS} s.") from error
@@ -129,12 +135,21 @@ class Queue:
             call("scancel", "--quiet", *_on(cluster), *(entry.job for entry in live if entry.cluster == cluster))
         return len(live)
 
-    def submit(self, name: str, folder: Path, options: Mapping[str, Any], setup: Sequence[str], *run: str) -> Entry:
+    def submit(
+        self,
+        name: str,
+        folder: Path,
+        options: Mapping[str, Any],
+        setup: Sequence[str],
+        *run: str,
+        is_driver: bool = False,
+    ) -> Entry:
         """A job that runs `setup` and then the module `run[0]`, with its script and log in `folder`.
 
         Options go on the command line, since SBATCH_ variables beat those of a script. Raises ConfigError if Slurm will
-        never take the job.
+        never take the job. A driver's job takes none of the trials' variables, and only hands them on.
         """
+        hidden = trial_variables() if is_driver else {}
         if clusters := options.get("clusters"):
             known = self._clusters() if (self._jobs / _CLUSTERS).exists() else []
             if (every := list(dict.fromkeys([*known, *str(clusters).split(",")]))) != known:
@@ -143,6 +158,7 @@ class Queue:
         lines = [
             "#!/bin/bash",
             "trap '' USR1 USR2",  # Slurm's warning may come before Python is ready for it.
+            *(f"export {shlex.quote(f'{key}={value}')}" for key, value in hidden.items()),
             *setup,
             f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{package}',
             f"exec {shlex.join([sys.executable, '-P', '-u', '-m', *run])}",
@@ -152,7 +168,7 @@ class Queue:
         given = {**options, **own, "open-mode": "append", "parsable": True}
         flags = [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
         try:
-            answer = call("sbatch", *flags, str(folder / SCRIPT))
+            answer = call("sbatch", *flags, str(folder / SCRIPT), hidden=hidden)
         except Unavailable as error:
             raise _refusal(error) from None
         if not (match := re.search(r"^(?:Submitted batch job )?(\d+)(?:;(\S+))?\s*$", answer, re.M)):
@@ -212,8 +228,6 @@ def trial_options(given: Mapping[str, Any]) -> Options:
 def driver_options(trials: Options, driver_sbatch: Any) -> Options:
     """One core and no GPU, with the trials' partition, account, memory and time."""
     options = {key: value for key, value in trials.items() if not _OF_TRIALS.match(key)}
-    if "SBATCH_GRES" in os.environ:
-        options["gres"] = "none"
     own = _checked(_read("driver_sbatch", driver_sbatch))
     return options | ({} if "no-requeue" in own else {"requeue": True}) | own
 

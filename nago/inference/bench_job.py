@@ -18,7 +18,7 @@ from nago.data.dataset import Dataset
 from nago.data.split import Split
 from nago.models.network import create_model
 from nago.settings import Execution
-from nago.train.backends import capture_cuda
+from nago.train.capture import capture_cuda
 from nago.train.device import autocast, pick_device, pick_dtype, prepared
 from nago.train.fit import fit
 

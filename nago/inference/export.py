@@ -25,6 +25,7 @@ from nago.inference.evaluation import data_beside
 from nago.inference.int8 import MOST_NOISE, noise, quantised
 from nago.inference.latency import file_latency
 from nago.inference.onnx_file import SUFFIX, OnnxFile, metadata, note_runs
+from nago.models import exporter
 from nago.models.modules import input_shape, target_of, working_copy
 from nago.settings import Execution
 from nago.targets.base import Moments
@@ -85,7 +86,7 @@ class Exporter:
     @cached_property
     def _network(self) -> "ModelProto":
         real = self._standardised(self._checked_on, _CHECKED - 1) if self._checked_on else []
-        return graphs.checked_graph(self.model, self.shape, [*real, *graphs.random_batches(self.shape)])
+        return exporter.checked_graph(self.model, self.shape, [*real, *exporter.random_batches(self.shape)])
 
     def _file(self, network: "ModelProto") -> OnnxFile:
         import onnx
@@ -104,16 +105,16 @@ class Exporter:
         """The very bytes that are written have been run, on inputs as a user gives them."""
         file = self._file(self._network)
         if file.is_sound:
-            inputs = torch.cat(graphs.random_batches(file.raw_shape)) * torch.linspace(0, 1, file.raw_shape[1])
+            inputs = torch.cat(exporter.random_batches(file.raw_shape)) * torch.linspace(0, 1, file.raw_shape[1])
             raw = inputs.numpy()
         elif self.data and self._checked_on:
             inputs = torch.cat(self._standardised(self._checked_on, _CHECKED))
             raw = np.concatenate([batch for batch, _ in file.batches(self.data, self._checked_on)])
         else:
-            inputs = torch.cat(graphs.random_batches(self.shape))
+            inputs = torch.cat(exporter.random_batches(self.shape))
             mean, std = (np.reshape(one, (-1, *[1] * len(self.shape[1:]))) for one in self._moments)
             raw = inputs.numpy() * std + mean
-        if fault := graphs.disagreement(lambda x: file(raw[: len(x)]).numpy(), self.model, [inputs[:1], inputs]):
+        if fault := exporter.disagreement(lambda x: file(raw[: len(x)]).numpy(), self.model, [inputs[:1], inputs]):
             raise ConfigError(f"The {type(self.model).__name__} cannot be exported: {fault}.")
         return file
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nago.inference.graph import INPUT, quietly, session_of
+from nago.models.exporter import INPUT, quietly, session_of
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -11,8 +11,8 @@ from torch import nn
 
 from nago.architecture.network import Architecture
 from nago.core import values
-from nago.inference.graph import INPUT, checked_graph, session_of
 from nago.inference.onnx_file import OnnxFile
+from nago.models.exporter import INPUT, checked_graph, session_of
 from nago.models.modules import input_shape, working_copy
 from nago.models.network import create_model
 from nago.settings import Execution

@@ -22,7 +22,7 @@ from nago.data.batches import Batches
 from nago.data.dataset import Dataset, Scaling
 from nago.data.split import InputRange, Split
 from nago.data.splitting import DATA_VERSION
-from nago.inference.graph import session_of
+from nago.models.exporter import session_of
 from nago.targets.base import Scores
 from nago.train.loop import scores_of
 from nago.train.run import FINAL, WEIGHTS, InputForm, Provenance, Run

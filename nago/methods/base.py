@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 ENCODER, PROXIES = "encoder.safetensors", "proxies.json"
 """What a refinement prepares once, and keeps in the study's folder."""
+GOOD_SHARE = 0.15
+MOST_RESULTS = 500
+"""Beyond these, a budget's model keeps the best and the latest, so that a proposal's cost stays the same."""
 MOST_CONFIGS = 300
 FEWEST_TO_SMOOTH = 8
 EVIDENCE = 3.0
@@ -131,6 +134,32 @@ class Problem:
         listed = sorted(trials, key=lambda trial: trial.id)
         losses = np.array([self.losses(trial) for trial in listed], float).reshape(-1, len(self.objectives))
         return [listed[row] for row in best_first(losses)]
+
+
+class RandomProposer:
+    keeps_limits = False
+    """Whether the proposals of its model already allow for the limits on costs."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.space = problem, problem.space
+
+    def tell(self, trial: Trial) -> None:
+        """Chance learns nothing."""
+
+    def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
+        """A config to train for `budget` epochs, and its `Proposal.source`."""
+        return self.space.sample(rng), "random"
+
+
+def thin(results: dict[int, Trial], problem: Problem) -> list[int]:
+    """Cut `results`, in the order of their ends, down to MOST_RESULTS once they are a fifth more. Gives the ids cut."""
+    if len(results) <= 1.2 * MOST_RESULTS:
+        return []
+    best = {trial.id for trial in problem.ranked(results.values())[: math.ceil(GOOD_SHARE * MOST_RESULTS)]}
+    cut = [id for id in results if id not in best][: len(results) - MOST_RESULTS]
+    for id in cut:
+        del results[id]
+    return cut
 
 
 def is_finite_number(value: object) -> bool:

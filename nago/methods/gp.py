@@ -15,8 +15,7 @@ from scipy.stats import skew
 
 from nago.architecture.limits import breach
 from nago.core.trial import Config, State, Trial, config_key, samples_of
-from nago.methods.base import Problem, best_first, non_dominated
-from nago.methods.proposers import RandomProposer, thin
+from nago.methods.base import Problem, RandomProposer, best_first, non_dominated, thin
 from nago.methods.schedules import HANDFUL
 from nago.methods.surrogate import Belief, Improvement, Posterior, Surrogate, chance_within
 

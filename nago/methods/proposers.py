@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nago.core.trial import Config, State, Trial, config_key
-from nago.methods.base import Problem
+from nago.methods.base import GOOD_SHARE, MOST_RESULTS, Problem, RandomProposer, thin
 
 if TYPE_CHECKING:
     from nago.search_spaces.domain import Dimension, SearchSpace
@@ -16,11 +16,8 @@ if TYPE_CHECKING:
 _FEWEST_COSTS, _LATEST_COSTS = 5, 1_000
 _COST_RIDGE = 0.05
 RANDOM_SHARE = 1 / 3
-GOOD_SHARE = 0.15
 CANDIDATES = 64
 POPULATION, TOURNAMENT = 10, 3
-MOST_RESULTS = 500
-"""Beyond these, a budget's model keeps the best and the latest, so that a proposal's cost stays the same."""
 _TRIES = 20
 
 
@@ -109,21 +106,6 @@ class CostModel:
         return float((self._features(config) @ self._weights).max())
 
 
-class RandomProposer:
-    keeps_limits = False
-    """Whether the proposals of its model already allow for the limits on costs."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.space = problem, problem.space
-
-    def tell(self, trial: Trial) -> None:
-        """Chance learns nothing."""
-
-    def propose(self, rng: np.random.Generator, budget: int) -> tuple[Config, str]:
-        """A config to train for `budget` epochs, and its `Proposal.source`."""
-        return self.space.sample(rng), "random"
-
-
 class DensityProposer(RandomProposer):
     """Models the largest budget that has d + 2 results, for d keys that can vary (Falkner, Klein and Hutter, 2018).
 
@@ -207,17 +189,6 @@ class EvolutionProposer(RandomProposer):
             if config_key(child := self.space.mutate(parent, rng)) not in self._seen:
                 break
         return child, "model"
-
-
-def thin(results: dict[int, Trial], problem: Problem) -> list[int]:
-    """Cut `results`, in the order of their ends, down to MOST_RESULTS once they are a fifth more. Gives the ids cut."""
-    if len(results) <= 1.2 * MOST_RESULTS:
-        return []
-    best = {trial.id for trial in problem.ranked(results.values())[: math.ceil(GOOD_SHARE * MOST_RESULTS)]}
-    cut = [id for id in results if id not in best][: len(results) - MOST_RESULTS]
-    for id in cut:
-        del results[id]
-    return cut
 
 
 def _done(trials: Iterable[Trial]) -> list[Trial]:

@@ -12,8 +12,8 @@ from nago.core import seeds
 from nago.core.errors import ConfigError, PluginError, message_of, need, show
 from nago.core.registry import Registry
 from nago.core.trial import Proposal, State, Trial
-from nago.methods.base import Optimizer, Problem
-from nago.methods.proposers import DensityProposer, EvolutionProposer, RandomProposer
+from nago.methods.base import Optimizer, Problem, RandomProposer
+from nago.methods.proposers import DensityProposer, EvolutionProposer
 from nago.methods.schedules import Hyperband, Rounds, Scheduled, Tapering
 
 if TYPE_CHECKING:

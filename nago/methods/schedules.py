@@ -14,8 +14,7 @@ import numpy as np
 
 from nago.core.errors import ConfigError, NagoError
 from nago.core.trial import Config, Proposal, State, Trial, config_key
-from nago.methods.base import Optimizer, Problem, non_dominated
-from nago.methods.proposers import RandomProposer
+from nago.methods.base import Optimizer, Problem, RandomProposer, non_dominated
 from nago.settings.search import MAX_RUNGS
 
 HANDFUL = 5

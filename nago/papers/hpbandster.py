@@ -13,8 +13,7 @@ from hpbandster.optimizers.config_generators.bohb import BOHB
 
 from nago.core import seeds
 from nago.core.trial import Config, State, Trial
-from nago.methods.base import Problem
-from nago.methods.proposers import RandomProposer
+from nago.methods.base import Problem, RandomProposer
 from nago.search_spaces.domain import Dimension
 
 _TRIES = 100

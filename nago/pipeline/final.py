@@ -31,7 +31,12 @@ def mirror_test_of(lap: Lap, winner: Contender) -> dict[str, Any] | None:
         return None
     most = min(_MIRRORED_IMAGES, max(winner.train_size // 2, winner.val_size))
     data = lap.rounds.data(winner.image_size, lap.rows).whole
-    return asdict(mirroring.mirror_test(run.folder, data, most, lap.setup.here))
+    folds = [run.folder.with_name(f"{run.folder.name}-fold-{number}") for number in range(2, winner.folds + 1)]
+    return asdict(
+        mirroring.mirror_test(
+            [run.folder, *(one for one in folds if (one / SEEN).is_file())], data, most, lap.setup.here
+        )
+    )
 
 
 def choose(lap: Lap, winner: Contender, is_old: bool) -> dict[str, Any]:

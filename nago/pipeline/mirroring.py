@@ -4,19 +4,19 @@ If it does, that network is as good on mirrored inputs as on the inputs themselv
 training, so it finds harm that the noise between two trainings would hide.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import stats
+from torch import Tensor
 
 from nago.core import seeds
 from nago.data.dataset import DataInfo, Dataset
-from nago.data.split import Split
 from nago.settings import Execution
-from nago.targets.base import Members
+from nago.targets.base import Members, Scores
 from nago.train.device import pick_device, prepared
 from nago.train.loop import score
 from nago.train.run import Provenance, Run
@@ -72,36 +72,50 @@ def judge(losses: np.ndarray, mirrored: np.ndarray, shuffled: np.ndarray, member
     return (SAFE if high < _MOST_LOST * learnt else UNCLEAR), None
 
 
-def mirror_test(folder: Path, data: Dataset, most: int, execution: Execution) -> MirrorTest:
-    """With the run in `folder`, on up to `most` inputs of `data` that it has not trained on.
+class _Unseen:
+    """A run, and up to `most` inputs of `data` that it has not trained on. None is of the test split."""
 
-    None is of the test split.
-    """
-    model = load_model(folder)
-    known = Provenance.of_run(Run(folder))
-    assert known.seen
-    unseen = [part.pick(~np.isin(part.keys, known.seen.trained)) for part in (data.validation, data.train) if part]
-    split = max(unseen, key=len).divide(most, seed=0)[0]
-    labels = split.labels.copy()
-    labels[split.rows] = labels[seeds.stream(0, "mirroring").permutation(split.rows)]
+    def __init__(self, folder: Path, data: Dataset, most: int, execution: Execution) -> None:
+        self._model, self._known = load_model(folder), Provenance.of_run(Run(folder))
+        self._data, self._execution = data, execution
+        assert self._known.seen
+        trained = self._known.seen.trained
+        unseen = [part.pick(~np.isin(part.keys, trained)) for part in (data.validation, data.train) if part]
+        self.split = max(unseen, key=len).divide(most, seed=0)[0]
 
-    def scored(inputs: Split) -> tuple[np.ndarray, float]:
-        with prepared(pick_device(execution.device), fused=True):
-            scores = score(model, data, inputs, known.scaling.inputs, execution)
-        return scores.losses, scores.validation()["error"]
+    def scored(self, change: Callable[[Tensor], Tensor], is_shuffled: bool) -> Scores:
+        split = self.split
+        if is_shuffled:
+            labels = split.labels.copy()
+            labels[split.rows] = labels[seeds.stream(0, "mirroring").permutation(split.rows)]
+            split = replace(split, labels=labels)
+        with (
+            self._model.register_forward_pre_hook(lambda _, inputs: change(inputs[0])),
+            prepared(pick_device(self._execution.device), fused=True),
+        ):
+            return score(self._model, self._data, split, self._known.scaling.inputs, self._execution)
 
-    losses, error = scored(split)
-    shuffled, _ = scored(replace(split, labels=labels))
-    members = data.kind.members(split.labels[split.rows])
-    with model.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(-1)):
-        mirrored, mirrored_error = scored(split)
+
+def mirror_test(folders: Sequence[Path], data: Dataset, most: int, execution: Execution) -> MirrorTest:
+    """With the runs in `folders`, such as one network's folds, each on up to `most` inputs that are new to it."""
+    runs = [_Unseen(folder, data, most, execution) for folder in folders]
+    counts = [len(run.split) for run in runs]
+
+    def scored(change: Callable[[Tensor], Tensor] = lambda x: x, is_shuffled: bool = False) -> tuple[np.ndarray, float]:
+        found = [run.scored(change, is_shuffled) for run in runs]
+        error = np.average([one.validation()["error"] for one in found], weights=counts)
+        return np.concatenate([one.losses for one in found]), float(error)
+
+    losses, error = scored()
+    shuffled, _ = scored(is_shuffled=True)
+    members = data.kind.members(np.concatenate([run.split.labels[run.split.rows] for run in runs]))
+    mirrored, mirrored_error = scored(lambda x: x.flip(-1))
     outcome, worst = judge(losses, mirrored, shuffled, members)
     turning = None
     if outcome == SAFE and isinstance(data.image_size, int):
-        with model.register_forward_pre_hook(lambda _, inputs: inputs[0].mT.contiguous()):
-            turning = judge(losses, scored(split)[0], shuffled, members)[0]
+        turning = judge(losses, scored(lambda x: x.mT.contiguous())[0], shuffled, members)[0]
     named = None if worst is None else data.class_names[worst]
-    return MirrorTest(outcome, len(split), error, mirrored_error, named, turning)
+    return MirrorTest(outcome, sum(counts), error, mirrored_error, named, turning)
 
 
 def augment_after(test: Mapping[str, Any] | None, chosen: str | None, info: DataInfo, epochs: int) -> str | None:

@@ -48,7 +48,10 @@ def run_lap(lap: Lap) -> None:
         record.step(lap.named(TEACHER), lambda: _teach(lap, heats))
         record.step(lap.named(SEARCHING), lambda: _search(lap, heats))
         finalists = record.contenders(lap.named(FINALISTS), lambda: _finalists(lap, heats))
-    winner = old or lap.in_time(finalists or heats or lap.without_race())[0]
+    ranked = [old] if old else lap.in_time(finalists or heats or lap.without_race())
+    winner = ranked[0]
+    if finalists and not lap.teaches(winner):
+        winner = schedule.winner_among([one for one in ranked if not lap.teaches(one)], lap.judge)
     if heats:
         record.step(lap.named(MIRRORING), lambda: final.mirror_test_of(lap, winner))
     choice = record.step(lap.named(CHOICE), lambda: final.choose(lap, winner, is_old=bool(old)))

@@ -96,6 +96,16 @@ def _is_level(one: Contender, leader: Contender, judge: Judge) -> bool:
     return judge.error(one) - judge.error(leader) <= (noise[0] + noise[1]).margin()
 
 
+def winner_among(ranked: Sequence[Contender], judge: Judge) -> Contender:
+    """The best, unless a pretrained rival is level with it after half the epochs, and so has more to gain from time.
+
+    Stages on a trunk take most of their gain in cheap frozen epochs, so equal seconds flatter them.
+    """
+    best = ranked[0]
+    rivals = (one for one in ranked if best.pretrained and one.pretrained and 2 * one.images <= best.images)
+    return next((one for one in rivals if _is_level(one, best, judge)), best)
+
+
 def can_teach(teacher: Contender, student: Contender, judge: Judge) -> bool:
     return judge.error(teacher) < _TEACHERS_ERROR * judge.error(student)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy  # Its `stats` load on first use, which takes most of a second.
 
 from nago.core.trial import Config
 from nago.methods.base import is_finite_number, magnitude
@@ -33,9 +33,9 @@ class Interval(NamedTuple):
 
 def rank_correlation(first: Sequence[float], second: Sequence[float]) -> Interval:
     """Spearman's, with the interval of Bonett and Wright (2000). It needs four pairs, and neither side constant."""
-    rho = float(stats.spearmanr(first, second).statistic)
+    rho = float(scipy.stats.spearmanr(first, second).statistic)
     centre = math.atanh(min(1 - 1e-12, max(rho, 1e-12 - 1)))
-    half = stats.norm.ppf(0.975) * math.sqrt((1 + rho**2 / 2) / (len(first) - 3))
+    half = scipy.stats.norm.ppf(0.975) * math.sqrt((1 + rho**2 / 2) / (len(first) - 3))
     return Interval(rho, math.tanh(centre - half), math.tanh(centre + half))
 
 
@@ -75,7 +75,7 @@ def variance_components(groups: Sequence[Sequence[float]]) -> Spread:
     def share(factor: float) -> float:
         return max(0.0, float((between / factor - within) / (between / factor + (size - 1) * within)))
 
-    ends = map(share, stats.f.ppf([0.975, 0.025], *freedom))
+    ends = map(share, scipy.stats.f.ppf([0.975, 0.025], *freedom))
     return Spread(deviation(groups), unit * math.sqrt(max(0, between - within) / size), Interval(share(1), *ends))
 
 
@@ -98,7 +98,7 @@ def importance(configs: Sequence[Config], losses: Sequence[float]) -> tuple[floa
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(configs))[:_MOST_CONFIGS]
     columns = {key: _codes([configs[row].get(key) for row in rows]) for key in sorted(set().union(*configs))}
-    keys, y = [key for key, column in columns.items() if column.any()], stats.rankdata(np.array(losses)[rows])
+    keys, y = [key for key, column in columns.items() if column.any()], scipy.stats.rankdata(np.array(losses)[rows])
     if not keys or not np.ptp(y):
         return 0.0, {}
     x = np.stack([columns[key] for key in keys], 1)
@@ -163,9 +163,9 @@ class Noise:
         total = math.hypot(self.known, self.measured)
         level = 1 - 0.025 / picked_from
         if not self.measured or total > 100 * self.measured or math.isinf(total):
-            return total * float(stats.norm.ppf(level))
+            return total * float(scipy.stats.norm.ppf(level))
         freedom = self.freedom * (total / self.measured) ** 4  # Welch and Satterthwaite's.
-        return total * float(stats.t.ppf(level, freedom))
+        return total * float(scipy.stats.t.ppf(level, freedom))
 
 
 def noise_of_mean(found: Sequence[float]) -> Noise | None:

@@ -20,6 +20,7 @@ from nago.models.padded import PaddedSteps
 from nago.settings import Execution
 from nago.settings.training import GRAPH, PLAIN, TRITON
 from nago.train import selftest
+from nago.train.capture import Capture, StepFunction, capture_cuda, python_state, unknown_code
 from nago.train.device import is_out_of_memory, pick_dtype, seed_torch
 from nago.train.selftest import CPU, EAGER, Outcomes
 from nago.train.step import Step
@@ -28,8 +29,6 @@ Effect = Mapping[str, Tensor]
 LEAST_TOLERANCE = 0.05
 """As a share of an update's length."""
 _RATE = 0.02
-StepFunction = Callable[[], None]
-Capture = Callable[[StepFunction], StepFunction]
 MOST_TOLERANCE = 0.5
 """The farthest that a replayed update may lie from the eager one, as a share of its length."""
 log = logging.getLogger(__name__)
@@ -89,28 +88,6 @@ def differing(found: Effect, expected: Effect, disturbed: Effect, most: float) -
     return ", ".join(kinds)
 
 
-def capture_cuda(run: StepFunction) -> StepFunction:
-    """Warm `run` up on a side stream, as torch.cuda.graph requires, and record it."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(2):
-            run()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    before = generator.clone_state()
-    try:
-        # A capture that fails can leave its own stream current. The outer block puts the right one back.
-        # In the default mode, a call by another thread, such as NCCL's watchdog, would spoil the capture.
-        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            run()
-    except RuntimeError:
-        generator.graphsafe_set_state(before)  # Older releases leave it capturing, and unusable: pytorch#171263.
-        raise
-    return graph.replay
-
-
 def capture_for(device: torch.device) -> Capture | None:
     return capture_cuda if device.type == "cuda" else None
 
@@ -124,13 +101,17 @@ def warmed(step: Step, images: Tensor, labels: Tensor) -> Step:
 
 
 def captured(step: Step, images: Tensor, labels: Tensor, capture: Capture) -> Callable[[Tensor, Tensor], None]:
-    """A stand-in for `step` on batches of this shape. Raises Unsound if there is none. The state stays as it is.
+    """A stand-in for `step`. Raises Unsound if there is none. The state stays as it is.
 
-    The check runs at another rate and on another batch than the capture, so it finds values that were baked in.
+    The check runs at another rate and on another batch than the capture, so it finds values that were baked in. A batch
+    of another shape takes the eager step.
     """
     static_images, static_labels = images.clone(), labels.clone()
 
     def replay(batch: Tensor, targets: Tensor, is_alone: bool = False) -> None:
+        if (batch.shape, targets.shape, targets.dtype) != (images.shape, labels.shape, labels.dtype):
+            step(batch, targets)
+            return
         static_images.copy_(batch)
         static_labels.copy_(targets)
         graphs[0]()
@@ -160,23 +141,21 @@ def captured(step: Step, images: Tensor, labels: Tensor, capture: Capture) -> Ca
     return replay
 
 
-def replayed(step: Step, images: Tensor, labels: Tensor, capture: Capture) -> Callable[[Tensor, Tensor], None]:
-    """What `captured` gives; or, with a warning, `step` itself."""
-    try:
-        return captured(step, images, labels, capture)
-    except Unsound as reason:
-        log.warning("%s. Training goes on without it, more slowly.", reason)
-        return step
-
-
 @dataclass(frozen=True)
 class Backend:
-    """`run` takes a step on a batch. `selftests` say how each back end that was tried has fared."""
+    """`run` takes a step on a batch. `selftests` say how each back end that was tried has fared.
+
+    One that `is_captured` holds the `python_state` that it has `frozen`.
+    """
 
     name: str
     run: Callable[[Tensor, Tensor], None]
     is_captured: bool = False
     selftests: Outcomes = field(default_factory=dict)
+    frozen: list[object] | None = None
+
+    def is_outdated(self, step: Step) -> bool:
+        return self.is_captured and self.frozen != python_state(step.code)
 
     def record(self) -> dict[str, Any]:
         return {"backend": self.name, "cuda_graph": self.is_captured, "backend_verdicts": dict(self.selftests)}
@@ -201,7 +180,8 @@ def choose(step: Step, images: Tensor, labels: Tensor, execution: Execution) -> 
         names = [TRITON]
     for name in names:
         try:
-            return replace(prepare(name, step, images, labels), selftests=found)
+            backend = prepare(name, step, images, labels)
+            return replace(backend, selftests=found, frozen=python_state(step.code))
         except Unsound as reason:
             log.warning("The back end %s is not used, so training is slower. %s.", name, reason)
             found[name] = {"sound": False, "reason": str(reason)}
@@ -222,6 +202,11 @@ def prepare(name: str, step: Step, images: Tensor, labels: Tensor) -> Backend:
     capture = capture_for(images.device)
     if name == EAGER:
         return Backend(name, warmed(step, images, labels) if images.is_cuda else step)
+    if capture and (code := unknown_code(step.code)):
+        raise Unsound(
+            f"A replay would not run the Python code of {code}. If that does the same in every step, give it the "
+            "attribute is_capturable = True"
+        )
     if name == TRITON:
         return _triton(step, images, labels, capture)
     if not capture:

@@ -32,11 +32,15 @@ def why_unusable(index: int | None) -> str | None:
         major, minor = torch.cuda.get_device_capability(index)
     except RuntimeError as error:
         return f"{str(error).strip().rstrip('.')}. Update the driver, or install a PyTorch for an older CUDA."
-    built_for = list(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))))
-    if 10 * major + minor < min(built_for, default=0):
+    built_for = sorted(
+        {int(code) for code in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))}
+    )
+    # As torch.cuda checks it: code runs on later cards of its own major version only.
+    if built_for and not any(code // 10 == major and code % 10 <= minor for code in built_for):
+        remedy = "an older" if 10 * major + minor < built_for[0] else "a newer"
         return (
-            f"Its compute capability is {major}.{minor}, and this PyTorch needs {min(built_for) / 10}. "
-            "Install a PyTorch for an older CUDA."
+            f"Its compute capability is {major}.{minor}, and this PyTorch is built for "
+            f"{', '.join(str(code / 10) for code in built_for)}. Install a PyTorch for {remedy} CUDA."
         )
     return None
 
@@ -115,6 +119,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and says_out_of_memory(str(error))
     )
+
+
+def out_of_memory_words(error: BaseException) -> str:
+    """cuDNN fails in the same words for want of room and for a library that conflicts, so users need to see them."""
+    return f"PyTorch said: {(str(error).strip() or type(error).__name__).splitlines()[0][:300]}"
 
 
 @contextlib.contextmanager
@@ -241,7 +250,7 @@ class SharedGradients:
         grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in self._places]
         torch._foreach_copy_(list(self._places.values()), grads)
         for param, place in self._places.items():
-            param.grad = place
+            param.grad = place if param.requires_grad else None
 
     def average(self) -> None:
         for buffer in self._buffers:

@@ -38,6 +38,7 @@ from nago.train.device import (
     describe_execution,
     device_name,
     is_out_of_memory,
+    out_of_memory_words,
     pick_device,
     pick_dtype,
     prepared,
@@ -227,8 +228,8 @@ def run_training(spec: TrainingSpec, on_epoch: OnEpoch | None = None, on_step: O
                 metrics, history = storage.finish(model, metrics | _scores(model, spec), history)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            name = device_name(device)
-            raise TrainingError(f"Out of memory on {name}. Use --low-memory or a smaller network.") from error
+            advice = f"Out of memory on {device_name(device)}. Use --low-memory or a smaller network."
+            raise TrainingError(f"{advice} {out_of_memory_words(error)}") from error
         raise
     return Result(model.cpu(), metrics, history, spec.folder)
 
@@ -326,6 +327,7 @@ def _mode(model: nn.Module, spec: TrainingSpec) -> contextlib.AbstractContextMan
 
 def _first_phase(model: nn.Module, spec: TrainingSpec) -> Phase:
     phase = Phase(model, spec.recipe, _execution(spec), spec.seed, _mode(model, spec), lesson=spec.lesson)
+    phase = replace(phase, is_exposed=spec.model.module is not None)
     if not spec.model.trunk:
         return phase
     assert isinstance(model, Network | PooledTrunk) and model.trunk is not None

@@ -30,7 +30,15 @@ from nago.settings import CustomCode, Execution, Recipe
 from nago.targets.base import MOST_LISTED, Scores
 from nago.targets.groups import GroupedScores
 from nago.train import backends
-from nago.train.device import ProcessGroup, autocast, is_out_of_memory, pick_device, pick_dtype, seed_torch
+from nago.train.device import (
+    ProcessGroup,
+    autocast,
+    is_out_of_memory,
+    out_of_memory_words,
+    pick_device,
+    pick_dtype,
+    seed_torch,
+)
 from nago.train.lesson import Lesson, TaughtBatches
 from nago.train.maps import CachedViews, FrozenTrunk, views_of
 from nago.train.step import Step, criterion
@@ -147,6 +155,7 @@ class Phase:
     """Some epochs of a training, which follow `earlier` ones. Forward passes run within any `mode`.
 
     With a `trunk`, `model` takes its maps and not the images. Behind its `pace`, it leaves batches and epochs out.
+    A model that `is_exposed` is the user's own object, which callbacks may change at any step.
     """
 
     model: nn.Module
@@ -158,6 +167,7 @@ class Phase:
     earlier: int = 0
     lesson: Lesson | None = None
     pace: Pace | None = None
+    is_exposed: bool = False
 
     @property
     def last_epoch(self) -> int:
@@ -188,13 +198,14 @@ def train(
     total_steps = recipe.epochs * steps_per_epoch
     shape = trunk.shape if trunk else data.shape
     layout = memory_format(model, shape, execution.fused, device)
-    frozen = frozen_parts(model)
+    frozen = set(frozen_parts(model))
     set_units(model, None)
     standardised = Units(*data.units).standardised(device) if data.units else None
     model.to(device).to(memory_format=layout)
     loss_of = criterion(recipe, data, own.loss, device)
     step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.fused, loss_of)
     step.mode = phase.mode or step.mode
+    step.code += [own.loss, data.kind]
     if not checkpoint or checkpoint.keys() == {"history"}:
         checkpoint = {**step.state(), "history": [], "batch_splits": 1, **(checkpoint or {})}
     with files.intact("The run's checkpoint"):
@@ -214,6 +225,8 @@ def train(
         first = epoch * steps_per_epoch
         steps = done = within.get("steps", 0)
         skipped = 0
+        step.check_not_thawed()
+        frozen.update(frozen_parts(model) if model.training else ())  # A callback may have frozen more.
         model.train()
         for part in frozen:
             part.training = False
@@ -235,17 +248,19 @@ def train(
                 if recipe.mixup or recipe.cutmix:
                     outputs = len(data.class_names)
                     images, labels = mixed(images, labels, outputs, recipe.mixup, recipe.cutmix, streams.mixing)
-                if backend is None:  # Its set-up does not count as training time.
+                if index == first + done:
+                    step.set_drop_path(recipe.drop_path * epoch / recipe.epochs)
+                may_have_changed = index == first + done or (on_step and phase.is_exposed)
+                if backend is None or (may_have_changed and backend.is_outdated(step)):
+                    backend = None  # The memory of one graph is free before the next is captured.
                     before = time.perf_counter()
                     totals = step.totals.clone()
                     with torch.random.fork_rng([device] if device.type == "cuda" else []):
                         backend = backends.choose(step, images, labels, execution)
                     step.totals.copy_(totals)
-                    started += time.perf_counter() - before
+                    started += time.perf_counter() - before  # The set-up does not count as training time.
                 if index == first:
                     seed_torch(device, seeds.derive(epoch_seed, "dropout", group.rank))
-                if index == first + done:
-                    step.set_drop_path(recipe.drop_path * epoch / recipe.epochs)
                 left = first + steps_per_epoch - 1 - index
                 if phase.pace:
                     skipped = min(left, max(skipped, phase.pace.due(index, total_steps) - index))
@@ -261,13 +276,13 @@ def train(
                     so_far = _so_far(step, group, streams, index + 1 - first, time.perf_counter() - started)
                     so_far["within"]["epoch"] = epoch
                     pause.store(so_far | {"history": checkpoint["history"]})
-        if attempt.ran_out:
+        if attempt.message:
             backend = step.executor = None
             step.release()
             gc.collect()
             torch.cuda.empty_cache()
             step.restore(checkpoint)
-            _split_further(step)
+            _split_further(step, attempt.message)
             continue
 
         images_seen = steps * recipe.batch_size
@@ -374,21 +389,22 @@ def _quick_statistics(model: nn.Module, total_steps: int) -> Iterator[None]:
 
 
 class _OutOfMemory:
-    """Catches that error, and drops its traceback, which holds the failed step's activations.
+    """Catches that error, keeps its `message`, and drops its traceback, which holds the failed step's activations.
 
     Under torchrun it is not `tolerated`, since the other ranks would not start again.
     """
 
     def __init__(self, tolerated: bool) -> None:
         self._tolerated = tolerated
-        self.ran_out = False
+        self.message = ""
 
     def __enter__(self) -> "_OutOfMemory":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.ran_out = self._tolerated and error is not None and is_out_of_memory(error)
-        return self.ran_out
+        if self._tolerated and error is not None and is_out_of_memory(error):
+            self.message = out_of_memory_words(error)
+        return bool(self.message)
 
 
 def _split_to_fit(step: Step, mib_per_image: float) -> None:
@@ -398,9 +414,10 @@ def _split_to_fit(step: Step, mib_per_image: float) -> None:
         _split_further(step)
 
 
-def _split_further(step: Step) -> None:
+def _split_further(step: Step, cause: str = "") -> None:
     if step.splits >= step.most_splits:
-        raise TrainingError("Out of memory, even for two images at once. Use --low-memory or a smaller network.")
+        advice = "Out of memory, even for two images at once. Use --low-memory or a smaller network."
+        raise TrainingError(f"{advice} {cause}".strip())
     step.splits = min(2 * step.splits, step.most_splits)
     log.warning("A batch does not fit in memory. Running it in %d parts.", step.splits)
 

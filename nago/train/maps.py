@@ -1,8 +1,10 @@
 """Train and score what stands on a frozen trunk, from the trunk's cached maps of a few views of each image."""
 
+import copy
 import hashlib
-import importlib.metadata
+import importlib.util
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -15,9 +17,11 @@ from torch import Tensor, nn
 
 from nago.architecture.trunk import Trunk
 from nago.core import seeds
+from nago.core.errors import ConfigError
 from nago.data import maps
 from nago.data.batches import Batch, Batches, epoch_order
 from nago.data.split import Split
+from nago.models.exporter import INPUT, checked_graph, random_batches, session_of
 from nago.settings import Execution, Recipe
 from nago.settings.recipe import MIRRORING_AUGMENTS
 from nago.train.device import ProcessGroup, pick_device
@@ -28,6 +32,12 @@ VERSION = 1
 PLAIN, MIRRORED = "plain", "mirrored"
 EPOCHS_A_VIEW, MOST_VIEWS = 8, 8
 _IMAGES_AT_ONCE, _PIXELS_AT_ONCE = 128, 2**20
+LEAST_EXPORTED_FLOPS = 1e10
+"""Of one pass over the training split. Below this, ONNX Runtime would not win back the time that an export takes."""
+_PIXELS_IN_CACHE = 2**15
+_MOST_SESSIONS = 8
+_sessions: dict[object, Any] = {}
+log = logging.getLogger(__name__)
 _LARGEST = float(np.finfo(maps.DTYPE).max)
 
 
@@ -87,21 +97,58 @@ class FrozenTrunk:
         self.shape = trunk.width, *trunk.sides
 
     def __call__(self, images: Tensor) -> Tensor:
+        if self._is_exported and images.shape[1:] == self._trunk.input_shape and (session := self._session):
+            parts = images.contiguous().split(max(1, _PIXELS_IN_CACHE // images[0, 0].numel()))
+            return torch.cat([torch.from_numpy(session.run(None, {INPUT: part.numpy()})[0]) for part in parts])
         module = self._module if images.is_cpu else self._module.to(self._device)
         with torch.no_grad():
             found: Tensor = module(images.contiguous(memory_format=torch.channels_last))
         return found
 
     @cached_property
-    def _key(self) -> str:
-        """All that the maps depend on, but for the images and the view."""
+    def _is_exported(self) -> bool:
+        """Whether ONNX Runtime computes the maps. It folds BatchNorm, and gains nothing on a transformer.
+
+        No clock decides this, so that a run repeats exactly.
+        """
+        return (
+            self._device.type == "cpu"
+            and len(self._pool) * self._trunk.flops >= LEAST_EXPORTED_FLOPS
+            and any(isinstance(layer, nn.BatchNorm2d) for layer in self._module.modules())
+            and all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+        )
+
+    @cached_property
+    def _session(self) -> Any:
+        """None if the graph does not agree with the module. The trainings of one process share it."""
+        key = self._weights_key, self._trunk, torch.get_num_threads()
+        if key not in _sessions:
+            shape = self._trunk.input_shape
+            try:
+                graph = checked_graph(copy.deepcopy(self._module), shape, random_batches(shape))
+                _sessions[key] = session_of(graph.SerializeToString())
+            except ConfigError as error:
+                log.debug("PyTorch computes the maps. %s", error)
+                _sessions[key] = None
+            if len(_sessions) > _MOST_SESSIONS:
+                del _sessions[next(iter(_sessions))]
+        return _sessions[key]
+
+    @cached_property
+    def _weights_key(self) -> str:
         digest = hashlib.sha256()
         for name, x in self._module.state_dict().items():
             digest.update(name.encode() + x.cpu().contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+    @cached_property
+    def _key(self) -> str:
+        """All that the maps depend on, but for the images and the view."""
         data = self._data
-        libraries = [importlib.metadata.version(name) for name in ("timm", "torch", "pillow")]
+        names = "timm", "torch", "PIL", *["onnxruntime"] * self._is_exported
+        libraries = [importlib.import_module(name).__version__ for name in names]
         inputs = data.normalisation, data.centre_crop, data.version
-        return repr((VERSION, libraries, digest.hexdigest(), asdict(self._trunk), inputs))
+        return repr((VERSION, libraries, self._weights_key, asdict(self._trunk), inputs))
 
     def _shape(self, split: Split) -> tuple[int, ...]:
         return len(split), *self._trunk.sides, self._trunk.width

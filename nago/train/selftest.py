@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from nago.core import files, machine
+from nago.core import files
 from nago.core.errors import ConfigError, says_out_of_memory
+from nago.engines.mps import terminate_client
 from nago.settings.training import GRAPH, TRITON
 
 Outcomes = Mapping[str, Mapping[str, Any]]
@@ -54,26 +55,26 @@ def _path(device: torch.device, dtype: torch.dtype) -> Path:
     return files.cache_folder() / "backends" / key / "verdicts.json"
 
 
-def _environment() -> dict[str, str]:
-    """Under MPS, a fault would reach the other jobs on the card. So the trial leaves NAGO's own server out."""
-    found = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    if gpu := found.pop(machine.SHARED_GPU, None):
-        found.pop("CUDA_MPS_PIPE_DIRECTORY", None)
-        found["CUDA_VISIBLE_DEVICES"] = gpu
-    return found
-
-
 def try_apart(name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The outcome for one back end. A crash or a hang is an outcome too."""
+    """The outcome for one back end. A crash or a hang is an outcome too.
+
+    It runs inside any MPS service of its job, since a card in exclusive mode has no context for anyone else.
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [*PROGRAM, name, str(device), str(dtype).removeprefix("torch.")]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, env=_environment())
-    except subprocess.TimeoutExpired:
-        return {"sound": False, "reason": f"Its trial took more than {TIMEOUT} s"}
-    if done.returncode:
-        said = "".join(done.stderr.strip().splitlines()[-1:])[:300]
-        return {"sound": False, "reason": f"Its trial ended with status {done.returncode}: {said}".rstrip(":. ")}
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment) as process:
+        try:
+            printed, errors = process.communicate(timeout=TIMEOUT)
+        except subprocess.TimeoutExpired:
+            terminate_client(process.pid, environment)
+            return {"sound": False, "reason": f"Its self-test took more than {TIMEOUT} s"}
+        finally:
+            process.kill()
+    if process.returncode:
+        said = "".join(errors.strip().splitlines()[-1:])[:300]
+        return {"sound": False, "reason": f"Its self-test ended with status {process.returncode}: {said}".rstrip(":. ")}
+    return dict(json.loads(printed.splitlines()[-1]))
 
 
 def _is_conclusive(found: Outcomes) -> bool:

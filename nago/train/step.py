@@ -222,7 +222,11 @@ class Muon(Optimizer):
         norms = _norms(weights)
         weights.addcmul_(updates, norms * rate, value=-1)
         weights.mul_(norms / _norms(weights))
-        torch._foreach_copy_(params, list(weights.reshape(-1, *params[0].shape)))
+        stepped = [
+            x for param, x in zip(params, weights.reshape(-1, *params[0].shape), strict=True) if param.grad is not None
+        ]
+        if stepped:  # A matrix that was skipped or frozen stays, whatever its momentum.
+            torch._foreach_copy_([param for param in params if param.grad is not None], stepped)
 
 
 OPTIMIZERS = {"sgd": Sgd, "adamw": AdamW, "muon": Muon}
@@ -233,7 +237,7 @@ class Step:
 
     With several `ranks`, each is given its own share of the batch, and the gradients are averaged between
     `backward` and `update`. An `executor` takes the place of the model's own choice of fused steps, and the
-    forward pass runs within `mode`.
+    forward pass runs within `mode`. `code` has the model, and whatever else of the user's the step may call.
     """
 
     def __init__(
@@ -248,6 +252,7 @@ class Step:
         criterion: Criterion | None = None,
     ) -> None:
         self.model = model
+        self.code: list[object] = [model]
         self.dtype = dtype
         self.executor: Executor | None = None
         self.mode: AbstractContextManager[object] = nullcontext()
@@ -270,6 +275,16 @@ class Step:
 
     def set_rate(self, rate: float) -> None:
         self._optimizer.set_rate(rate)
+
+    def check_not_thawed(self) -> None:
+        """The optimizer has only the weights that trained at its start."""
+        known = set(map(id, self._optimizer.params))
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and id(weight) not in known:
+                raise ConfigError(
+                    f"The weight {name} was frozen or missing when this training began, so it cannot join now. "
+                    "Call fit once more for the epochs in which it trains."
+                )
 
     def set_drop_path(self, rate: float) -> None:
         if self._recipe.drop_path:

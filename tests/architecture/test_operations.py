@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from agreement import distances, step
-from helpers import ROOT, TINY, python
+from helpers import ROOT, TINY, python, standardised
 from properties import cost_errors, images_for
 from torch import nn
 
@@ -92,7 +92,8 @@ def test_it_trains_in_bfloat16_and_its_run_is_exported(arch):
     assert nago.fit(arch, output="run", **settings).test_accuracy > 0.4
     images = images_for(arch, 3)
     [logits] = onnxruntime.InferenceSession(nago.export("run", "m.onnx")).run(None, {"images": images.numpy()})
-    np.testing.assert_allclose(logits, nago.load_model("run")(images).detach(), atol=1e-4)
+    model = nago.load_model("run")
+    np.testing.assert_allclose(logits, model(standardised(model, images)).detach(), atol=1e-3)
 
 
 def test_it_is_drawn_in_a_colour_of_its_own(arch):

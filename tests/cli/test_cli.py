@@ -22,7 +22,7 @@ def test_each_command_prints_a_next_one_that_works(cli, tmp_path):
     assert "it's [/bold]" in searched.stdout
     trained = cli(*following(cli(*following(searched))), "--epochs", "12")
     scored = cli(*following(trained))
-    assert f"Test accuracy 100.00% (top-5 100.00%) on {len(nago.load_dataset(images).test)} images" in scored.stdout
+    assert f"Test accuracy 100.00% (top-5 100.00%) on {len(nago.load_dataset(images).test)} inputs" in scored.stdout
     assert "Wrote" in cli(*following(cli(*following(scored)))).stdout
 
 

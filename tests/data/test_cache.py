@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 from helpers import VERSION_2
 from miniatures import noise, tree
+from PIL import Image
 
 import nago
+from nago.data import cache as decoding
 from nago.data import listing
 from nago.data.formats import images
 
@@ -110,3 +112,25 @@ def test_a_replaced_file_is_noticed_among_very_many_streamed_ones(monkeypatch):
     (root / "train/a/1.bmp").unlink()
     noise(root / "train/a/1.bmp", 999)
     assert (nago.load_dataset(root, image_size=72).train.keys != before).sum() == 1
+
+
+def test_large_photographs_are_decoded_once_for_all_sizes_with_the_pixels_of_a_direct_decoding(monkeypatch):
+    rng = np.random.default_rng(0)
+    shapes = [(1100, 1500), (1507, 1033), (1200, 1200), (300, 400)]
+    for number, shape in enumerate(shapes * 2):
+        (folder := Path("photos", "train", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        exif = Image.Exif()
+        exif[274] = 1 + number
+        noise = Image.fromarray(rng.integers(256, size=(40, 40, 3), dtype=np.uint8))
+        noise.resize(shape).save(folder / f"{number}.{'png' if number == 6 else 'jpg'}", exif=exif)
+    nago.load_dataset("photos", image_size=32)
+    opened, decode = [], decoding.decode
+    monkeypatch.setattr(
+        decoding, "decode", lambda file, *others: opened.append(Path(file).name) or decode(file, *others)
+    )
+    monkeypatch.setattr(decoding.images, "decode_draft", None)
+    train = nago.load_dataset("photos", image_size="48x64").train
+    assert set(opened) <= {"3.jpg", "6.png", "7.jpg"}
+    for row in train.rows:
+        [file] = Path("photos").rglob(Path(train.names[row]).name)
+        assert np.array_equal(train.array[row], decode(file, (48, 64), decoding.images.whole))

@@ -189,7 +189,7 @@ def test_new_data_are_scored_whole_but_for_what_the_run_saw(layout, cli):
     seen = len(set(numbers) & set(trained))
     assert (result["test_images"], result["test_seen"]) == (len(numbers) - seen, seen)
     if layout == "folders":
-        assert "on 40 images of new (split: all). " in cli("eval", "run", "--dataset", "new").stdout.replace("\n", " ")
+        assert "on 40 inputs of new (split: all). " in cli("eval", "run", "--dataset", "new").stdout.replace("\n", " ")
 
 
 def test_a_test_split_that_was_all_trained_on_is_refused_before_any_training():

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -119,11 +120,28 @@ def test_jobs_on_another_cluster_are_seen_and_cancelled_there(monkeypatch):
 
 def test_a_gpu_joins_the_users_resources_and_a_driver_asks_for_none():
     trials = slurm_commands.trial_options(
-        {"gpus": 1, "cpus": 8, "time": "2h", "sbatch": ["gres=lscratch:100", "qos=long"]}
+        {"gpus": 1, "cpus": 8, "time": "2h", "sbatch": ["gres=lscratch:100", "qos=long", "tres-per-task=cpu=2"]}
     )
     assert trials["gres"] == "lscratch:100,gpu:1"
     driver = slurm_commands.driver_options(trials, "partition=cpu")
     assert driver == {"qos": "long", "time": 120, "requeue": True, "partition": "cpu"}
+
+
+def test_a_driver_takes_no_gpu_from_the_environment_and_hands_it_on_to_its_trials(monkeypatch, tmp_path):
+    given = {"SBATCH_GPUS": "1", "SBATCH_TRES_PER_TASK": "gres/gpu=1", "SBATCH_GRES": "gpu:a b", "SBATCH_QOS": "long"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    (sbatch := tmp_path / "sbatch").write_text("#!/bin/sh\nenv | grep ^SBATCH_ > seen\necho 7\n")
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(slurm_commands.Queue, "entries", lambda self: [])
+    driver = engines_driver.Driver(tmp_path, print, {}, ["env | grep ^SBATCH_; exit"])
+    driver.ticket.folder.mkdir()
+    driver.submit()
+    assert Path("seen").read_text() == "SBATCH_QOS=long\n"
+    script = ["bash", driver.ticket.folder / slurm_commands.SCRIPT]
+    inside = subprocess.check_output(script, text=True, env={"SBATCH_QOS": "long", "PATH": os.environ["PATH"]})
+    assert dict(line.split("=", 1) for line in inside.splitlines()) == given
 
 
 @pytest.mark.slurm
@@ -285,6 +303,27 @@ def test_an_adaptive_cluster_grows_with_parallel_and_says_so_without(caplog):
         nago.search(task=bowl, **settings | {"trials": 1})
         assert "grows only with --parallel" in caplog.text
         assert nago.search(task=task, parallel=2, **settings).summary()["done"] == 2
+
+
+@pytest.mark.slow
+def test_an_adaptive_cluster_whose_workers_have_several_threads_grows_to_parallel():
+    def task(config, budget, seed):
+        Path(f"started-{seed}").touch()
+        wait_until(lambda: len(list(Path().glob("started-*"))) == 3, 90)
+        wait_until(Path("grown").exists, 90)
+        return 0
+
+    def note_growth(cluster):
+        wait_until(lambda: len(cluster.scheduler_info["workers"]) == 3, 90)
+        Path("grown").touch()
+
+    with faults.dask_cluster(n_workers=1, threads_per_worker=4) as cluster:
+        cluster.adapt(minimum=1, maximum=5, target_duration="100ms")
+        threading.Thread(target=note_growth, args=[cluster], daemon=True).start()
+        settings = {"space": plane(), "engine": "dask", "address": cluster.scheduler_address}
+        assert nago.search(task=task, parallel=3, trials=3, **settings).summary()["done"] == 3
+        assert len(cluster.workers) <= 3
+        wait_until(lambda: not cluster.scheduler.tasks)
 
 
 def test_a_detached_search_goes_on_in_the_background_and_is_cancelled_and_resumed(cli):

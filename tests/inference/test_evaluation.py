@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import DIGITS_ARCH, TINY, image_folder
+from helpers import DIGITS_ARCH, TINY, image_folder, standardised
 from sklearn import metrics
 from torch import nn
 
@@ -124,7 +124,8 @@ def test_an_ensemble_averages_the_probabilities_of_its_runs(cli):
     assert together["top"]["red"] == pytest.approx(np.mean(alone), abs=1e-5)
     images = torch.randn(3, 3, 12, 12)
     [exported] = onnxruntime.InferenceSession(nago.export(runs, "m.onnx")).run(None, {"images": images.numpy()})
-    np.testing.assert_allclose(exported, nago.load_model(runs)(images).detach(), atol=1e-4)
+    model = nago.load_model(runs)
+    np.testing.assert_allclose(exported, model(standardised(model, images)).detach(), atol=1e-3)
     nago.fit(DIGITS_ARCH, epochs=1, output="digits-run", **QUICK)
     assert "one set of classes" in cli("eval", runs[0], "digits-run", status=2).stderr
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same_weights, few_cifar_images, image_folder, saved_weights
+from helpers import assert_same_weights, few_cifar_images, image_folder, saved_weights, standardised
 from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 
@@ -121,7 +121,9 @@ def test_a_finished_run_needs_its_pretrained_weights_no_more(colours, architectu
     assert nago.predict("run", colours / "red" / "0.png")[0]["class"] == "red"
     images = torch.randn(3, 3, 32, 32)
     [logits] = onnxruntime.InferenceSession(nago.export("run", "run.onnx")).run(None, {"images": images.numpy()})
-    assert logits == pytest.approx(result.model(images).detach().numpy(), rel=1e-3, abs=1e-3)
+    assert logits == pytest.approx(
+        result.model(standardised(result.model, images)).detach().numpy(), rel=1e-3, abs=1e-3
+    )
     assert nago.fit("run", init_from="run", epochs=1).model.input_shape == (3, 32, 32)
 
 

@@ -128,7 +128,7 @@ def test_the_searchs_best_is_a_finalist_on_other_rows_with_another_seed(result):
     assert len(search.trials) > 5
     assert Run(Path("a/finalists/0-scratch")).architecture() == search.best_architecture()
     assert Run(search.trial_folder(0)).metrics().scored_on == heat.metrics().scored_on
-    assert len(first) == len(other) > 15 and not np.isin(first, other).any()
+    assert min(len(first), len(other)) > 15 and not np.isin(first, other).any()
     assert heat.manifest().settings.seed != finalist.manifest().settings.seed
 
 

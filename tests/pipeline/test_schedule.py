@@ -119,3 +119,12 @@ def test_the_verdict_names_the_cheaper_models_that_came_close():
 )
 def test_the_final_training_mirrors_and_turns_only_if_that_was_found_safe(test, chosen, augment):
     assert mirroring.augment_after(test, chosen, DataInfo(32, 3, 10, 9600, "shift", is_known=False), 12) == augment
+
+
+@pytest.mark.parametrize(
+    ("error", "images", "pretrained", "winner"),
+    [(0.11, 900, "a", "cut"), (0.2, 900, "a", "trunk"), (0.11, 1500, "a", "trunk"), (0.11, 900, None, "trunk")],
+)
+def test_a_pretrained_finalist_that_is_level_after_half_the_epochs_wins(error, images, pretrained, winner):
+    ranked = [contender("trunk", 0.1, pretrained="a"), contender("cut", error, images=images, pretrained=pretrained)]
+    assert schedule.winner_among(ranked, JUDGE).name == winner

@@ -21,7 +21,7 @@ def test_the_quick_identity_of_a_config_agrees_with_its_key(one, other):
 
 
 def test_bohbs_model_stops_growing_and_still_homes_in_and_resumes(monkeypatch):
-    monkeypatch.setattr(proposers, "MOST_RESULTS", 20)
+    monkeypatch.setattr("nago.methods.base.MOST_RESULTS", 20)
     sizes = []
     log_density = proposers.Density.log_density
     monkeypatch.setattr(
@@ -39,7 +39,7 @@ def test_bohbs_model_stops_growing_and_still_homes_in_and_resumes(monkeypatch):
 
 
 def test_a_gaussian_process_keeps_the_best_and_the_latest_results(monkeypatch):
-    monkeypatch.setattr(proposers, "MOST_RESULTS", 20)
+    monkeypatch.setattr("nago.methods.base.MOST_RESULTS", 20)
     with nago.create_study(space=plane(), method="bo", budgets=[1]) as study:
         for trial in [study.ask() for _ in range(100)]:
             study.tell(trial, trial.id)

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from helpers import ROOT, few_cifar_images, image_folder, saved_weights
+from helpers import ROOT, few_cifar_images, image_folder, saved_weights, standardised
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -204,7 +204,8 @@ def test_the_commands_take_a_study_to_an_onnx_file_that_needs_no_weights(cli, co
     cli("export", "runs/final", "--output", "model.onnx")
     images = torch.randn(3, 3, 32, 32)
     [logits] = onnxruntime.InferenceSession("model.onnx").run(None, {"images": images.numpy()})
-    assert logits == pytest.approx(nago.load_model("runs/final")(images).detach().numpy(), rel=1e-3, abs=1e-3)
+    model = nago.load_model("runs/final")
+    assert logits == pytest.approx(model(standardised(model, images)).detach().numpy(), rel=1e-3, abs=1e-3)
     assert "(licence: mit)" in nago.report("runs/final").files[0].read_text()
 
 

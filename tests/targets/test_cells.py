@@ -195,7 +195,7 @@ def test_numbers_far_from_zero_have_the_same_r2_in_training_prediction_an_ensemb
     found += [
         r2_score(y[:60], [row["numbers"]["y"] for row in nago.predict(runs, x[:60])]) for runs in (run, [run] * 2)
     ]
-    images = np.float32((x[:60, None] / 255 - result.model.mean[0]) / result.model.std[0])
+    images = np.float32(x[:60, None] / 255)
     session = onnxruntime.InferenceSession(nago.export(run, "m.onnx"))
     found.append(r2_score(y[:60], session.run(None, {"images": images})[0]))
     assert found[0] > 0.8

@@ -10,7 +10,6 @@ from helpers import DIGITS_ARCH, ROOT, SMALL_SEARCH, VARIED, python
 from stand_ins import PaddedInPytorch, capture_on_tape
 
 import nago
-from nago.core import machine
 from nago.train import backends, selftest
 from nago.train.backends import Unsound
 from nago.train.step import Step
@@ -173,15 +172,11 @@ def test_the_verdict_on_a_busy_card_is_not_kept(card, lines):
     assert all(verdict["sound"] for verdict in selftest.of_card(CPU, torch.float32).values())
 
 
-def test_a_trial_runs_outside_the_service_that_jobs_share(card, monkeypatch):
+def test_a_self_test_runs_inside_the_service_that_jobs_share(card, monkeypatch):
     card(eager="sys.exit(f\"{os.environ['CUDA_VISIBLE_DEVICES']} {os.environ.get('CUDA_MPS_PIPE_DIRECTORY')}\")")
-    for name, value in {
-        "CUDA_VISIBLE_DEVICES": "0",
-        "CUDA_MPS_PIPE_DIRECTORY": "pipes",
-        machine.SHARED_GPU: "5",
-    }.items():
-        monkeypatch.setenv(name, value)
-    assert selftest.try_apart("eager", CPU, torch.float32)["reason"].endswith(": 5 None")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", "pipes")
+    assert selftest.try_apart("eager", CPU, torch.float32)["reason"].endswith(": 0 pipes")
 
 
 def test_a_named_back_end_needs_no_trial(card, cli):

@@ -72,7 +72,7 @@ def test_the_mirror_test_finds_harm_and_vouches_only_with_a_network_that_has_lea
     nn.init.zeros_(model[1].weight)
     nago.fit(model, data, epochs=4, train_size=200, optimizer="sgd", learning_rate=rate or 1e-30, output="run", **QUICK)
     monkeypatch.setattr(mirroring, "load_model", lambda run: nago.load_model(run, model=copy.deepcopy(model)))
-    found = mirroring.mirror_test(Path("run"), data, 1000, Execution("cpu"))
+    found = mirroring.mirror_test([Path("run")], data, 1000, Execution("cpu"))
     assert (found.outcome, found.images) == (outcome, len(data.train) - 200)
 
 
@@ -339,7 +339,7 @@ def test_the_baselines_whitening_is_fitted_to_the_training_images():
 
 
 def test_a_class_whose_training_inputs_are_all_copies_of_test_inputs_is_named():
-    x = np.random.default_rng(0).integers(256, size=(9, 4, 4, 3), dtype=np.uint8)
+    x = np.random.default_rng(0).integers(256, size=(9, 8, 8, 3), dtype=np.uint8)
     y = np.array(["ant", "bee", "cat"]).repeat(3)
     data = nago.Dataset.from_arrays(x, y, x[6:], y[6:])
     assert data.describe()[-1] == "No training input is left of cat."

@@ -1,19 +1,21 @@
 """What goes wrong on GPUs, acted out on a CPU with the messages that PyTorch gives."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from helpers import DIGITS_ARCH, TINY
 from torch import nn
 from torch.nn import functional as F
+from torch.torch_version import TorchVersion
 
 import nago
 from nago.architecture.modules import ChannelsFirstAvgPool2d
 from nago.engines.base import failure
 from nago.inference.bench_job import precision_name
 from nago.models import modules
-from nago.train import device
+from nago.train import capture, device
 from nago.train.step import Step
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
@@ -36,12 +38,20 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
         monkeypatch.setattr(torch.cuda, "get_device_capability", get_capability)
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90a", "sm_120", "compute_120"])
 
     return install
 
 
-@pytest.mark.parametrize(("capability", "reason"), [(None, "too old"), ((7, 0), "is 7.0, and this PyTorch needs 7.5")])
+@pytest.mark.parametrize(
+    ("capability", "reason"),
+    [
+        (None, "too old"),
+        ((7, 0), "is 7.0, .* built for 7.5, 8.0, 9.0, 12.0.* older"),
+        ((10, 0), "newer"),
+        ((13, 0), "newer"),
+    ],
+)
 def test_a_gpu_that_cannot_be_used_is_named_with_the_reason(card, capability, reason):
     card(capability)
     assert device.pick_device("auto").type == "cpu"
@@ -69,6 +79,28 @@ def test_every_form_of_running_out_of_memory_splits_the_batch(message, monkeypat
 
     monkeypatch.setattr(Step, "__call__", call)
     assert nago.fit(DIGITS_ARCH, epochs=1, train_size=20, device="cpu").metrics["batch_splits"] == 2
+
+
+def test_an_error_that_no_smaller_batch_cures_keeps_its_own_words(monkeypatch):
+    def call(step, images, labels):
+        raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+    monkeypatch.setattr(Step, "__call__", call)
+    with pytest.raises(nago.TrainingError, match=r"Out of memory.*unable to find an engine"):
+        nago.fit(DIGITS_ARCH, epochs=1, train_size=20, device="cpu")
+
+
+@pytest.mark.parametrize(("version", "has_ended", "is_freed"), [("2.9.1", 0, 1), ("2.13.0", 1, 0), ("2.14.0", 0, 0)])
+def test_the_pool_of_a_failed_capture_is_freed_exactly_once(version, has_ended, is_freed, monkeypatch):
+    cuda, native = mock.MagicMock(), mock.MagicMock()
+    cuda.graph.return_value.__exit__.return_value = cuda.stream.return_value.__exit__.return_value = False
+    cuda.CUDAGraph.return_value.pool.side_effect = None if has_ended else RuntimeError("no successful capture")
+    monkeypatch.setattr(capture, "torch", mock.Mock(cuda=cuda, _C=native, __version__=TorchVersion(version)))
+    with pytest.raises(RuntimeError, match="capturing"):
+        capture.capture_cuda(mock.Mock(side_effect=[None, None, RuntimeError("not permitted when capturing")]))
+    freed = [mock.call(cuda.current_device(), cuda.graph_pool_handle())]
+    assert native._cuda_releasePool.call_args_list == freed * is_freed
+    assert cuda.graph.call_args.args[1] is cuda.graph_pool_handle()
 
 
 @pytest.mark.parametrize(

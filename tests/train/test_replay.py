@@ -1,5 +1,7 @@
 """The check of a captured step. Stand-ins for the capture have the faults that a CUDA graph can have."""
 
+import logging
+
 import pytest
 import torch
 from helpers import VARIED
@@ -21,9 +23,14 @@ def make_step(arch=SMALL, dtype=torch.float32, **settings):
 
 def is_accepted(step, capture, images=6):
     before = step.state()
-    found = backends.replayed(step, torch.randn(images, 3, 8, 8), torch.arange(images), capture)
-    torch.testing.assert_close(step.state(), before, rtol=0, atol=0)
-    return found is not step
+    try:
+        backends.captured(step, torch.randn(images, 3, 8, 8), torch.arange(images), capture)
+    except backends.Unsound as reason:
+        logging.getLogger(__name__).warning("%s.", reason)
+        return False
+    finally:
+        torch.testing.assert_close(step.state(), before, rtol=0, atol=0)
+    return True
 
 
 def refusing(run):

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import nago
+from nago.train import maps as train_maps
 
 FROZEN = {"device": "cpu", "precision": "float32", "compile": False, "batch_size": 8, "epochs": 2, "tune_epochs": 0}
 FROZEN |= {"augment": "flip"}
@@ -243,3 +244,22 @@ def test_any_sample_keeps_its_limit_and_runs(arch, seed):
     measured = nago.count_costs(nago.create_model(sample, pretrained=False))
     assert dataclasses.astuple(measured)[:2] == dataclasses.astuple(nago.count_costs(sample))[:2]
     assert measured.flops <= limit
+
+
+def test_onnx_runtime_gives_pytorchs_maps_once_there_are_enough_and_is_exported_once(arch, colours, monkeypatch):
+    def stored():
+        return {path.parent.name: np.fromfile(path, np.float16) for path in Path("cache/maps").glob("*/maps.f16")}
+
+    nago.fit(arch, colours, **FROZEN)
+    eager = stored()
+    exports, export = [], train_maps.checked_graph
+    monkeypatch.setattr(train_maps, "checked_graph", lambda *given: exports.append(1) or export(*given))
+    monkeypatch.setattr(train_maps, "LEAST_EXPORTED_FLOPS", 0)
+    monkeypatch.setattr(train_maps, "_sessions", {})
+    nago.fit(arch, colours, **FROZEN)
+    nago.fit(arch, colours, **FROZEN | {"map_cache": 0})
+    exported = [maps for key, maps in stored().items() if key not in eager]
+    assert exports == [1]
+    assert None not in train_maps._sessions.values()
+    assert len(exported) == len(eager) == 2
+    assert all(any(np.allclose(one, other, rtol=2e-3, atol=1e-4) for other in eager.values()) for one in exported)

@@ -165,6 +165,7 @@ class SignalTables(SignalFormat):
         except (ConfigError, csv.Error):
             return False
         texts = [cell for cells in head for cell in cells if cell and not NUMBER.fullmatch(cell)]
+        texts += [part for text in texts for part in re.split("[,;]", text) if part]  # Lists may hide the delimiter.
         names_files = any(
             values.find(text, _OF_FILES)
             or os.path.splitext(text)[1].lower() in images.SUFFIXES | sound.SUFFIXES

@@ -36,8 +36,7 @@ _ARENA = 2**25
 _LINE = 64
 DTYPES = (torch.float32, torch.bfloat16)
 ACTIVATIONS = (nn.Identity, nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU)
-_SOURCES = [Path(__file__).with_name(name) for name in ("native.cpp", "depthwise.cpp", "pooling.cpp", "winograd.cpp")]
-_HEADER = Path(__file__).with_name("numbers.h")
+_SOURCES, _HEADERS = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.cpp", "*.h"))
 _FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fopenmp", "-fno-trapping-math"]
 # Named instruction sets and not -march=native, since the nodes of a cluster share the cache.
 _VECTOR_FLAGS = {
@@ -46,6 +45,8 @@ _VECTOR_FLAGS = {
 }
 _WINOGRAD_FILTERS = {torch.float32: range(2**19 + 1), torch.bfloat16: range(2**6, 2**15 + 1)}
 """The numbers of 3x3 filters in a layer for which Winograd's method is faster than oneDNN."""
+_NARROW = {4, 5, 6, 9, 10, 11, 12, 13, 17, 18, 19, 20}
+"""The channels for which narrow.cpp is the faster on AVX2. They leave the other kernel's vectors a sixth empty or more."""
 log = logging.getLogger(__name__)
 
 
@@ -201,7 +202,7 @@ class NativeKernels(Kernels):
 
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
-        self._library.nago_convolve_scratch.restype = ctypes.c_int64
+        self._has_narrow = torch.backends.cpu.get_cpu_capability() == "AVX2" and hasattr(self._library, "nago_narrow")
 
     def normalize(
         self, z: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], momentum: float, eps: float
@@ -347,9 +348,13 @@ class NativeKernels(Kernels):
         shape = (ctypes.c_int64 * 11)(*sizes, *strides)
         size = images, outputs, height, width
         result = empty_map(size, x.dtype)
-        floats = self._library.nago_convolve_scratch(shape, other is not None)
+        is_narrow = self._has_narrow and x.dtype is torch.float32 and not images % 8 and {inputs, outputs} <= _NARROW
+        name = "nago_narrow" if is_narrow else "nago_convolve"
+        scratch_of = getattr(self._library, f"{name}_scratch")
+        scratch_of.restype = ctypes.c_int64
+        floats = scratch_of(shape, other is not None)
         scratch = empty_map((1, 2 ** math.ceil(math.log2(floats)), 1, 1), torch.float32)  # So that layers share a few.
-        self._library.nago_convolve(shape, *map(_at, (x, first_tap, result, other, d_tap, scratch)))
+        getattr(self._library, name)(shape, *map(_at, (x, first_tap, result, other, d_tap, scratch)))
         return result
 
 
@@ -357,7 +362,7 @@ def _recipe() -> tuple[str, list[str], Path]:
     """The compiler, its flags, and the place in the cache of what they build."""
     compiler = os.environ.get("CXX") or "c++"
     flags = [*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
-    code = [path.read_bytes() for path in (*_SOURCES, _HEADER)]
+    code = [path.read_bytes() for path in (*_SOURCES, *_HEADERS)]
     key = repr((compiler, flags, platform.machine(), platform.libc_ver(), code)).encode()
     return compiler, flags, files.cache_folder() / "kernels" / f"{hashlib.sha256(key).hexdigest()[:16]}.so"
 

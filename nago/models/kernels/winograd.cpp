@@ -1,11 +1,10 @@
-// The 3x3 convolution of channels-last maps, with stride 1 and padding 1, by Winograd's F(4x4, 3x3)
-// (Lavin and Gray, 2016): a 4x4 tile of results takes 36 products for each pair of channels, not 144.
+// Winograd's convolution of channels-last maps.
 // Maps are float32 or bfloat16. The filter and all arithmetic are float32, since the transforms magnify rounding.
 //
 // Vectors run along the channels. A pixel's last vector reads on into the next pixel; those lanes are never used.
 #include <omp.h>
 
-#include "numbers.h"
+#include "winograd.h"
 
 namespace {
 
@@ -14,77 +13,6 @@ constexpr i64 ROWS = LANES / 2;  // ROWS x 3 vectors of sums fill the registers.
 template <class Number>
 inline void put(Number* to, const float* from, i64 count) {
   each(count, [=](auto lanes, i64 i) { write(to + i, read(lanes, from + i)); });
-}
-inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
-inline i64 round_up(i64 n, i64 step) { return (n + step - 1) / step * step; }
-
-// The polynomials are evaluated at 0, +-A, +-B and infinity. These points round far less than the usual 1 and 2.
-constexpr float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
-constexpr float N0 = 1 / (AA * BB), NA = 1 / (2 * AA * (AA - BB)), NB = 1 / (2 * BB * (BB - AA));
-
-// Each transform takes IN values along one axis to OUT.
-struct Window {  // Six neighbouring pixels.
-  static constexpr int IN = 6, OUT = 6;
-  static void apply(const Vec* d, Vec* t) {
-    Vec even_a = d[4] - BB * d[2], odd_a = d[3] - BB * d[1], even_b = d[4] - AA * d[2], odd_b = d[3] - AA * d[1];
-    t[0] = AA * BB * d[0] - (AA + BB) * d[2] + d[4];
-    t[1] = even_a + A * odd_a, t[2] = even_a - A * odd_a;
-    t[3] = even_b + B * odd_b, t[4] = even_b - B * odd_b;
-    t[5] = AA * BB * d[1] - (AA + BB) * d[3] + d[5];
-  }
-};
-struct Filter {
-  static constexpr int IN = 3, OUT = 6;
-  static void apply(const Vec* g, Vec* t) {
-    Vec even_a = NA * (g[0] + AA * g[2]), even_b = NB * (g[0] + BB * g[2]);
-    t[0] = N0 * g[0], t[5] = g[2];
-    t[1] = even_a + NA * A * g[1], t[2] = even_a - NA * A * g[1];
-    t[3] = even_b + NB * B * g[1], t[4] = even_b - NB * B * g[1];
-  }
-};
-struct Result {  // Six products to four pixels.
-  static constexpr int IN = 6, OUT = 4;
-  static void apply(const Vec* m, Vec* y) {
-    Vec even_a = m[1] + m[2], odd_a = A * (m[1] - m[2]), even_b = m[3] + m[4], odd_b = B * (m[3] - m[4]);
-    y[0] = m[0] + even_a + even_b, y[1] = odd_a + odd_b;
-    y[2] = AA * even_a + BB * even_b, y[3] = m[5] + AA * odd_a + BB * odd_b;
-  }
-};
-struct ResultTransposed {
-  static constexpr int IN = 4, OUT = 6;
-  static void apply(const Vec* y, Vec* m) {
-    Vec even_a = y[0] + AA * y[2], odd_a = y[1] + AA * y[3], even_b = y[0] + BB * y[2], odd_b = y[1] + BB * y[3];
-    m[0] = y[0], m[5] = y[3];
-    m[1] = even_a + A * odd_a, m[2] = even_a - A * odd_a;
-    m[3] = even_b + B * odd_b, m[4] = even_b - B * odd_b;
-  }
-};
-struct FilterTransposed {
-  static constexpr int IN = 6, OUT = 3;
-  static void apply(const Vec* t, Vec* g) {
-    Vec even_a = NA * (t[1] + t[2]), even_b = NB * (t[3] + t[4]);
-    g[0] = N0 * t[0] + even_a + even_b;
-    g[1] = NA * A * (t[1] - t[2]) + NB * B * (t[3] - t[4]);
-    g[2] = t[5] + AA * even_a + BB * even_b;
-  }
-};
-
-// Applies T along both axes of a square: read(row, column) gives its vectors, and write(row, column, v) takes them.
-template <class T, class Read, class Write>
-inline void transform(Read read, Write write) {
-  Vec half[T::OUT][T::IN], in[T::IN], out[T::OUT];
-  for (int column = 0; column < T::IN; ++column) {
-#pragma GCC unroll 6
-    for (int row = 0; row < T::IN; ++row) in[row] = read(row, column);
-    T::apply(in, out);
-#pragma GCC unroll 6
-    for (int row = 0; row < T::OUT; ++row) half[row][column] = out[row];
-  }
-  for (int row = 0; row < T::OUT; ++row) {
-    T::apply(half[row], out);
-#pragma GCC unroll 6
-    for (int column = 0; column < T::OUT; ++column) write(row, column, out[column]);
-  }
 }
 
 // c = a b, or c += a b. The elements of `a` lie `a_row` and `a_step` apart, and the rows of b and c as given.
@@ -114,11 +42,6 @@ struct Product {
       taken == 3 ? strip<3>(a, b, c) : taken == 2 ? strip<2>(a, b, c) : strip<1>(a, b, c);
     }
   }
-};
-
-// `weight_*` are the strides of the filter, from input to output channel. They are negative where it is mirrored.
-struct Shape {
-  i64 images, height, width, inputs, outputs, is_bf16, threads, weight_input, weight_output, weight_row, weight_column;
 };
 
 // The sizes, in floats, of the parts of the scratch space. The extra lanes keep strides off the caches' own.
@@ -191,24 +114,13 @@ void convolve(const Shape& s, const Number* x, const float* weight, Number* y, c
   const Plan p(s, other);
   float *filters = scratch, *spaces = scratch + 36 * p.plane;
   const Map<Number> input(s, x, s.inputs, spaces), factor(s, other ? other : y, other ? s.outputs : 0, spaces + 3 * p.in);
-  const auto tap = [&](i64 i, i64 o, int row, int column) {
-    return i * s.weight_input + o * s.weight_output + row * s.weight_row + column * s.weight_column;
-  };
 #pragma omp parallel num_threads(p.threads)
   {
     const i64 team = omp_get_num_threads(), sums_at = p.own - 36 * p.plane;
     float* windows = scratch + p.shared + omp_get_thread_num() * p.own;
     float *products = windows + p.block * p.in_tile, *lines = products + p.block * p.out_tile;
 #pragma omp for schedule(static)
-    for (i64 i = 0; i < s.inputs; ++i)
-      for (i64 o = 0; o < p.out; o += LANES) {
-        float taps[9][LANES] = {};
-        for (int k = 0; k < 9; ++k)
-          for (i64 lane = 0, count = least(LANES, s.outputs - o); lane < count; ++lane)
-            taps[k][lane] = weight[tap(i, o + lane, k / 3, k % 3)];
-        transform<Filter>([&](int row, int column) { return at(taps[row * 3 + column]); },
-                          [&](int row, int column, Vec v) { at(filters + (row * 6 + column) * p.plane + i * p.out + o) = v; });
-      }
+    for (i64 i = 0; i < s.inputs; ++i) transform_filters(s, weight, i, filters + i * p.out, p.plane);
 
     // The team is no larger than the number of blocks, so every thread has a first one.
     const i64 first = p.blocks * omp_get_thread_num() / team, last = p.blocks * (omp_get_thread_num() + 1) / team;
@@ -241,7 +153,7 @@ void convolve(const Shape& s, const Number* x, const float* weight, Number* y, c
               [&](int row, int column, Vec v) { at(taps[row * 3 + column]) = v; });
           for (int k = 0; k < 9; ++k)
             for (i64 lane = 0, count = least(LANES, s.outputs - o); lane < count; ++lane)
-              d_weight[tap(i, o + lane, k / 3, k % 3)] = taps[k][lane];
+              d_weight[s.tap(i, o + lane, k)] = taps[k][lane];
         }
     }
   }
