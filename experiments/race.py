@@ -12,8 +12,18 @@ from pathlib import Path
 
 from common import as_flags, children_seconds, files_by_class, first_images, linked, nago_json, record, recorded
 
-KEPT = ("test_accuracy", "test_images", "family", "pretrained", "teacher", "flops", "epochs", "augment", "searched")
-KEPT += ("spent",)
+KEPT = (
+    "test_accuracy",
+    "test_images",
+    "family",
+    "pretrained",
+    "teacher",
+    "flops",
+    "epochs",
+    "augment",
+    "searched",
+    "spent",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -27,7 +37,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--runs", type=Path, help="Keep the outputs in this folder.")
     args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ |= {"OMP_NUM_THREADS": "1", "NAGO_CORES": "1"}
     name = f"race_{args.name}"
     for seed in range(len(recorded(name).get("runs", [])), args.seeds):
         with contextlib.ExitStack() as stack:

@@ -47,6 +47,7 @@ _FEWEST_LEVELS = 65
 """14 bits in a file of 16 span one less."""
 _CHUNK = 16
 _DRAFT_MARGIN = 3
+_TINY_BYTES = 2**13
 _BILINEAR = Image.Resampling.BILINEAR
 Result = TypeVar("Result")
 EIGHT_BIT, DEEP, PHOTOS, SOUND, DRAFTS = "", "-deep", "-photos", "-sound", "-drafts"
@@ -57,6 +58,14 @@ LONG_PHOTO = 1.8
 _SQUARES = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, PHOTO_SIZE)
 _SAMPLED = 512
 _Found = TypeVar("_Found")
+
+
+def _are_tiny(listing: Listing) -> bool:
+    """Such files take their time in Python, where threads only wait for each other, and double the CPU time."""
+    with contextlib.suppress(OSError):
+        found = map(listing.file, listing.names[:: 1 + len(listing) // _CHUNK])
+        return all((len(one) if isinstance(one, bytes) else one.stat().st_size) < _TINY_BYTES for one in found)
+    return False
 
 
 def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterator[Result | str]:
@@ -72,7 +81,7 @@ def decoding(listing: Listing, read: Callable[[images.File], Result]) -> Iterato
 
     if listing.is_sound:
         sound.need_soundfile()
-    with ThreadPoolExecutor(cores := usable_cores()) as pool:
+    with ThreadPoolExecutor(cores := 1 if _are_tiny(listing) else usable_cores()) as pool:
         for start in range(0, len(listing), step := 4 * cores * _CHUNK):
             chunks = [listing.names[at : at + _CHUNK] for at in range(start, start + step, _CHUNK)]
             for results in pool.map(lambda names: list(map(attempt, names)), chunks):

@@ -54,6 +54,29 @@ def test_winograd_convolutions_equal_pytorchs(kernels, shape, outputs, threads, 
 
 
 @pytest.mark.compiler
+@given(
+    images=st.sampled_from([8, 24]),
+    channels=st.tuples(*[st.sampled_from(sorted(native._NARROW))] * 2),
+    sides=st.tuples(st.integers(1, 21), st.integers(1, 21)),
+    threads=st.integers(1, 3),
+)
+def test_narrow_convolutions_equal_pytorchs(images, channels, sides, threads):
+    torch.manual_seed(0)
+    kernels = native.load()
+    x, weight, grad = maps(images, channels[0], *sides), maps(*channels[::-1], 3, 3), maps(images, channels[1], *sides)
+    exact = [value.double().requires_grad_() for value in (x, weight)]
+    y = F.conv2d(*exact, padding=1)
+    expected = [y.detach(), *torch.autograd.grad(y, exact, grad.double())]
+    torch.set_num_threads(threads)
+    with mock.patch.object(
+        kernels._library, "nago_convolve", None if kernels._has_narrow else kernels._library.nago_convolve
+    ):
+        found = [kernels.convolve(x, weight), *kernels.convolve_backward(grad, x, weight)]
+    torch.set_num_threads(1)
+    assert_near(found, expected, 1e-5)
+
+
+@pytest.mark.compiler
 @given(shape=SHAPES, terms=st.integers(1, 4), per_image=st.booleans(), activation=ACTIVATIONS, half=st.booleans())
 def test_compiled_steps_equal_those_written_in_pytorch(shape, terms, per_image, activation, half):
     torch.manual_seed(0)

@@ -46,7 +46,7 @@ _VECTOR_FLAGS = {
 _WINOGRAD_FILTERS = {torch.float32: range(2**19 + 1), torch.bfloat16: range(2**6, 2**15 + 1)}
 """The numbers of 3x3 filters in a layer for which Winograd's method is faster than oneDNN."""
 _NARROW = {4, 5, 6, 9, 10, 11, 12, 13, 17, 18, 19, 20}
-"""The channels for which narrow.cpp is the faster on AVX2. They leave the other kernel's vectors a sixth empty or more."""
+"""The channels for which narrow.cpp is the faster on AVX2. They leave the other kernel's vectors partly empty."""
 log = logging.getLogger(__name__)
 
 
