@@ -9,6 +9,7 @@ import functools
 import inspect
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,10 @@ from nago.settings.schema import PYTHON_ONLY, SWITCH, Setting
 _LOG_WIDTH = 200
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=machine.rank() > 0)
 _INDENTED_UP_TO = 2**20
+_PIPED_LINES = 5
+_NUMBERS = re.compile(r"(?<![\w/.-])\d[\d,.]*(?![\w/])")
+_VERBOSE_HELP = "Also print each trial, epoch and step of the set-up."
+log = logging.getLogger(__name__)
 
 
 def say(text: str) -> None:
@@ -62,12 +67,28 @@ def progress_bars() -> Progress:
     """Progress bars, each with a `note` beside it. A log file gets none."""
     return Progress(
         *(TextColumn("{task.description}", markup=False), BarColumn(20), TaskProgressColumn()),
-        TextColumn("{task.fields[note]}", markup=False),
+        TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis")),
         console=_errors,
         transient=True,
         refresh_per_second=2,
         disable=not _errors.is_terminal,
     )
+
+
+class Bar:
+    """How far the work has come: a bar on a terminal, and elsewhere a plain line for each fifth."""
+
+    def __init__(self, bars: Progress, name: str) -> None:
+        self._bars, self._task = bars, bars.add_task(name, total=None, note="")
+        self._fifths = 0
+
+    def update(self, done: float, total: float | None, note: str, may_print: bool = True) -> None:
+        self._bars.update(self._task, completed=done, total=total, note=printable(note))
+        if total and may_print and not _errors.is_terminal and not log.isEnabledFor(logging.DEBUG):
+            share = min(1, done / total)
+            if int(_PIPED_LINES * share) > self._fifths:
+                self._fifths = int(_PIPED_LINES * share)
+                say(f"{share:.0%}. {note}")
 
 
 def clock_time(seconds: float | None) -> str:
@@ -122,30 +143,33 @@ def load_plugins(settings: dict[str, Any]) -> list[str]:
 
 
 class _Handler(logging.Handler):
-    """Says each warning once."""
+    """Says each warning once. Those that differ only in their numbers are one."""
 
     def __init__(self) -> None:
         super().__init__()
         self._warned: set[str] = set()
 
+    def has_warned(self, message: object) -> bool:
+        return isinstance(message, str) and _NUMBERS.sub("", message) in self._warned
+
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
             say(message)
-        elif message not in self._warned:
-            self._warned.add(message)
+        elif log.isEnabledFor(logging.DEBUG) or not self.has_warned(message):
+            self._warned.add(_NUMBERS.sub("", message))
             say(f"Warning: {message}")
 
 
 @contextlib.contextmanager
-def _running() -> Iterator[None]:
+def _running(verbose: bool) -> Iterator[_Handler]:
     """Keep standard output for the result, and turn the errors that are meant for users into a message and a status."""
-    log, handler = logging.getLogger("nago"), _Handler()
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
+    root, handler = logging.getLogger("nago"), _Handler()
+    root.setLevel(logging.DEBUG if verbose else logging.INFO)
+    root.addHandler(handler)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            yield
+            yield handler
     except (NagoError, OSError) as error:
         print(f"Error: {printable(error)}", file=sys.stderr)  # Under torchrun, any rank may be the one that fails.
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
@@ -153,7 +177,8 @@ def _running() -> Iterator[None]:
         say("Stopped. Run the same command again to go on.")
         raise typer.Exit(130) from None
     finally:
-        log.removeHandler(handler)
+        root.removeHandler(handler)
+        root.setLevel(logging.INFO)
 
 
 def _json(data: object) -> str:
@@ -168,15 +193,15 @@ def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Call
     """`function` as a command for Typer. The flags of `groups` that are given reach it as its `**settings`."""
 
     @functools.wraps(function)
-    def run(as_json: bool, **given: Any) -> None:
-        with _running():
+    def run(as_json: bool, verbose: bool, **given: Any) -> None:
+        with _running(verbose) as handler:
             report = function(**{key: value for key, value in given.items() if value not in (None, [])})
         if machine.rank():
             return
         if as_json:
             print(_json(report.data))
         else:
-            display(report.shown)
+            display(part for part in report.shown if not handler.has_warned(part))
         print(f"Next: {report.next}", file=sys.stderr if as_json else sys.stdout)
         if report.status:
             raise typer.Exit(report.status)
@@ -184,7 +209,12 @@ def command(function: Callable[..., Report], *groups: Iterable[Setting]) -> Call
     own = [spec for spec in inspect.signature(function).parameters.values() if spec.kind is not spec.VAR_KEYWORD]
     as_json = _parameter("as_json", bool, typer.Option("--json", help="Print the result as one JSON value."), False)
     flags = [_option(one) for group in groups for one in group if one.metavar != PYTHON_ONLY]
-    parameters = [*own, *flags, as_json]
+    parameters = [
+        *own,
+        *flags,
+        as_json,
+        _parameter("verbose", bool, typer.Option("--verbose", help=_VERBOSE_HELP), False),
+    ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {spec.name: spec.annotation for spec in parameters}
     return run

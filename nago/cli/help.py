@@ -15,8 +15,8 @@ from nago.settings import CommonSettings
 EXAMPLES = {
     "auto": ["nago auto --dataset digits --max-hours 0.02 --output runs/auto"],
     "search": [
-        "nago search --dataset digits --space hnag-small --max-epochs 2 --trials 4 --output runs/s1",
-        "nago search runs/s1 --trials 6 --baseline speedrun",
+        "nago search --dataset digits --space hnag-small --max-epochs 2 --trials 6 --output runs/s1",
+        "nago search runs/s1 --trials 7 --baseline speedrun",
     ],
     "refine": ["nago refine runs/s1 --method random --pool 8 --trials 2 --output runs/refined"],
     "sample": ["nago sample runs/s1 -n 2 --output archs", "nago sample --preset cifar10 --output paper.json"],

@@ -1,5 +1,6 @@
 """nago auto, search, refine, status and cancel."""
 
+import logging
 import statistics
 import sys
 import time
@@ -9,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from rich.console import RenderableType
-from rich.progress import Progress
 
 import nago
-from nago.cli.command import Report, as_table, clock_time, load_plugins, progress_bars, redraw, say
+from nago.cli.command import Bar, Report, as_table, clock_time, load_plugins, progress_bars, redraw
 from nago.cli.settings_file import read_settings
 from nago.core import files, values
 from nago.core.errors import ConfigError, printable
@@ -27,6 +27,8 @@ _BEST_SHOWN, _FAILED_SHOWN, _REASONS_SHOWN = 10, 5, 5
 _WATCH_SECONDS, _ASK_SLURM_SECONDS = 2, 60
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the settings, show the plan, write nothing.")]
 Estimate = Annotated[bool, typer.Option(help="In a dry run, time a few steps to estimate device-hours.")]
+
+log = logging.getLogger(__name__)
 
 
 def status(
@@ -123,12 +125,18 @@ def result_of(study: "Study", trial: Trial) -> str:
 
 def _table(study: "Study", title: str, trials: list[Trial]) -> list[RenderableType]:
     rows = [
-        {"trial": trial.id, "epochs": trial.budget}
+        {"trial": trial.id, "epochs" if study.manifest.trains else "budget": trial.budget}
         | {name: _figure(trial, name) for name in [*study.objectives, *study.manifest.limits]}
         | {"source": trial.source, "config": trial.config}
         for trial in trials
     ]
     return ["", title, as_table(rows), ""] if rows else []
+
+
+def _so_far(study: "Study", trial: Trial) -> dict[str, object]:
+    if study.manifest.trains:
+        return {"epochs": f"{study.epochs_done(trial)} of {trial.budget}"}
+    return {"budget": trial.budget}
 
 
 def _baselines(study: "Study", winners: list[Trial]) -> list[RenderableType]:
@@ -191,9 +199,10 @@ def report(study: "Study", every: bool, is_killed: bool = False) -> Report:
         summary["driver"] = "It was killed before the search's end."
     states = "done", "failed", *(["pruned"] if summary["pruned"] else []), "running"
     counts = ", ".join(f"{summary[state]} {state}" for state in states)
+    effort = f"{study.epochs:,} epochs" if study.manifest.trains else "They"
     shown: list[RenderableType] = [
         f"{study.path}: {summary['method']} with budgets {values.text(study.budgets)}. Trials: {counts}.",
-        f"{study.epochs:,} epochs took {clock_time(study.elapsed)}; time left {clock_time(summary['seconds_left'])}.",
+        f"{effort} took {clock_time(study.elapsed)}; time left {clock_time(summary['seconds_left'])}.",
     ]
     if summary["pretrained"]:
         shown.append(f"Its networks stand on the pretrained {', '.join(summary['pretrained'])}.")
@@ -207,7 +216,7 @@ def report(study: "Study", every: bool, is_killed: bool = False) -> Report:
         shown.append("Inherited and control trials begin with a parent's weights. Compare them only with each other.")
     shown += _cluster(summary)
     running = [
-        {"trial": trial.id, "epochs": f"{study.epochs_done(trial)} of {trial.budget}", "config": trial.config}
+        {"trial": trial.id, **_so_far(study, trial), "config": trial.config}
         for trial in study.trials
         if trial.state is State.RUNNING
     ]
@@ -223,7 +232,9 @@ def report(study: "Study", every: bool, is_killed: bool = False) -> Report:
     failed = [trial for trial in study.trials if trial.state is State.FAILED]
     shown += [f"Trial {trial.id} failed: {trial.error}" for trial in (failed if every else failed[-_FAILED_SHOWN:])]
     if ranking:
-        shown.append(f"Best: trial {ranking[0].id}, {result_of(study, ranking[0])}.")
+        short = f", at a budget of only {ranking[0].budget} of {study.budgets[-1]}"
+        is_short = ranking[0].budget < study.budgets[-1]
+        shown.append(f"Best: trial {ranking[0].id}, {result_of(study, ranking[0])}{short * is_short}.")
     shown += summary["warnings"] + summary["edges"]
     if "architecture" in summary:
         shown.append(f"Its network is in {summary['architecture']}.")
@@ -291,7 +302,7 @@ def _searched(options: SearchOptions, dry_run: bool, estimate: bool) -> Report:
         )
         return Report(plan, [as_table(rows), "", as_table(ranges) if ranges else ""], again)
     with progress_bars() as bars:
-        display = _Display(bars)
+        display = _Display(Bar(bars, "search"))
         study = run_search(options, on_trial=display.on_trial, on_step=display.on_step)
     return report(study, every=False)
 
@@ -309,9 +320,9 @@ def _options(config: str | None, flags: dict[str, Any]) -> SearchOptions:
 
 
 class _Display:
-    def __init__(self, bars: Progress) -> None:
-        self._bars, self._best, self._due = bars, "", 0.0
-        self._search, self._trial = (bars.add_task(name, total=None, note="") for name in ("search", "trial"))
+    def __init__(self, bar: Bar) -> None:
+        self._bar, self._best, self._due = bar, "", 0.0
+        self._ended: tuple[float, float | None, float] = 0.0, None, time.monotonic()
 
     def on_trial(self, study: "Study", trial: Trial) -> None:
         objective, left = study.objectives[0], study.seconds_left()
@@ -319,21 +330,25 @@ class _Display:
         started = time.monotonic()
         if (trial.state is State.DONE or not self._best) and started > self._due and (ranking := study.ranking()):
             self._due = started + 20 * (time.monotonic() - started)
-            self._best = f"best {values.text(ranking[0].metrics[objective])} (trial {ranking[0].id}), "
-        note = f"{self._best}time left {clock_time(left)}"
-        total = None if left is None else study.elapsed + left
-        self._bars.update(self._search, completed=study.elapsed, total=total, note=note)
-        label = f"budget {trial.budget}, {trial.source}"
-        if trial.state is State.RUNNING:
-            self._bars.reset(self._trial, description=f"trial {trial.id}", note=label)
-        else:
-            outcome = result_of(study, trial) if trial.state is State.DONE else f"failed: {trial.error}"
-            if trial.state is State.PRUNED:
-                outcome = f"pruned after epoch {trial.epochs}"
-            say(f"Trial {trial.id} ({label}, {trial.cost:.0f} s): {outcome}; {note}")
+            self._best = f"Best {objective} {values.text(ranking[0].metrics[objective])} (trial {ranking[0].id}), "
+        self._ended = study.elapsed, left, time.monotonic()
+        self._show(may_print=trial.state is not State.RUNNING)
+        if trial.state is State.FAILED:
+            log.warning("Trial %d failed: %s", trial.id, (trial.error or "").strip().rpartition("\n")[2])
+        elif trial.state is not State.RUNNING:
+            outcome = result_of(study, trial) if trial.state is State.DONE else f"pruned after {trial.epochs}"
+            log.debug(
+                "Trial %d (budget %d, %s, %.0f s): %s.", trial.id, trial.budget, trial.source, trial.cost, outcome
+            )
 
-    def on_step(self, trial: Trial, done: int, total: int) -> None:
-        self._bars.update(self._trial, completed=done, total=total)
+    def on_step(self, *_: object) -> None:
+        self._show(may_print=False)
+
+    def _show(self, may_print: bool) -> None:
+        elapsed, left, at = self._ended
+        since = min(time.monotonic() - at, left or 0)
+        note = f"{self._best}time left {clock_time(left and left - since)}"
+        self._bar.update(elapsed + since, None if left is None else elapsed + left, note, may_print)
 
 
 def auto(**settings: Any) -> Report:
@@ -341,14 +356,15 @@ def auto(**settings: Any) -> Report:
     started = time.monotonic()  # Its imports count.
     from nago.pipeline.auto import run_auto
 
-    result = run_auto(settings, started)
+    with progress_bars() as bars:
+        bar = Bar(bars, "auto")
+
+        def on_progress(seconds: float, allowed: float, best: str) -> None:
+            bar.update(seconds, allowed, f"{best}time left {clock_time(max(0, allowed - seconds))}")
+
+        result = run_auto(settings, started, on_progress)
     metrics = result.metrics
     if "verdict" not in metrics:
         return Report(metrics, [result.verdict], values.command_line("status", metrics["output"], "--watch"))
-    shown = [
-        result.verdict,
-        f"It has {metrics['params']:,} parameters and {metrics['flops']:,} FLOPs. "
-        f"All this took {clock_time(metrics['seconds'])}.",
-        f"Written: {', '.join(metrics[key] for key in ('output', 'onnx', 'report') if metrics[key])}.",
-    ]
-    return Report(metrics, shown, values.command_line("eval", metrics["output"], plugin=settings.get("plugins")))
+    following = values.command_line("eval", metrics["output"], plugin=settings.get("plugins"))
+    return Report(metrics, result.summary.splitlines(), following)

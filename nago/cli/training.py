@@ -10,11 +10,10 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import RenderableType
-from rich.progress import Progress
 
 import nago
 from nago import targets
-from nago.cli.command import Report, as_table, clock_time, load_plugins, progress_bars, say
+from nago.cli.command import Bar, Report, as_table, clock_time, load_plugins, progress_bars, say
 from nago.cli.sampling import SampleChoice, SampleSettings
 from nago.cli.settings_file import read_settings
 from nago.core import files, values
@@ -109,7 +108,7 @@ def train(
     else:
         archs = _load(sources, SampleChoice.among(choice).n, settings)
     with progress_bars() as bars:
-        display = _Display(bars)
+        display = _Display(Bar(bars, "train"), len(archs))
         summary = nago.fit_many(archs, on_epoch=display.on_epoch, on_step=display.on_step, **settings)
     runs = summary["runs"]
     following = values.command_line("eval", runs[0]["output"], plugin=plugins)
@@ -179,27 +178,33 @@ def _load(sources: list[str], count: int, settings: dict[str, Any]) -> dict[str,
 
 
 class _Display:
-    def __init__(self, bars: Progress) -> None:
-        self._bars, self._bar = bars, bars.add_task("train", total=None, note="")
+    """The bar is that of the network in training. Of several `networks`, piped output has only the results."""
+
+    def __init__(self, bar: Bar, networks: int) -> None:
+        self._bar, self._networks = bar, networks
         self._first: tuple[int, float] | None = None
+        self._steps = 0, 1
+        self._epoch = self._left = ""
 
     def on_step(self, done: int, total: int) -> None:
         now = time.monotonic()
         first, since = self._first or (done, now)
-        left = clock_time((total - done) * (now - since) / (done - first) if done > first else None)
-        self._bars.update(self._bar, completed=done, total=total, note=f"time left {left}")
+        self._left = (
+            f"time left {clock_time((total - done) * (now - since) / (done - first) if done > first else None)}"
+        )
+        self._steps = done, total
+        self._bar.update(done, total, self._epoch + self._left, may_print=False)
         self._first = (first, since) if first <= done < total else None  # The next network starts anew.
 
     def on_epoch(self, epoch: dict[str, Any]) -> None:
-        words = [f"loss {epoch['train_loss']:.4f}"]
-        if "train_accuracy" in epoch:
-            words.append(f"accuracy {epoch['train_accuracy']:.2%}")
+        figure = f"loss {epoch['train_loss']:.4f}"
         if "val_rmse" in epoch:
-            words.append(f"validation RMSE {epoch['val_rmse']:.4g}")
+            figure += f", validation RMSE {epoch['val_rmse']:.4g}"
         elif "val_error" in epoch:
-            words.append(f"validation error {epoch['val_error']:.2%}")
-        words += [f"{epoch['images_per_second']:,.0f} images/s", self._bars.tasks[0].fields["note"]]
-        say(f"Epoch {epoch['epoch']}: {', '.join(words)}")
+            figure += f", validation error {epoch['val_error']:.2%}"
+        self._epoch = f"Epoch {epoch['epoch']}: {figure}, "
+        log.debug("%s%s images/s.", self._epoch, f"{epoch['images_per_second']:,.0f}")
+        self._bar.update(*self._steps, self._epoch + self._left, may_print=self._networks == 1)
 
 
 def evaluate(

@@ -9,7 +9,7 @@ import reprlib
 import sys
 from collections.abc import Iterable, Sequence
 
-_MOST_NAMES = 200
+_LONGEST_LIST, _NEAREST = 320, 5
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 NAMED = 20
 """How many files or classes a message names."""
@@ -76,14 +76,16 @@ def _near_miss(name: str, known: list[str]) -> str | None:
 
 
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> ConfigError:
-    """The error for a name that is not among `known`. It lists those, and points out a near miss."""
+    """The error for a name that is not among `known`. It points out a near miss, and lists them or the nearest few."""
     names = list(known)
     near = _near_miss(name, names) if isinstance(name, str) else None
     hint = f"Did you mean {near!r}? " if near else ""
-    listed = printable(", ".join(names[:_MOST_NAMES])) or "nothing"
-    if len(names) > _MOST_NAMES:
-        listed += f", and {len(names) - _MOST_NAMES:,} more"
-    return ConfigError(f"Unknown {kind} {show(name)}. {hint}Choose from: {listed}. {remedy}".strip())
+    choices = f"Choose from: {', '.join(names) or 'nothing'}"
+    if len(choices) > _LONGEST_LIST:
+        typed = name[:100] if isinstance(name, str) else ""
+        nearest = (one[:100] for one in difflib.get_close_matches(typed, names, _NEAREST, cutoff=0))
+        choices = f"The nearest of {len(names):,} are: {', '.join(nearest)}"
+    return ConfigError(f"Unknown {kind} {show(name)}. {hint}{printable(choices)}. {remedy}".strip())
 
 
 def announce(lines: Iterable[str]) -> None:

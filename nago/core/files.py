@@ -26,6 +26,8 @@ AUTO = "auto.json"
 SET_ASIDE = "set-aside"
 _MOST_CHANGES = 12
 LOCK, _HOLDER, _PARTIAL = ".lock", ".holder", ".partial"
+ONNX, REPORT = "model.onnx", "report.html"
+"""What `auto` writes into its folder."""
 _LARGE_FILE = 2**22
 _CHUNK = 2**22
 

@@ -210,7 +210,11 @@ def command_line(*words: object, **options: object) -> str:
     """A `nago` command. Options that are None are left out, and lists repeated."""
     listed = {key: value if isinstance(value, list) else [value] for key, value in options.items() if value is not None}
     flags = [(f"--{key.replace('_', '-')}", _flag_value(value)) for key, given in listed.items() for value in given]
-    return " ".join(map(_quoted, ["nago", *map(str, words), *(word for flag in flags for word in flag)]))
+    return shell_line("nago", *words, *(word for flag in flags for word in flag))
+
+
+def shell_line(*words: object) -> str:
+    return " ".join(_quoted(str(word)) for word in words)
 
 
 def distinct(names: Iterable[object]) -> list[str]:

@@ -262,7 +262,7 @@ def _fill(pixels: Path, index: Path, listing: Listing, form: Form) -> None:
 
     found = np.zeros((len(listing), 2), np.int64)
     broken = []
-    log.info(printable(f"Decoding {len(listing):,} files in {listing.folder}, once."))
+    log.debug(printable(f"Decoding {len(listing):,} files in {listing.folder}, as {form}."))
     index.unlink(missing_ok=True)
     with files.storing_with_checksum(pixels) as partial, partial.open("wb") as out:
         for row, result in enumerate(_in_form(listing, form)):

@@ -85,5 +85,5 @@ def cached(
             os.utime(entry)
         return np.asarray(np.memmap(entry / _FILE, DTYPE, "r", shape=shape))
     except (OSError, ConfigError) as error:
-        log.info("The cache takes no more maps, so they are computed as they are needed: %s", error)
+        log.warning("The cache takes no more maps, so they are computed as they are needed: %s", error)
         return None

@@ -74,8 +74,6 @@ class CostModel:
         self._weights: np.ndarray | None = None
 
     def tell(self, trial: Trial) -> None:
-        if not self._limits:
-            return
         key = config_key(trial.config)
         if key not in self._rows and all(name in trial.metrics for name in self._limits):
             self._rows[key] = trial.config, [trial.metrics[name] / limit for name, limit in self._limits.items()]

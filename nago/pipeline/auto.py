@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -31,9 +31,9 @@ from nago.pipeline.record import Record, check_settings
 from nago.pipeline.rounds import Rounds
 from nago.pipeline.start import CARRIED, Start
 from nago.pipeline.studies import Studies, timing_settings
-from nago.reporting.auto import verdict
 from nago.reporting.report import report
 from nago.reporting.subjects import Trained
+from nago.reporting.verdict import best_so_far, summary, verdict
 from nago.settings import AUTO, SEARCH, AutoSettings, CommonSettings, Execution
 from nago.settings.search import RUNTIMES
 from nago.study.contenders import (
@@ -61,24 +61,29 @@ from nago.train.storage import load_model
 if TYPE_CHECKING:
     from nago.settings.keywords import AutoKeywords
 
-REPORT = "report.html"
 _NOT_SHARED = ("output", "max_hours", "detach", "start_from")
 _RARE = 0.25
 """A class is rare if it has less than this much of an even share."""
 _TIMING_SECONDS, _OVERRUN = 4, 1.1
 _COMPILING_SECONDS = 120
 """A shorter run does not repay building the kernels."""
+OnProgress = Callable[[float, float, str], object]
+"""It hears the seconds used and allowed, and words for the best network so far."""
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class AutoResult:
     """`metrics` are those of the final run, with `family`, `pretrained`, `baselines`, `verdict`, `seconds`, `onnx`,
-    that file's figures as `export`, and `report`. After `detach`, they have only `output`."""
+    that file's figures as `export`, and `report`. After `detach`, they have only `output`.
+
+    `summary` is what the command prints, and `verdict` says more of the race.
+    """
 
     metrics: dict[str, Any] = field(repr=False)
     verdict: str
     output: Path
+    summary: str = field(default="", repr=False)
 
     @property
     def test_accuracy(self) -> float:
@@ -216,7 +221,7 @@ def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, A
     return setup, shared
 
 
-def run_auto(settings: Mapping[str, Any], started: float) -> AutoResult:
+def run_auto(settings: Mapping[str, Any], started: float, on_progress: OnProgress | None = None) -> AutoResult:
     """`started` is the `time.monotonic()` from which its hours count."""
     given = AUTO.read(settings)
     folder = given.get("output") or Path("runs/auto").absolute()
@@ -228,6 +233,9 @@ def run_auto(settings: Mapping[str, Any], started: float) -> AutoResult:
         return _detached(given | {"output": folder, "detach": False}, setup, typed)
     with files.writing_to(folder), driving(folder) as check_wanted:
         record = Record(folder, _frozen(setup), started, check_wanted)
+        if on_progress and not record.stored.is_finished:
+            kind = setup.data.whole.kind
+            record.on_save = lambda: on_progress(record.seconds, record.allowed, best_so_far(record.stored, kind))
         best.repair(folder)
         try:
             _race(setup, shared, record, Execution.among(given))
@@ -285,7 +293,7 @@ def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execu
     final = Run(record.folder / FINAL)
     best.score_on_test(final, data := rounds.data(final.image_size(), None), setup.here)
     is_current = stored.steps.get(EXPORTING, {}).get("scored_on") == final.tested_on()
-    if best.can_export() and not (is_current and (record.folder / best.ONNX).exists()):
+    if best.can_export() and not (is_current and (record.folder / files.ONNX).exists()):
         stored.steps[EXPORTING] = setup.shipping.write(record.folder, final, data)
         record.save()
     if setup.start and (not is_current or not was_finished):
@@ -293,7 +301,7 @@ def _race(setup: Setup, shared: dict[str, Any], record: Record, execution: Execu
         record.save()
     if not was_finished:
         record.finish()
-    report(record.folder, record.folder / REPORT)
+    report(record.folder, record.folder / files.REPORT)
     if not was_finished:
         record.finish()
 
@@ -310,9 +318,9 @@ def _result(stored: StoredAuto, folder: Path, typed: Path) -> AutoResult:
 
     metrics: dict[str, Any] = final.result | {
         "output": str(typed / FINAL),
-        "onnx": str(typed / best.ONNX) if best.can_export() else None,
+        "onnx": str(typed / files.ONNX) if best.can_export() else None,
         "export": {key: x for key, x in stored.steps.get(EXPORTING, {}).items() if key != "scored_on"} or None,
-        "report": str(typed / REPORT),
+        "report": str(typed / files.REPORT),
         "family": stored.best["family"],
         "pretrained": final.result.get("pretrained"),
         "baselines": list(map(shown, baselines.values())),
@@ -323,4 +331,4 @@ def _result(stored: StoredAuto, folder: Path, typed: Path) -> AutoResult:
         "verdict": "\n".join(verdict(stored, final)),
         "seconds": stored.seconds,
     }
-    return AutoResult(metrics, metrics["verdict"], folder)
+    return AutoResult(metrics, metrics["verdict"], folder, summary(stored, final, typed))

@@ -19,7 +19,6 @@ from nago.train.run import ARCHITECTURE, FINAL, METRICS, RUN_FILE, SEEN, VERSION
 from nago.train.spec import DataSpec
 from nago.train.storage import load_model
 
-ONNX = "model.onnx"
 _NEW, _OLD = f".{FINAL}-new", f".{FINAL}-old"
 
 
@@ -46,7 +45,7 @@ class Shipping:
         """Its figures, with those on any test split of `data`, which have the run's size. Raises OverLimit."""
         model = load_model(run.folder)
         chosen = _unseen_by(run, data)
-        found = write_export(model, model.input_shape, home / ONNX, chosen, self.int8, self.limits)
+        found = write_export(model, model.input_shape, home / files.ONNX, chosen, self.int8, self.limits)
         return found | {"scored_on": chosen.test and chosen.test.fingerprint()}
 
 

@@ -115,7 +115,7 @@ class Lap:
     def offer(self, contender: Contender) -> None:
         """Make it the best if it validates better. One that has had its final training stays."""
         judge = self.judge
-        log.info("%s: %s %s.", contender.name, judge.metric, values.text(judge.value(contender)))
+        log.debug("%s: %s %s.", contender.name, judge.metric, values.text(judge.value(contender)))
         earlier = self.best
         if not contender.keeps_limits or (earlier and earlier.is_final):
             return

@@ -24,6 +24,7 @@ class Record:
     """The content of auto.json, for the process that holds the folder. Time counts only while one runs.
 
     `started` is the `time.monotonic()` at which this call began. `check_wanted` raises once it has been cancelled.
+    `on_save` is called about once a second.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Record:
             self.stored = StoredAuto(dict(settings))
         self.stored.settings = dict(settings)
         self._origin = started - self.stored.seconds
+        self.on_save: Callable[[], object] = lambda: None
         self._began = time.monotonic(), time.process_time()
         self.save()
 
@@ -64,6 +66,7 @@ class Record:
             self.stored.seconds = self.seconds
         self.stored.write(self.folder)
         self._saved = time.monotonic()
+        self.on_save()
 
     def finish(self) -> None:
         """From now on its time stands still, until it is given more hours."""

@@ -182,7 +182,7 @@ def validation_in(metrics: Mapping[str, Any]) -> dict[str, float]:
 def _log_epoch(entry: Entry, metrics: Mapping[str, Any]) -> None:
     epochs = entry.epochs + entry.tune_epochs
     if metrics["epoch"] % math.ceil(epochs / _LOGGED_EPOCHS) == 0:
-        log.info("Epoch %d of %d: loss %.3f.", metrics["epoch"], epochs, metrics["train_loss"])
+        log.debug("Epoch %d of %d: loss %.3f.", metrics["epoch"], epochs, metrics["train_loss"])
 
 
 class Rounds:

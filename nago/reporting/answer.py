@@ -18,9 +18,11 @@ from nago.methods.base import is_finite_number
 from nago.methods.registry import REGISTRY
 from nago.models.baselines import SPEEDRUN
 from nago.reporting import units
+from nago.reporting.failures import NOTABLE_SHARE, chief_failure, failed_share
 from nago.reporting.parts import (
     AGAINST_BASELINES,
     AGAINST_RANDOM,
+    BLACK,
     CERTAINTY,
     COST,
     GREY,
@@ -42,7 +44,7 @@ from nago.train.run import Run, follow
 
 RANDOM_SAMPLES, FRESH_SAMPLES = 8, 3
 _ABOUT_NOISE = (
-    "The noise is half a 95% interval, from the number of validation images and, where configs were trained several "
+    "The noise is half a 95% interval, from the number of any validation inputs and, where configs were tried several "
     "times, from their spread. For a lead it is wider, to allow for the winner being the best of many."
 )
 
@@ -103,8 +105,6 @@ def against_baselines(contest: Contest) -> Finding:
     subject = contest.subject
     study = subject.study
     unit = subject.plain_unit(subject.objective)
-    if not study.manifest.trains:
-        return Finding(AGAINST_BASELINES, "Unknown. A search with a task of your own trains no baseline.")
     if not study.baselines():
         lack = "Unknown. No network made by hand was trained beside the search."
         if subject.state == "running":
@@ -139,9 +139,9 @@ def against_random(contest: Contest) -> Finding:
     if contest.winner.source in FROM_A_PARENT:
         return Finding(AGAINST_RANDOM, "Unknown. The winner began with a parent's weights, and random samples do not.")
     random = counted(len(found), f"random {subject.kind}")
-    budget = counted(contest.winner.budget, "epoch")
+    budget = subject.effort(contest.winner.budget)
     if not contest.random_gap:
-        lack = f"Unknown. The study has {random} with the winner's {budget}, and a comparison takes {FEWEST_RANDOM}."
+        lack = f"Unknown. The study has {random} with {budget}, as the winner, and a comparison takes {FEWEST_RANDOM}."
         if not contest.is_final:
             return Finding(AGAINST_RANDOM, f"{lack} Let the search reach its largest budget.")
         if not subject.study.manifest.trains:
@@ -197,7 +197,7 @@ def _found(contest: Contest) -> Finding:
         data = f" on {counted(subject.settings.train_size or 0, subject.inputs)} of {study.manifest.dataset_name}"
     lines = [
         f"The {subject.kind} of trial {winner.id} is the best of {max(1, len(contest.peers)):,} that had "
-        f"{counted(winner.budget, 'epoch')}{data}."
+        f"{subject.effort(winner.budget)}{data}."
     ]
     if contest.peers and subject.losses(leader := subject.best_first(contest.peers)[:1]) < subject.losses([winner]):
         lines.append(
@@ -226,7 +226,7 @@ def _cost(subject: Subject) -> Finding:
     ended = [trial for trial in study.trials if trial.state is not State.RUNNING]
     states = Counter(trial.state for trial in ended)
     epochs = sum(trial.epochs for trial in ended)
-    text = f"{counted(len(ended), 'trial')}, with {counted(epochs, 'epoch')} in all, took "
+    text = f"{counted(len(ended), 'trial')}, with {subject.effort(epochs)} in all, took "
     text += units.duration(study.seconds)
     if study.elapsed < 0.9 * study.seconds:
         text += f", or {units.duration(study.elapsed)} on the clock"
@@ -272,7 +272,7 @@ def _certainty(contest: Contest) -> Finding:
     unit = subject.unit()
     lines = _unfinished(subject) + subject.study.warnings()
     if subject.objective in subject.study.space.costs:
-        return Finding(CERTAINTY, " ".join([*lines, f"The {unit.name} are counted, and do not depend on training."]))
+        return Finding(CERTAINTY, " ".join([*lines, f"The {unit.name} are counted, and have no noise."]))
     if contest.winner.source in FROM_A_PARENT:
         lines.append("The winner began with a parent's weights, and has yet to train from scratch.")
     trainings = counted(len(samples_of(contest.winner)), "training" if subject.study.manifest.trains else "trial")
@@ -311,12 +311,15 @@ def _plot(contest: Contest) -> Plot | None:
     def intervals(found: Sequence[float]) -> list[tuple[float, float]]:
         return [ends for ends in map(contest.interval, found) if ends]
 
-    series = [replace(marks("random", contest.random, GREY), notes=()), marks("searched", searched, 0)]
+    series = [marks("random", contest.random, GREY), marks("searched", searched, subject.colour)]
+    series[0] = replace(series[0], notes=[subject.named("random")] * len(contest.random))
     for index, one in enumerate(contest.baselines):
         x, y = [one[cost] if cost else one["name"]], [one[objective]]
-        series.append(Series(one["name"], x, y, "diamonds", 2 + index, intervals=intervals(y)))
-    series.append(replace(marks("winner", [contest.winner], 1), style="star", intervals=intervals([contest.value])))
-    title = f"Results after {counted(contest.winner.budget, 'epoch')}"
+        colour = BLACK if subject.has_rivals else 2 + index
+        series.append(Series(one["name"], x, y, "diamonds", colour, [subject.named(one["name"])], intervals(y)))
+    winner = marks("winner", [contest.winner], subject.colour if subject.has_rivals else 1)
+    series.append(replace(winner, style="star", intervals=intervals([contest.value])))
+    title = subject.named(f"Results with {subject.effort(contest.winner.budget)}")
     title += ", with 95% intervals" if series[-1].intervals else ""
     x_unit = subject.plain_unit(cost) if cost else ""
     if cost and subject.is_mean(cost):
@@ -329,6 +332,7 @@ def _answer(subject: Subject) -> Answer:
         command = None if subject.state != "stopped" else resume_command(subject.study)
         lines = ["Nothing yet.", *_unfinished(subject), *(["This goes on with it:"] if command else [])]
         findings = [Finding(WHAT_WAS_FOUND, " ".join(lines), command), _cost(subject)]
+        findings += [chief_failure(subject)] if failed_share(subject) else []
         return Answer(subject.name, "No trial has a result within the limits.", findings=findings)
     contest = Contest.of(subject)
     unit = subject.unit()
@@ -341,25 +345,40 @@ def _answer(subject: Subject) -> Answer:
     figures["time of all trials"] = units.duration(subject.study.seconds)
     findings = [
         _found(contest),
-        against_baselines(contest),
+        *([against_baselines(contest)] if subject.trains else []),
         against_random(contest),
         _cost(subject),
         _certainty(contest),
     ]
-    return Answer(subject.name, f"{headline} {verdicts(contest)}", figures, findings, _plot(contest))
+    headline += f" {verdicts(contest)}"
+    commands = subject.commands(contest.winner.id) if subject.study.space.costs else {}
+    first = [Finding(what.capitalize(), "", command) for what, command in commands.items()]
+    if (share := failed_share(subject)) >= NOTABLE_SHARE:
+        headline += f" Of its trials, {share:.0%} failed."
+        first.insert(0, chief_failure(subject))
+    return Answer(subject.name, headline, figures, first + findings, _plot(contest))
 
 
 def _standings(subjects: Sequence[Subject]) -> list[str]:
-    """Which of several studies did best, where they can be compared."""
+    """Which of several studies did best, or why that cannot be told."""
+    groups = by_objective(subjects)
     lines = []
-    for (unit, _), group in by_objective(subjects).items():
-        if len(group) > 1 and not differences(group) and len({one.ranking[0].budget for one in group}) == 1:
-            first, second, *_ = sorted(group, key=lambda one: one.losses(one.ranking[:1]))
+    for (unit, _), group in groups.items():
+        names = " and ".join(one.name for one in group)
+        if len(group) > 1 and (differences(group) or len({one.ranking[0].budget for one in group}) > 1):
+            lines.append(f"{names} cannot be ranked, since their winners did not have the same data and budget.")
+        elif len(group) > 1:
+            first, second, *others = sorted(group, key=lambda one: one.losses(one.ranking[:1]))
             gap = Contest.of(first).lead_over(Contest.of(second))
+            rest = f" Then come {', '.join(one.name for one in others)}." * bool(others)
             lines.append(
                 f"In {unit.name}, the winner of {first.name} leads. Against that of {second.name} it is "
-                f"{units.gap_words(gap, unit)}. Each study is one search, so this says little about their methods."
+                f"{units.gap_words(gap, unit)}.{rest} Each study is one search, so this says little about methods."
             )
+    if len(groups) > 1:
+        lines.append("Studies with different objectives cannot be ranked against each other.")
+    if subjects[1:] and (empty := [one.name for one in subjects if not one.scores]):
+        lines.append(f"Without a result, {' and '.join(empty)} cannot be ranked.")
     return lines
 
 

@@ -1,16 +1,16 @@
-"""What the race of `nago auto` found, in sentences; and the report on its folder."""
+"""The report on a folder of `nago auto`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nago.architecture.limits import with_file_costs
 from nago.core import files, values
-from nago.core.errors import listed, show
-from nago.inference.export import NOT_QUANTISED, described
 from nago.reporting import units
 from nago.reporting.parts import (
     AGAINST_BASELINES,
+    BLACK,
     CERTAINTY,
     COST,
     WHAT_WAS_FOUND,
@@ -22,256 +22,79 @@ from nago.reporting.parts import (
     Series,
     opening,
 )
-from nago.reporting.runs import run_certainty, run_figures, run_score, run_sections, weaknesses
-from nago.reporting.scores import tested_figure
+from nago.reporting.runs import run_certainty, run_figures, run_sections, weaknesses
 from nago.reporting.subjects import Trained
-from nago.reporting.units import counted, duration
-from nago.settings.recipe import MIRRORING_AUGMENTS
+from nago.reporting.units import duration
+from nago.reporting.usage import uses
+from nago.reporting.verdict import Verdict
 from nago.study.contenders import (
-    AUGMENTING,
     BASELINE,
     COMPARING,
     EXPORTING,
-    FINALISTS,
-    HEATS,
-    MIRRORING,
-    SEARCHING,
-    TEACHER,
     Contender,
-    Judge,
     StoredAuto,
 )
-from nago.study.statistics import interval, lead
+from nago.study.statistics import interval
 from nago.train.run import FINAL, Run
 
-_CHEAPER = 0.75
-"""A model costs less if it has at most this share of the FLOPs."""
-_PRETRAINING = {"in1k": "ImageNet-1k", "lvd142m": "LVD-142M"}
-"""By the last word of a tag of timm's."""
+_PLOTTED = ("flops", "params", "latency", "bytes", "int8_bytes")
+_WIDE = 5
+"""Costs that differ by more than this factor get a logarithmic axis."""
 
 
-def pretraining(weights: str) -> str:
-    data = _PRETRAINING.get(weights.replace(".", "_").rpartition("_")[2])
-    return f"{weights}, pretrained on {data}" if data else f"the pretrained {weights}"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """Sentences on a finished race. `final` is the run in final/."""
-
-    stored: StoredAuto
-    final: Trained
-
-    @property
-    def judge(self) -> Judge:
-        return self.stored.judge(self.final.target)
-
-    @property
-    def unit(self) -> units.Unit:
-        return self.final.unit(self.judge.metric)
-
-    @property
-    def best(self) -> Contender:
-        return Contender.of(self.stored.best or {})
-
-    @property
-    def rounds(self) -> dict[str, list[Contender]]:
-        """Those that ran, the last first."""
-        return {name: found for name in (FINALISTS, HEATS) if (found := self.stored.contenders(name))}
-
-    def _figure(self, contender: Contender) -> str:
-        return self.unit.text(self.judge.value(contender))
-
-    def _leader(self, contenders: Sequence[Contender]) -> Contender:
-        """The final network, if it took part."""
-        ranked = self.judge.ranked(contenders)
-        within = [one for one in ranked if one.keeps_limits] or ranked
-        return next((one for one in within if one.name == self.best.name), within[0])
-
-    def score(self) -> str:
-        """What follows "It reaches". Where rare classes count as much as common ones, the balanced figure leads."""
-        if self.judge.metric != "val_balanced_error":
-            return run_score(self.final)
-        balanced = self.final.unit("test_balanced_accuracy")
-        return f"{balanced.text(self.final.result['test_balanced_accuracy'])} {balanced.name} ({run_score(self.final)})"
-
-    def network(self) -> list[str]:
-        final, best = self.final, self.best
-        name = f"the baseline {best.name}" if best.family == BASELINE else best.name
-        data = counted(final.settings.train_size, f"training {final.inputs}")
-        lines = [f"The final network is {name}, after {counted(len(final.history), 'epoch')} on {data}."]
-        if final.settings.init_from:
-            lines.append("Those went on from its earlier training.")
-        if best.pretrained:
-            lines.append(f"It began with the weights of {pretraining(best.pretrained)}.")
-        if not self.rounds and COMPARING not in self.stored.steps:
-            hours = values.text(self.stored.settings["max_hours"])
-            lines.insert(0, f"max_hours={hours} is too little for a search, so this is {name}.")
-        return lines + self.stored.notes
-
-    def comparison(self) -> list[str]:
-        """With the old network of `start_from`."""
-        if not (found := self.stored.steps.get(COMPARING)):
-            return ["The old network has other outputs, and is not compared."] * (COMPARING in self.stored.steps)
-        old, new = (tested_figure(found[key]) for key in ("old", "new"))
-        unit = self.final.unit(new.metric)
-        inputs = counted(found["new"]["test_images"], f"test {self.final.inputs}")
-        added = found["new_classes"]
-        return [
-            f"On the {inputs} that neither has seen{', of the classes that both know,' if added else ','} the old "
-            f"network has {unit.text(old.value)} and the new one {unit.text(new.value)}.",
-            f"The new one is {units.gap_words(lead(new, old), unit)}.",
-            *[f"The new classes are {listed(added)}."] * bool(added),
-        ]
-
-    def file(self) -> list[str]:
-        if not (found := self.stored.steps.get(EXPORTING)):
-            return []
-        return [NOT_QUANTISED] * ("int8" in self.stored.settings and not found["int8"]) + described(found)
-
-    def teacher(self) -> list[str]:
-        taught = self.stored.result(TEACHER)
-        if not taught or "teacher" not in self.final.result:
-            has_unlabelled = "unlabelled" in self.stored.settings
-            return ["The unlabelled inputs were not used, since no teacher validated clearly better."] * has_unlabelled
-        teacher = Contender.of(taught["teacher"])
-        more = f", and labelled {taught['unlabelled']:,} more inputs" if taught["unlabelled"] else ""
-        name = pretraining(self.final.result["teacher"])
-        return [f"Its teacher was a probe on {name}, which had a {self.unit.name} of {self._figure(teacher)}{more}."]
-
-    def race(self) -> list[str]:
-        """Each family's best, in the heats."""
-        lines = [f"The error is: {meaning}."] if (meaning := self.final.target.error_meaning) and self.rounds else []
-        for name, contenders in reversed(self.rounds.items()):
-            ranked = self.judge.ranked(contenders)
-            firsts = {one.family: one for one in reversed(ranked)}.values()
-            shown = [
-                f"{self._figure(one)} for {one.name}{'' if one.keeps_limits else ', which is over your limits'}"
-                for one in ranked
-                if one in firsts or name == FINALISTS
-            ]
-            where = "In the heats" if name == HEATS else "Among the finalists"
-            inputs = f"{ranked[0].val_size:,} inputs"
-            if groups := ranked[0].metrics.get("val_group_count"):
-                inputs += f" of {counted(round(groups), 'group')}"
-            inputs += f", in {ranked[0].folds} folds," * (ranked[0].folds > 1)
-            lines.append(f"{where}, the {self.unit.name} on {inputs} was {'; '.join(shown)}.")
-        return lines
-
-    def search(self) -> list[str]:
-        if not (searched := self.stored.result(SEARCHING)):
-            return (
-                ["There was no search: no generator was near the lead, or the time was short."] if self.rounds else []
-            )
-        trials = f" in {counted(searched['trials'], 'trial')}" if searched["trials"] else ""
-        said = f"The family {searched['family']} was searched{trials}"
-        finalists = self.stored.contenders(FINALISTS)
-        found = [one for one in finalists if one.is_searched]
-        if not found or not (others := [one for one in finalists if not one.is_searched]):
-            return [f"{said}."]
-        rival = self.judge.ranked(others)[0]
-        gap = self.judge.lead(self.judge.ranked(found)[0], rival, len(found))
-        return [f"{said}. Against {rival.name}, its best is {units.gap_words(gap, self.unit)}."]
-
-    def baselines(self) -> list[str]:
-        """Each in the last round that it took part in."""
-        lines: dict[str, str] = {}
-        for contenders in self.rounds.values():
-            leader = self._leader(contenders)
-            for one in contenders:
-                if one.family == BASELINE and one.name not in (self.best.name, leader.name):
-                    gap = self.judge.lead(leader, one, len(contenders) - 1)
-                    lengths = f"after {duration(max(one.seconds, leader.seconds))} of training"
-                    words = units.gap_words(gap, self.unit)
-                    lines.setdefault(
-                        one.name, f"Against the baseline {one.name}, {leader.name} was {words}, {lengths}."
-                    )
-        if self.rounds and self.best.is_final:
-            length = duration(self.final.seconds)
-            lines[""] = (
-                f"None of this compares them at the final training's length of {length}, where gaps may be smaller."
-            )
-        return list(lines.values())
-
-    def cheaper(self) -> list[str]:
-        close: dict[str, str] = {}
-        for contenders in self.rounds.values():
-            leader = self._leader(contenders)
-            for one in contenders:
-                is_cheaper = one.keeps_limits and one.flops <= _CHEAPER * self.best.flops
-                if is_cheaper and self.judge.lead(leader, one).outcome not in ("better", "ahead"):
-                    figures = f"{self._figure(one)} against {self._figure(leader)}"
-                    close.setdefault(one.name, f"{one.name} ({units.count(one.flops)} FLOPs, {figures})")
-        return [f"At lower cost, within the noise: {'; '.join(close.values())}."] if close else []
-
-    def augmentation(self) -> list[str]:
-        lines = []
-        if tried := self.stored.result(AUGMENTING):
-            each = ", ".join(f"{name} {self.unit.text(figure)}" for name, figure in tried.items())
-            lines.append(f"Of the augmentations, {next(iter(tried))} validated best, in one trial each ({each}).")
-        if self.final.inputs != "image":
-            return lines
-        return [*lines, self._mirroring(self.stored.result(MIRRORING))]
-
-    def _mirroring(self, test: Mapping[str, Any] | None) -> str:
-        is_mirrored = self.final.settings.recipe.augment in MIRRORING_AUGMENTS
-        done = "Training images are mirrored" if is_mirrored else "No image is mirrored"
-        done += " and turned" * (self.final.settings.recipe.augment == "turn")
-        if not test or (test["outcome"] == "safe" and not is_mirrored):
-            return f"{done}."
-        error, mirrored = map(self.final.unit("val_error").text, (test["error"], test["mirrored_error"]))
-        figures = f"on {test['images']:,} images, an error of {error} became {mirrored} in the mirror"
-        if test["outcome"] == "harmful":
-            worst = f", above all to {show(test['worst'])}" if test["worst"] else ""
-            return f"{done}, since a test showed that mirroring does harm{worst}: {figures}."
-        found = "showed that mirroring is safe" if test["outcome"] == "safe" else "could not rule out harm"
-        return f"{done}, since a test {found}: {figures}."
-
-
-def verdict(stored: StoredAuto, final: Trained) -> list[str]:
-    """Paragraphs: what the user got, how the race went, and how the inputs were augmented."""
-    said = Verdict(stored, final)
-    paragraphs = [
-        [f"It reaches {said.score()}. {run_certainty(final)}", *said.network(), *said.teacher()],
-        said.comparison(),
-        said.file(),
-        said.race(),
-        [*said.search(), *said.baselines(), *said.cheaper()],
-        said.augmentation(),
-    ]
-    return [" ".join(lines) for lines in paragraphs if lines]
-
-
-def _plot(said: Verdict) -> Plot | None:
-    """Of the round with the most contenders."""
+def _plots(said: Verdict) -> list[Plot]:
+    """Of the round with the most contenders: against each cost that has a limit, or else against FLOPs."""
     if not said.rounds:
-        return None
+        return []
     name, contenders = max(said.rounds.items(), key=lambda found: len(found[1]))
-    series = []
-    for colour, family in enumerate(dict.fromkeys(one.family for one in contenders)):
-        own = [one for one in contenders if one.family == family]
+    limits = said.stored.settings["limits"]
+    is_error = said.judge.metric == "val_error" and said.final.target.has_classes
+    y_unit = said.final.unit("val_accuracy") if is_error else said.unit
+
+    def series(title: str, own: Sequence[Contender], cost: str, style: Any, colour: int) -> Series:
+        x = [float(with_file_costs(vars(one), len(said.final.manifest.class_names))[cost]) for one in own]
+        y = list(map(said.judge.value, own))
         ends = [found for one in own if (found := interval(*said.judge.figure(one)))]
-        x, y = [float(one.flops) for one in own], list(map(said.judge.value, own))
-        style: Any = "diamonds" if family == BASELINE else "points"
-        series.append(Series(family, x, y, style, colour, [one.name for one in own], ends))
-    return Plot(said.final.unit("flops"), said.unit, series, f"The {name}, by family, with 95% intervals")
+        if is_error:
+            y, ends = [1 - error for error in y], [(1 - high, 1 - low) for low, high in ends]
+        return Series(title, x, y, style, colour, [one.name for one in own], ends if len(ends) == len(own) else [])
+
+    plots = []
+    for cost in [cost for cost in _PLOTTED if cost in limits] or ["flops"]:
+        drawn = []
+        for colour, family in enumerate(dict.fromkeys(one.family for one in contenders)):
+            own = [one for one in contenders if one.family == family]
+            drawn.append(series(family, own, cost, "diamonds" if family == BASELINE else "points", colour))
+        if winners := [one for one in contenders if one.name == said.best.name]:
+            drawn.append(replace(series("winner", winners, cost, "star", BLACK), intervals=()))
+        title = f"The {name}: each family after a short training, with 95% intervals"
+        spread = [x for one in drawn for x in one.x]
+        is_wide = 0 < _WIDE * min(spread) < max(spread)
+        plots.append(Plot(said.final.unit(cost), y_unit, drawn, title, limit=limits.get(cost), is_logarithmic=is_wide))
+    return plots
 
 
-def _answer(name: str, said: Verdict) -> Answer:
+def _answer(name: str, said: Verdict, folder: Path) -> Answer:
     stored, final = said.stored, said.final
-    found = [*said.network(), *said.teacher(), *weaknesses(final), *said.augmentation()]
+    found = [*weaknesses(final), *said.augmentation()]
     cost = f"All of it took {duration(stored.seconds)}, with max_hours={values.text(stored.settings['max_hours'])}."
     cost += f" The final network's training took {duration(final.seconds)} on {final.result['device']}."
     findings = [
         Finding(WHAT_WAS_FOUND, " ".join(found)),
         Finding(AGAINST_BASELINES, " ".join([*said.comparison(), *said.race(), *said.search(), *said.baselines()])),
-        Finding(COST, " ".join([cost, *said.file(), *said.cheaper()])),
+        Finding(COST, " ".join([*said.limits(), *said.file(), cost, *said.cheaper()])),
         Finding(CERTAINTY, run_certainty(final) + " The comparisons rest on one training each." * bool(said.rounds)),
     ]
     is_short = not said.rounds and COMPARING not in stored.steps
     headline = f"The final network reaches {said.score()}." + " There was no time for a search." * is_short
-    figures = run_figures(final) | {"time in all": duration(stored.seconds)}
-    return Answer(name, headline, figures, [one for one in findings if one.text], _plot(said))
+    figures = run_figures(final)
+    del figures["training time"]
+    if file := stored.steps.get(EXPORTING):
+        figures[f"{files.ONNX}, in {'int8' if file['int8'] else 'float32'}"] = f"{units.count(file['bytes'])}B"
+        figures["latency, on one thread"] = f"{file['latency']:.3g} ms"
+    figures["time in all"] = duration(stored.seconds)
+    first = [Finding("The model", " ".join([*said.network(), *said.teacher()])), *uses(final, folder / files.ONNX)]
+    return Answer(name, headline, figures, [one for one in findings if one.text], next(iter(_plots(said)), None), first)
 
 
 def auto_sections(folder: Path, name: str, with_inputs: bool) -> list[Section]:
@@ -281,7 +104,8 @@ def auto_sections(folder: Path, name: str, with_inputs: bool) -> list[Section]:
     about = "Within a round, all had the same time and validation inputs. Only the final network saw the test split."
     table = Section("contenders", "The contenders", about)
     with files.intact(folder / files.AUTO):
-        answer = _answer(name, said)
+        answer = _answer(name, said, folder)
+        table.plots += _plots(said)[1:]
         for round, contenders in said.rounds.items():
             for one in said.judge.ranked(contenders):
                 figures = {said.judge.metric: said.judge.value(one), "train_seconds": one.seconds}

@@ -50,11 +50,11 @@ def budgets(subjects: Sequence[Subject]) -> Section:
             both = [score for score in subject.scores.get(long, []) if config_key(score.config) in earlier]
             x = subject.losses([earlier[config_key(score.config)] for score in both])
             y = subject.losses(both)
-            what = f"configs with results at both {short} and {long} epochs"
+            what = f"configs with results at both the budgets {short} and {long}"
             if len(both) < FEWEST_PAIRS:
                 section.notes.append(_too_few(subject, what, len(both), FEWEST_PAIRS))
             elif len(set(x)) == 1 or len(set(y)) == 1:
-                section.notes.append(f"{subject.name} has no ranks, since results at {short} or {long} epochs all tie.")
+                section.notes.append(f"{subject.name} has no ranks, since results at budget {short} or {long} all tie.")
             else:
                 row = {"study": subject.name, "short": short, "long": long, "configs": len(both)}
                 found = rank_correlation(x, y)

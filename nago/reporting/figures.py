@@ -5,7 +5,7 @@ import io
 import matplotlib
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from nago.core.errors import printable
 from nago.reporting import units
@@ -47,6 +47,11 @@ def figure(plot: Plot, format: str) -> bytes:
                 [listed[series.name]] = axes.plot(series.x, series.y, color=series.rgb, **style)  # type: ignore[arg-type]
             if series.intervals:
                 axes.errorbar(series.x, series.y, series.error_bars, fmt="none", ecolor=series.rgb, capsize=3)
+        if plot.is_logarithmic:
+            axes.set_xscale("log")
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        if plot.limit:
+            listed["limit"] = axes.axvline(plot.limit, color="#b00020", linestyle="--", linewidth=1)
         _label(axes.xaxis, plot.units[0])
         _label(axes.yaxis, plot.units[1])
         if plot.y_range:

@@ -27,12 +27,14 @@ function markRows(points, link) {
 function linkToRows(plot) {
   const link = plot.parentNode.querySelector(".aside").appendChild(document.createElement("a"));
   let points = [];
+  let isHeld = false; // After a click, the link stays while the pointer travels to it.
   const follow = (event) => {
     if (!event.isTrusted) return; // Plotly repeats a tap as a click, at the wrong place.
     points = nearestPoints(plot, event);
+    if (event.type === "pointerdown") isHeld = points.length > 0;
     if (points.length) {
       Plotly.Fx.hover(plot, points.map(({ curveNumber, pointNumber }) => ({ curveNumber, pointNumber })));
-      markRows(points, link);
+      if (!isHeld || event.type === "pointerdown") markRows(points, link);
     }
   };
   // While a finger is down, Plotly drops its label. The click that follows brings it back.
@@ -42,9 +44,15 @@ function linkToRows(plot) {
 
 // A command breaks between its words, and not at their hyphens.
 for (const command of document.querySelectorAll("code.command")) {
-  const words = command.textContent.split(/( )/);
+  const words = command.textContent.split(/([ \n])/);
   const whole = (word) => Object.assign(document.createElement("span"), { textContent: word });
-  command.replaceChildren(...words.map((word) => (word === " " ? word : whole(word))));
+  command.replaceChildren(...words.map((word) => (word.trim() ? whole(word) : word)));
+  const button = command.nextElementSibling;
+  button.addEventListener("click", async () => {
+    getSelection().selectAllChildren(command); // Where a page may not write to the clipboard, Ctrl-C then does.
+    await navigator.clipboard?.writeText(command.textContent).then(() => (button.textContent = "Copied"), () => {});
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
 }
 
 for (const plot of document.querySelectorAll(".plot")) {

@@ -87,6 +87,8 @@ def plotly_figure(given: Plot, is_of_several: bool) -> dict[str, Any]:
     y_axis = _axis(plot.units[1], [y for series in plot.series for y in series.y])
     y_axis |= {"range": plot.y_range} if plot.y_range else {}
     y_axis |= {"autorange": "reversed", "dtick": 1} if plot.series[0].style == "bars" else {}
+    if plot.is_logarithmic:
+        x_axis |= {"type": "log", "dtick": "D2"}
     layout = {
         "xaxis": x_axis,
         "yaxis": y_axis,
@@ -101,6 +103,12 @@ def plotly_figure(given: Plot, is_of_several: bool) -> dict[str, Any]:
         _trace(series, given.readings(original), last[series.name] is series)
         for series, original in zip(plot.series, given.series, strict=True)
     ]
+    if plot.limit:
+        line = {"color": "#b00020", "dash": "dash", "width": 1.5}
+        label = {"text": f"limit {plot.units[0].text(plot.limit)}", "textposition": "start", "textangle": -90}
+        ends = {"x0": plot.limit, "x1": plot.limit, "y0": 0, "y1": 1, "yref": "paper"}
+        label |= {"font": {"color": line["color"]}, "xanchor": "left", "yanchor": "bottom"}
+        layout["shapes"] = [{"type": "line", "line": line, "layer": "below", "label": label, **ends}]
     return {"data": traces, "layout": layout}
 
 

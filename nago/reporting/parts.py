@@ -10,9 +10,9 @@ from nago.architecture.network import Architecture
 from nago.core.errors import printable
 from nago.reporting.units import Unit
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#8c6d31")
 """After Okabe and Ito, for readers who are colour-blind."""
-GREY = -1
+GREY, BLACK = -1, -2
 WHAT_WAS_FOUND, AGAINST_BASELINES, AGAINST_RANDOM = "What was found", "Against baselines", "Against random samples"
 COST, CERTAINTY = "What it cost", "How sure it is"
 """The questions that a report opens with."""
@@ -37,7 +37,7 @@ class Series:
 
     @property
     def rgb(self) -> str:
-        return "#6b6b6b" if self.colour == GREY else COLOURS[self.colour % len(COLOURS)]
+        return {GREY: "#6b6b6b", BLACK: "#000000"}.get(self.colour) or COLOURS[self.colour % len(COLOURS)]
 
     @property
     def error_bars(self) -> tuple[list[float], list[float]]:
@@ -65,7 +65,10 @@ def _reading(unit: Unit, value: Any) -> str:
 
 @dataclass(frozen=True)
 class Plot:
-    """Series on shared axes. With `maximized`, the bad results that a `zoomed` plot leaves out are the low ones."""
+    """Series on shared axes. With `maximized`, the bad results that a `zoomed` plot leaves out are the low ones.
+
+    A `limit` on `x` is drawn as a line. With `is_logarithmic`, that axis is.
+    """
 
     x: Unit | str
     y: Unit | str
@@ -73,6 +76,8 @@ class Plot:
     title: str = ""
     zoomed: bool = False
     maximized: bool = False
+    limit: float | None = None
+    is_logarithmic: bool = False
 
     @property
     def units(self) -> tuple[Unit, Unit]:
@@ -154,13 +159,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class Answer:
-    """What a report opens with, on the study or run `name`. `figures` has a few of them by their headings."""
+    """What a report opens with, on the study or run `name`. `figures` has a few of them by their headings.
+
+    `uses` say how to get or run the result, and come first.
+    """
 
     name: str
     headline: str
     figures: Mapping[str, str] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
     plot: Plot | None = None
+    uses: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)
@@ -226,6 +235,6 @@ def opening(answers: Sequence[Answer], about: str, kind: str) -> Section:
     rows: list[Mapping[str, Any]] = [
         {kind: answer.name, "question": finding.question, "answer": finding.text, "command": finding.command}
         for answer in answers
-        for finding in [Finding("In short", answer.headline), *answer.findings]
+        for finding in [Finding("In short", answer.headline), *answer.uses, *answer.findings]
     ]
     return Section("answer", "The answer", about, rows=rows, answers=list(answers), shows_rows=False)

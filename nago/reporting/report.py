@@ -14,8 +14,9 @@ from nago.core.sheets import any_text, for_spreadsheets
 from nago.reporting import evidence, findings, paper, units
 from nago.reporting.answer import answer
 from nago.reporting.auto import auto_sections
+from nago.reporting.failures import failures
 from nago.reporting.figures import figure, matrix_figure
-from nago.reporting.findings import failures, front
+from nago.reporting.front import front
 from nago.reporting.hpbandster import export_hpbandster
 from nago.reporting.page import page
 from nago.reporting.parts import Section, opening
@@ -94,9 +95,9 @@ def _of_folders(given: Sequence[Path], with_inputs: bool) -> _Content:
     for folder, name in zip(folders, names, strict=True):
         check_folder(folder)
         if inner := runs_in(folder):
-            runs.append(Trained(inner[0], name, len(runs)))
+            runs.append(Trained(inner[0], name, len(runs) + len(studies)))
         else:
-            studies.append(Subject(Results(folder), name, len(studies)))
+            studies.append(Subject(Results(folder), name, len(runs) + len(studies), has_rivals=len(folders) > 1))
     sections = [section(studies) for section in SECTIONS] if studies else [opening([], units.ABOUT_COSTS, "run")]
     if runs:
         first = sections[0]

@@ -41,7 +41,7 @@ from nago.train.run import Run
 _ALIKE = ("epochs", "recipe", "augment", "train_size", "val_size", "seed")
 MOST_IN_DETAIL = 4
 """Of more runs, only so many have their classes, mistakes and networks shown."""
-_MOST_CLASSES = 20
+_MOST_CLASSES, _MOST_TIED = 20, 3
 _COLUMNS = {
     "recall": Unit("recall", "share"),
     "precision": Unit("precision", "share"),
@@ -69,8 +69,15 @@ def run_score(trained: Trained) -> str:
 
 def weaknesses(trained: Trained) -> list[str]:
     matrix = trained.result.get("test_confusion_matrix", [])
-    found = units.confusions(trained.manifest.class_names, matrix, most=1)
-    return [f"Its commonest mistake is {one}." for one in found]
+    names = trained.manifest.class_names
+    if found := units.confusions(names, matrix, most=1):
+        return [f"Its commonest mistake is {found[0]}."]
+    if found := units.confusions(names, matrix, most=_MOST_TIED):
+        return [f"Its commonest mistakes are {'; '.join(found)}."]
+    most = max(
+        (count for true, row in enumerate(matrix) for taken, count in enumerate(row) if true != taken), default=0
+    )
+    return [f"No confusion stands out: several occur {'once' if most == 1 else f'{most:,} times'}."] * bool(most)
 
 
 def _found(trained: Trained) -> Finding:

@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nago import targets
-from nago.architecture.network import Architecture, architecture_costs
+from nago.architecture.network import Architecture, architecture_costs, counted_costs
 from nago.core import sizes, values
 from nago.core.errors import ConfigError, printable
 from nago.core.trial import Trial, samples_of
@@ -34,9 +34,23 @@ def label(value: object) -> str:
 
 @dataclass(frozen=True)
 class Subject:
+    """One that `has_rivals` shares its page with others. `at_own_cost`, its results are single trained networks."""
+
     study: Results
     name: str
     colour: int
+    has_rivals: bool = False
+    at_own_cost: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return self.study.manifest.trains
+
+    def effort(self, budget: int) -> str:
+        return units.counted(budget, "epoch") if self.trains else f"a budget of {budget:,}"
+
+    def named(self, text: str) -> str:
+        return f"{self.name}: {text}" if self.has_rivals else text
 
     @property
     def objective(self) -> str:
@@ -92,7 +106,7 @@ class Subject:
         return self.study.ranking()
 
     def is_mean(self, metric: str) -> bool:
-        return self.searches_generators and metric in self.study.space.costs
+        return self.searches_generators and not self.at_own_cost and metric in self.study.space.costs
 
     def plain_unit(self, metric: str) -> Unit:
         """A metric of a user's own task has no unit that we know, whatever its name."""
@@ -122,7 +136,7 @@ class Subject:
         return sorted(trials, key=lambda trial: trial.metrics[self.objective], reverse=self.maximized)
 
     def series(self, x: Sequence[Any], y: Sequence[Any], style: Any, trials: Sequence[Trial] = ()) -> Series:
-        notes = [f"trial {trial.id}, budget {trial.budget}" for trial in trials]
+        notes = [self.named(f"trial {trial.id}, budget {trial.budget}") for trial in trials]
         return Series(self.name, x, y, style, self.colour, notes)
 
     def row(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
@@ -135,21 +149,29 @@ class Subject:
         row |= self.study.space.describe(score.config)
         return row | self._networks(score, metrics) if self.study.space.costs else row
 
-    def _networks(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
-        """Each command writes to a place of its own, so that any of them can follow any other."""
-        place = self.folder / "samples" / f"trial-{score.id}"
-        fresh = command_line("sample", self.folder, trial=score.id, output=place / "fresh")
+    def commands(self, trial: int) -> dict[str, str]:
+        """By what they give. Each writes to a place of its own, so that any of them can follow any other."""
+        place = self.folder / "samples" / f"trial-{trial}"
+        fresh = command_line("sample", self.folder, trial=trial, output=place / "fresh")
         if not self.searches_generators:
-            return {"command": Cell(fresh, fresh, "its network")}
-        trained = command_line("sample", self.folder, "--trial", score.id, "--trained", output=place / "trained.json")
+            return {"its network": fresh}
+        own = command_line("sample", self.folder, "--trial", trial, "--trained", output=place / "trained.json")
+        return {"the trained network": own, "a fresh sample": fresh} if self.trains else {"a fresh sample": fresh}
+
+    def own_costs(self, trial: Trial) -> dict[str, float]:
+        """Those of the network that it trained. Raises ConfigError if that needs a plug-in."""
+        costs = counted_costs(self.study.architecture(trial.id))
+        return {name: costs[name] for name in self.study.space.costs if name in costs}
+
+    def _networks(self, score: Trial, metrics: Sequence[str]) -> dict[str, Any]:
         columns: dict[str, Any] = {}
-        with contextlib.suppress(ConfigError):  # The network needs a plug-in.
-            costs = asdict(architecture_costs(self.study.architecture(score.id)))
-            for name in filter(self.is_mean, metrics):
+        with contextlib.suppress(ConfigError):
+            for name in filter(self.is_mean, metrics) if self.trains else ():
                 unit = self.plain_unit(name)
-                columns[f"trained {name}"] = Cell.of(costs[name], unit.named(f"trained network's {unit.name}"))
-        columns["command"] = Cell(fresh, fresh, "a fresh sample")
-        columns["trained command"] = Cell(trained, trained, "the trained network")
+                own = self.own_costs(score).get(name)
+                columns[f"trained {name}"] = Cell.of(own, unit.named(f"trained network's {unit.name}"))
+        for what, command in self.commands(score.id).items():
+            columns["trained command" if "trained" in what else "command"] = Cell(command, command, what)
         return columns
 
 
@@ -173,7 +195,7 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
     """What keeps the studies' results from being compared, each with every study's value."""
     traits = {
         "data set": [one.study.manifest.dataset_name or "none" for one in subjects],
-        "largest budget": [units.counted(one.study.budgets[-1], "epoch") for one in subjects],
+        "largest budget": [one.effort(one.study.budgets[-1]) for one in subjects],
         "number of training images": [values.text(one.settings.train_size or "none") for one in subjects],
         "number of validation images": [values.text(one.settings.val_size or "none") for one in subjects],
         "recipe": [one.settings.recipe.recipe if one.settings.recipe else "none" for one in subjects],

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 ABOUT_COSTS = (
     "Costs are for one input. FLOPs count two for each multiply-add, and k, M and G are thousands, millions and "
-    "billions. Memory is the activations kept for training, and peak memory the most alive at once in inference."
+    "billions. Memory is the activations kept for a backward pass, and peak memory the most alive in inference."
 )
 _PREFIXES = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
 
@@ -148,10 +148,11 @@ def mistake_lines(mistake: Mapping[str, Any]) -> list[str]:
 
 
 def confusions(names: Sequence[str], matrix: Sequence[Sequence[int]], most: int) -> list[str]:
-    """The commonest cells of a confusion matrix off its diagonal."""
+    """The commonest cells of a confusion matrix off its diagonal. None is named that ties with one left out."""
     cells = [(count, true, taken) for true, row in enumerate(matrix) for taken, count in enumerate(row)]
     wrong = sorted((cell for cell in cells if cell[0] and cell[1] != cell[2]), key=lambda cell: -cell[0])
     return [
         f"{names[true]} taken for {names[taken]} ({count:,} of {sum(matrix[true]):,})"
         for count, true, taken in wrong[:most]
+        if not wrong[most:] or count > wrong[most][0]
     ]

@@ -39,7 +39,7 @@ from nago.study.manifest import (
     write_baseline,
 )
 from nago.study.request import Request, search_options, stored_manifest
-from nago.study.results import TRIALS
+from nago.study.results import TRIALS, planned
 from nago.study.study import Known, Study
 from nago.study.tasks import OnStep, Task, TrainingTask, TrialJob
 from nago.train.run import ARCHITECTURE, Run, refer
@@ -143,7 +143,7 @@ class Baselines:
             id, name = self._waiting.pop(0)
             spec = self._spec(name)
             self.running[id] = name, spec
-            log.info("Training the baseline %s.", name)
+            log.debug("Training the baseline %s.", name)
             on_step = (lambda *_: jobs.check_wanted()) if self._task.engine.is_in_process else None
             jobs.start(id, BaselineJob(spec, on_step=on_step), f"{name} {self._task.study.manifest.digest}")
 
@@ -173,7 +173,7 @@ class Baselines:
             log.warning("The baseline %s failed, and starts again when the study resumes. %s", name, outcome.error)
         else:
             over = breach(metrics, self._task.study.manifest.limits)
-            log.info(
+            log.debug(
                 "Baseline %s: val_error %s.%s", name, values.text(metrics["val_error"]), f" Its {over}." if over else ""
             )
 
@@ -236,6 +236,7 @@ def run_search(
                 baselines = Baselines(work, request.timer)
             if not is_quiet:
                 announce([*work.describe(), *([f"Latency: {request.timer}."] if request.timer else [])])
+                _warn_if_too_short(study)
             _drive(study, work, baselines, jobs, on_trial or (lambda study, trial: None))
         study.write_winner()
     if is_quiet:
@@ -245,6 +246,15 @@ def run_search(
     for warning in study.warnings():
         log.warning("%s", warning)
     return study
+
+
+def _warn_if_too_short(study: Study) -> None:
+    full = study.budgets[-1]
+    if (plan := planned(study.manifest)) and max(plan) < full and not any(one.budget == full for one in study.trials):
+        log.warning(
+            f"Within its limits, no trial of this search will get beyond a budget of {max(plan)}, of the {full} that "
+            f"you asked for. Allow more trials, or give --budgets {full}."
+        )
 
 
 def _detached(request: Request, task: Function | None) -> Study:

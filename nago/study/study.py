@@ -245,7 +245,7 @@ class Study(Results):
             self._pruner = Pruner(self.goal)
             self._repeats = Repeats(self.manifest.settings.repeats)
             self._starts = list(self.manifest.settings.start_from)
-            self._costs = CostModel(self._domain, self.manifest.limits)
+            self._costs = CostModel(self._domain, self.manifest.limits) if self.manifest.limits else None
             self._optimizer = method.build(
                 Problem(
                     self._domain,
@@ -282,7 +282,8 @@ class Study(Results):
 
     def _hear(self, event: Trial) -> None:
         self._note(event)
-        self._costs.tell(event)
+        if self._costs:
+            self._costs.tell(event)
         if event.source == "given" and event.config in self._starts:
             self._starts.remove(event.config)
         self._pruner.tell(event)
@@ -371,7 +372,7 @@ class Study(Results):
                 return replace(proposal, config=self._starts[0], source="given")
             is_chosen = proposal.source in ("model", "signal")
             vouched = proposal.parent is not None or (is_chosen and self._optimizer.keeps_limits)
-            if vouched or (excess := self._costs.excess(proposal.config)) <= 0:
+            if vouched or not self._costs or (excess := self._costs.excess(proposal.config)) <= 0:
                 return proposal
             tried.append((excess, attempt, proposal))
         return min(tried)[2]

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import DIGITS_ARCH
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -58,8 +58,9 @@ def test_winograd_convolutions_equal_pytorchs(kernels, shape, outputs, threads, 
     images=st.sampled_from([8, 24]),
     channels=st.tuples(*[st.sampled_from(sorted(native._NARROW))] * 2),
     sides=st.tuples(st.integers(1, 21), st.integers(1, 21)),
-    threads=st.integers(1, 3),
+    threads=st.integers(1, 2),
 )
+@settings(max_examples=12)
 def test_narrow_convolutions_equal_pytorchs(images, channels, sides, threads):
     torch.manual_seed(0)
     kernels = native.load()

@@ -11,7 +11,7 @@ from nago.data.dataset import DataInfo
 from nago.pipeline import mirroring, schedule
 from nago.pipeline.rounds import Entry
 from nago.reporting import units
-from nago.reporting.auto import Verdict
+from nago.reporting.verdict import Verdict
 from nago.study.contenders import Contender, Judge, StoredAuto
 from nago.targets import CLASSES
 

@@ -63,7 +63,7 @@ def test_trials_from_a_parents_weights_are_no_random_samples_and_no_short_trials
     assert "has error 0.47" in findings(report)["In short"]
     assert "6 random configs" in findings(report)["Against random samples"]
     assert any("leaves out 20 trials that began with a parent's weights" in note for note in report.notes)
-    assert any("results at both 1 and 2 epochs, and s has 0" in note for note in report.notes)
+    assert any("results at both the budgets 1 and 2, and s has 0" in note for note in report.notes)
     assert 0.01 not in [y for plot in plots(report, "progress") for trace in plot["data"] for y in trace["y"]]
 
 
@@ -125,7 +125,7 @@ def test_each_figure_in_a_table_has_one_spelling_and_a_unit(trained):
 def test_plots_spell_their_figures_as_the_tables_do(trained):
     study, report = trained
     axes = {plot["layout"][axis]["title"]["text"] for plot in plots(report, "front") for axis in ("xaxis", "yaxis")}
-    assert axes == {"validation error", "mean memory (MiB)", "latency (ms)"}
+    assert axes == {"validation error", "memory (MiB)", "latency (ms)"}
     assert f"validation error: {study.best().metrics['val_error']:.2%}" in json.dumps(plots(report, "front"))
     assert plots(report, "progress")[1]["layout"]["xaxis"]["title"]["text"] == "time of all trials so far (s)"
 
@@ -146,7 +146,7 @@ def test_studies_with_different_costs_share_each_plot_and_the_page_says_how_they
     shown = plots(report, "front")
     assert [plot["layout"]["xaxis"]["title"]["text"] for plot in shown] == ["mean FLOPs", "mean parameters"]
     assert all({trace["name"] for trace in plot["data"]} == {"flops", "params"} for plot in shown)
-    assert "These studies differ in their largest budget (flops: 1 epoch, params: 2 epochs), so" in report.notes[0]
+    assert "These studies differ in their largest budget (flops: a budget of 1, params: a budget of 2), so" in report.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -164,3 +164,65 @@ def test_failures_show_their_configs_and_what_those_share(fails, shared):
     assert re.match(shared, row["in common"])
     last = [trial for trial in study.trials if trial.state == "failed"][-1]
     assert f"trial {last.id}: act={last.config['act']} x={last.config['x']:.4g}" in Path("s/report.html").read_text()
+
+
+def visible_text(report):
+    """With the words of its plots."""
+    return html.unescape(report.files[0].read_text().partition("<body>")[2].partition("<script>")[0])
+
+
+def test_the_page_and_the_status_of_a_function_say_no_word_of_training(cli):
+    for name in "st":
+        nago.search(space=plane(), task=lambda config, budget, seed: config["x"], trials=30, output=name)
+    assert not re.findall(
+        r".{20}(?:epoch|train).{20}", visible_text(nago.report(["s", "t"])) + cli("status", "s").stdout
+    )
+
+
+def test_many_failures_open_the_page_with_the_choice_and_the_bound_that_they_share():
+    space = CS.ConfigurationSpace({"optimizer": ["sgd", "adam"], "rate": (0.0, 1.0), "other": (0.0, 1.0)})
+
+    def task(config, budget, seed):
+        return np.nan if config["optimizer"] == "sgd" and config["rate"] > 0.5 else config["other"]
+
+    study = nago.search(space=space, task=task, method="random", trials=60, output="s")
+    failed = [trial.config["rate"] for trial in study.trials if trial.state == "failed"]
+    found = findings(nago.report(study))
+    assert f"Of its trials, {len(failed) / 60:.0%} failed." in found["In short"]
+    assert list(found)[1] == "What failed"
+    assert f"optimizer=sgd and rate of {min(failed):.4g} or more (in 0 of" in found["What failed"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "named"), [([1, 1, 1, 1], 0), ([3, 1, 1, 1], 1), ([2, 2, 1, 1], 2), ([0, 0, 0, 0], 0), ([1, 1, 0, 0], 2)]
+)
+def test_no_confusion_is_called_the_commonest_over_one_that_ties_with_it(cells, named):
+    matrix = [[9, *cells[:2]], [cells[2], 9, 0], [cells[3], 0, 9]]
+    assert len(units.confusions("abc", matrix, most=3)) == named
+    assert len(units.confusions("abc", matrix, most=1)) == (named == 1)
+
+
+@pytest.mark.parametrize(("budget", "words"), [(1, "the winner of first leads"), (2, "cannot be ranked")])
+def test_two_studies_are_ranked_or_said_not_to_be_and_keep_their_names_and_colours(budget, words):
+    for name, shift, own in ("first", 0, 1), ("second", 0.2, budget):
+        with nago.create_study(space=plane(), method="bohb", budgets=[own], output=name) as study:
+            for error in RANDOM:
+                study.tell(study.ask(), error + shift)
+    report = nago.report(["first", "second"])
+    assert words in report.tables["answer"].answer[0]
+    colours = {"first": set(), "second": set()}
+    for figure in re.findall(r'data-figure="([^"]*)"', report.files[0].read_text()):
+        for trace in (one for one in json.loads(html.unescape(figure))["data"] if "text" in one):
+            [name] = {re.match(r"first|second", text)[0] for text in trace["text"]}
+            colours[name] |= {trace["marker"]["color"]} - {"#6b6b6b"}
+    assert [len(own) for own in colours.values()] == [1, 1] and colours["first"] != colours["second"]
+
+
+def test_a_front_has_the_trained_networks_that_no_other_beats_at_their_own_costs():
+    settings = SMALL_SEARCH | {"objectives": ["val_error", "flops"], "method": "random", "compile": False}
+    study = nago.search(budgets=[1], trials=6, output="s", **settings)
+    points = {one.id: (one.metrics["val_error"], nago.count_costs(study.architecture(one.id)).flops) for one in study.trials}
+    beaten = {id for id, a in points.items() for b in points.values() if b != a and b[0] <= a[0] and b[1] <= a[1]}
+    assert any(flops != study.trial(id).metrics["flops"] for id, (_, flops) in points.items())
+    front = nago.report(study).tables["front"]
+    assert dict(zip(front.trial, front.flops, strict=True)) == {id: points[id][1] for id in points.keys() - beaten}

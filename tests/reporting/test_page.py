@@ -3,13 +3,19 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
+from clocks import counted_time
 from helpers import DIGITS_ARCH, SMALL_SEARCH, image_folder, plane
+from PIL import Image
 
 import nago
 
@@ -104,6 +110,12 @@ def run_all_commands(browser, report, width, cli):
             commands.append(page.evaluate("getSelection().toString()").strip())
     with contextlib.chdir(report.files[0].parent):
         for command in commands:
+            if not command.startswith("nago "):
+                program = [sys.executable, "-c", command]
+                if command.startswith("python "):
+                    program = ["bash", "-c", f"{shlex.quote(sys.executable)}{command.removeprefix('python')}"]
+                assert subprocess.run(program, capture_output=True, check=True).stdout
+                continue
             script = f"""nago() {{ printf '%s\\0' "$@"; }}; {command}"""
             words = subprocess.run(["bash", "-c", script], capture_output=True, check=True).stdout.split(b"\0")
             cli(*map(os.fsdecode, words[:-1]))
@@ -126,7 +138,7 @@ def test_every_command_on_a_studys_page_runs_and_the_next_report_uses_its_result
     for _, row in before.tables["front"].iterrows():
         trained = nago.Architecture.load(study.folder / f"samples/trial-{row.trial}/trained.json")
         assert trained == nago.Architecture.load(study.trial_folder(row.trial) / "architecture.json")
-        assert asdict(nago.count_costs(trained))["flops"] == row["trained flops"]
+        assert asdict(nago.count_costs(trained))["flops"] == row["flops"]
     after = findings(nago.report(AWKWARD))
     assert "speedrun reaches" in after["Against baselines"]
     assert re.search(r"With the same budget, (8|9|10|11) random generators", after["Against random samples"])
@@ -158,3 +170,73 @@ def test_every_command_on_a_runs_page_runs_and_its_pictures_show(browser, cli, w
         assert pictures and set(pictures) == {12}
         assert "<b>navy" in page.locator(".matrix th").all_text_contents()
         assert page.locator("b").count() == 0
+
+
+def test_a_click_on_a_point_holds_while_the_pointer_crosses_others(browser):
+    with opened(browser, nago.report(covered_front("s", ["error", "size"])), 1280) as page:
+        figure = page.locator("#front figure")
+        figure.evaluate("figure => figure.scrollIntoView({block: 'center'})")
+        marks = figure.locator(".scatterlayer .trace").last.locator(".point")
+        page.mouse.click(*centre(marks.nth(3)))
+        page.mouse.move(*centre(marks.nth(0)), steps=5)
+        assert figure.locator(".aside a").text_content() == "Go to the row of trial 1"
+        page.mouse.click(*centre(marks.nth(0)))
+        assert figure.locator(".aside a").text_content() == "Go to the row of trial 7"
+
+
+def test_the_winners_command_is_on_the_first_screen_and_the_keyboard_copies_it(browser):
+    study = nago.search(budgets=[1], trials=2, output=AWKWARD, compile=False, **SMALL_SEARCH)
+    with opened(browser, nago.report(study), 1280) as page:
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        first = page.locator("code.command").first
+        assert first.bounding_box()["y"] < 400
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        page.get_by_text("Copied").wait_for()
+        assert page.evaluate("navigator.clipboard.readText()") == first.text_content()
+        assert f"--trial {study.best().id} --trained" in first.text_content()
+
+
+def many_classes():
+    rng = np.random.default_rng(0)
+    for number in range(24):
+        (folder := Path("data", f"a class with a very long name and <b>{'w' * 40} {number}")).mkdir(parents=True)
+        colour = rng.integers(200, size=3)
+        for index in range(12):
+            Image.fromarray((colour + rng.integers(55, size=(8, 8, 3))).astype(np.uint8)).save(folder / f"{index}.png")
+    return "data"
+
+
+def sounds():
+    rng = np.random.default_rng(0)
+    for name, pitch in ("low", 0.1), ("high", 0.5):
+        Path("data", name).mkdir(parents=True)
+        for index in range(30):
+            soundfile.write(f"data/{name}/{index}.wav", np.sin(pitch * rng.uniform(1, 1.5) * np.arange(1600)) / 2, 8000)
+    return "data"
+
+
+def arrays(target):
+    x = np.random.default_rng(0).normal(size=(200, 2, 16))
+    y = x.mean(2) if target == "number" else x.mean(2) > 0
+    return nago.Dataset.from_arrays(x, y, target=target, layout="ncl")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [many_classes, sounds, lambda: arrays("labels"), lambda: arrays("number")],
+    ids=["classes", "sound", "labels", "numbers"],
+)
+def test_the_page_of_a_race_opens_with_the_model_its_limit_and_snippets_that_run(browser, cli, data, monkeypatch):
+    counted_time(monkeypatch)
+    result = nago.auto(data(), max_hours=0.025, limits="flops=4e5", pretrained=False, compile=False, output=AWKWARD)
+    report = nago.report(AWKWARD)
+    for width in 1280, 400:
+        with opened(browser, report, width) as page:
+            first = page.locator("#answer")
+            assert f"{result.metrics['export']['latency']:.3g} ms" in first.locator(".figures").text_content()
+            assert first.locator(".shape-label-text").text_content() == "limit 400k"
+            assert {*report.tables["contenders"].family, "winner"} == set(first.locator(".legendtext").all_text_contents())
+            assert first.locator("code.command").first.bounding_box()["y"] < 800
+            assert page.locator("b").count() == 0
+    assert any("model.onnx" in command for command in run_all_commands(browser, report, 1280, cli))
