@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from nago.cli import studies
 from nago.pipeline import auto, record, schedule
 from nago.train import fit, loop, step
 
@@ -21,6 +22,6 @@ def counted_time(monkeypatch, image_seconds=0.02):
 
     monkeypatch.setattr(step.Step, "__call__", timed)
     monkeypatch.setattr(schedule, "_FULL_TRIALS", 6)
-    for module in auto, record, fit, loop:
+    for module in auto, record, fit, loop, studies:
         monkeypatch.setattr(module, "time", clock)
     return clock

@@ -105,9 +105,9 @@ def plotly_figure(given: Plot, is_of_several: bool) -> dict[str, Any]:
     ]
     if plot.limit:
         line = {"color": "#b00020", "dash": "dash", "width": 1.5}
-        label = {"text": f"limit {plot.units[0].text(plot.limit)}", "textposition": "start", "textangle": -90}
+        label = {"text": f" limit {plot.units[0].text(plot.limit)}", "textposition": "end", "textangle": 0}
         ends = {"x0": plot.limit, "x1": plot.limit, "y0": 0, "y1": 1, "yref": "paper"}
-        label |= {"font": {"color": line["color"]}, "xanchor": "left", "yanchor": "bottom"}
+        label |= {"font": {"color": line["color"]}, "xanchor": "left", "yanchor": "top"}
         layout["shapes"] = [{"type": "line", "line": line, "layer": "below", "label": label, **ends}]
     return {"data": traces, "layout": layout}
 
