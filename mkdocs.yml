@@ -23,40 +23,35 @@ validation:
 
 nav:
   - Overview: index.md
-  - Tutorial: tutorial.md
-  - How-to:
-      - install.md
+  - install.md
+  - A model:
+      - tutorial.md
       - auto.md
       - data.md
       - shapes.md
       - groups.md
-      - searching.md
-      - trunks.md
-      - reports.md
-      - training.md
       - exporting.md
       - board.md
+  - Research:
+      - concepts.md
+      - generator.md
+      - searching.md
+      - methods.md
+      - trunks.md
+      - training.md
+      - reports.md
       - refining.md
       - cells.md
       - clusters.md
       - gpu.md
       - plugins.md
-      - tables.md
-      - upgrading.md
-  - Concepts:
-      - concepts.md
-      - gain.md
-      - generator.md
-      - methods.md
-      - mobo-bnn.md
-      - speed.md
       - claims.md
-      - glossary.md
   - Reference:
       - commands.md
       - settings.md
       - api.md
-      - formats.md
       - benchmarks.md
+      - formats.md
+      - upgrading.md
       - citing.md
       - code.md

@@ -4,26 +4,23 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from scipy import stats
 
 DOCS = Path(__file__).parent
 SECTIONS = DOCS / "benchmark_sections"
 RESULTS = DOCS.parent / "experiments" / "results"
 README = DOCS.parent / "README.md"
+SETS = {"cifar10": "CIFAR-10", "flowers": "Flowers102", "eurosat": "EuroSAT", "signs": "Traffic signs"}
+USEFUL = ("training", "scoring", "maps")
 HEADLINE = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.S)
 
 
 def result(name: str) -> Any:
     return json.loads((RESULTS / f"{name}.json").read_text())
-
-
-def is_recorded(name: str) -> bool:
-    return (RESULTS / f"{name}.json").exists()
 
 
 def fixed(number: float, digits: int = 1) -> str:
@@ -50,15 +47,6 @@ def spread(values: Sequence[float]) -> dict[str, float]:
     return {"mean": statistics.fmean(values), "std": statistics.stdev(values), "count": len(values)}
 
 
-def lead(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
-    """The difference of two means, with Welch's 95% interval."""
-    variances = [one["std"] ** 2 / one["count"] for one in (first, second)]
-    weights = variances[0] ** 2 / (first["count"] - 1) + variances[1] ** 2 / (second["count"] - 1)
-    margin = stats.t.ppf(0.975, sum(variances) ** 2 / weights) * math.sqrt(sum(variances))
-    estimate = first["mean"] - second["mean"]
-    return {"estimate": estimate, "low": estimate - margin, "high": estimate + margin}
-
-
 def tested(run: Mapping[str, float]) -> str:
     """One run's accuracy, with the standard error that its test split causes."""
     share = run["test_accuracy"]
@@ -68,20 +56,28 @@ def tested(run: Mapping[str, float]) -> str:
 def _rival(name: str, arm: str) -> dict[str, Any]:
     """The `best` mean accuracy among its `lengths`."""
     runs = result(f"race_rivals_{name}")
-    runs |= {"finetune 150": result(f"pretrained_{name}")["rival"]}
     own = {int(key.split()[1]): found for key, found in runs.items() if key.startswith(arm)}
     means = (statistics.fmean(run["test_accuracy"] for run in found) for found in own.values())
     return {"best": max(means), "lengths": sorted(own)}
 
 
-def races(names: Iterable[str]) -> dict[str, Any]:
-    """For each set, `auto`'s first run, its two `rivals`, and the `gain`: the share of their error that it saves."""
-    rows = {}
-    for name in names:
-        run, rivals = result(f"race_{name}")["runs"][0], [_rival(name, arm) for arm in ("finetune", "by-hand")]
-        ratio = (1 - run["test_accuracy"]) / (1 - max(rival["best"] for rival in rivals))
-        rows[name] = {"auto": run, "rivals": rivals, "gain": 1 - ratio}
-    return {"rows": rows, "gain": 1 - statistics.geometric_mean(1 - row["gain"] for row in rows.values())}
+def races() -> dict[str, Any]:
+    """For each set, the runs of `auto`, its two `rivals`, and the `gain`: the share of their error that it saves."""
+    rows, useful = [], []
+    for name, title in SETS.items():
+        runs, rivals = result(f"race_{name}")["runs"], [_rival(name, arm) for arm in ("finetune", "by-hand")]
+        own = spread([run["test_accuracy"] for run in runs])
+        gain = 1 - (1 - own["mean"]) / (1 - max(rival["best"] for rival in rivals))
+        families = sorted({run["family"] for run in runs})
+        rows.append({"title": title, "auto": own, "families": families, "rivals": rivals, "gain": gain})
+        useful += [sum(run["spent"].get(part, 0) for part in USEFUL) / run["seconds"] for run in runs if "spent" in run]
+    gain = 1 - statistics.geometric_mean(1 - row["gain"] for row in rows)
+    return {"rows": rows, "gain": gain, "useful": spread(useful)}
+
+
+def leads(rows: Sequence[Mapping[str, Any]]) -> list[float]:
+    """Of the recipe `fast` over `paper`."""
+    return [row["fast"]["mean"] - row["paper"]["mean"] for row in rows]
 
 
 def scientific(number: float) -> str:
@@ -103,8 +99,8 @@ def section(name: str) -> str:
     )
     templates.filters |= {"fixed": fixed, "sd": with_deviation, "se": with_standard_error, "interval": with_interval}
     templates.filters |= {"percent": in_percent, "spread": spread, "scientific": scientific, "hardware": hardware}
-    templates.filters |= {"tested": tested}
-    return templates.get_template(name).render(result=result, is_recorded=is_recorded, lead=lead, races=races).strip()
+    templates.filters |= {"tested": tested, "result": result}
+    return templates.get_template(name).render(result=result, leads=leads, races=races, SETS=SETS).strip()
 
 
 def page() -> str:

@@ -20,9 +20,9 @@ PICTURE = PAGE.with_name("report.png")
 REPORT = "runs/auto/report.html"
 BLOCK = re.compile(r"Save this as\s`(?P<name>[^`]+)`:\n\n```\w+\n(?P<code>.*?)```|```console\n(?P<shell>.*?)```", re.S)
 CLASSES, IMAGES_A_CLASS = 4, 1000
-_SET_UP = re.compile(r"Reading|Decoding|Training(:| the)|Validation|Test:|Left out|Device|Baseline|Epoch|.* classes \(")
+_SET_UP = re.compile(r"Reading|Training:|Test:|Device|Probing|Heats|Teaching|Searching|Finalists|The final tr|\d+%\. ")
 _COLUMNS = 100
-_PICTURE_SIZE = {"width": 1100, "height": 700}
+_PICTURE_SIZE = {"width": 1100, "height": 640}
 
 
 def lay_out(images: Path, folder: Path) -> None:

@@ -85,6 +85,7 @@ class Lab:
         scale, found = self.scale, {}
         for family in FAMILIES:
             found[family] = {"space": family + scale.suffix, "budgets": scale.budgets, "trials": scale.trials}
+            found[family]["method"] = "bohb"
         chance = {"space": f"hnag{scale.suffix}", "method": "random"}
         surveyed = chance | {"start_from": self._random_configs(scale.generators, seed=0)}
         for seed, name in enumerate(["short", "middle", "long"]):  # Another seed draws other networks.

@@ -1,22 +1,18 @@
 """What the experiments share."""
 
 import contextlib
-import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-
-import nago
 
 HERE = Path(__file__).parent
 NAGO = [sys.executable, "-m", "nago"]
@@ -71,41 +67,6 @@ def held_out_images(data: Path, per_class: int | None) -> contextlib.AbstractCon
         parts["train"] += own[:-held][:per_class]
         parts["test"] += own[-held:]
     return linked(parts)
-
-
-def timed_fit(model: Any, data: nago.Dataset, **settings: Any) -> tuple[nago.Result, float]:
-    """The result, and the CPU seconds from the call to the last step."""
-    steps = [time.process_time()]
-    result = nago.fit(model, data, on_step=lambda *_: steps.append(time.process_time()), **settings)
-    return result, steps[-1] - steps[0]
-
-
-class _Enough(Exception):
-    pass
-
-
-def pace(model: Any, data: nago.Dataset, **settings: Any) -> tuple[float, float]:
-    """The CPU seconds from the call to the first step, and those of an epoch, by 40 steps of a training.
-
-    On a trunk they are those of its tuning, so the first count the frozen epochs.
-    """
-    started = time.process_time()
-    steps: list[float] = []
-    phases = 2 if "tune_epochs" in settings else 1
-
-    def on_step(done: int, total: int) -> None:
-        nonlocal phases
-        phases -= done == 1
-        if not phases:
-            steps.append(time.process_time())
-            if done == min(40, total):
-                raise _Enough(total)
-
-    try:
-        nago.fit(model, data, on_step=on_step, compile=True, **{"epochs": 1} | settings)
-    except _Enough as enough:
-        return steps[0] - started, enough.args[0] * statistics.median(b - a for a, b in itertools.pairwise(steps[10:]))
-    raise AssertionError("the training had no step")
 
 
 def as_flags(settings: Mapping[str, Any]) -> list[str]:

@@ -46,19 +46,20 @@ def gaps(arch: nago.Architecture, path: Path, damped: bool = False) -> dict[str,
     }
 
 
-def run(count: int, path: Path, damped: bool) -> dict[str, Any]:
-    rows = [gaps(draw(seed)[0], path, damped) for seed in range(count)]
+def run(count: int, path: Path) -> dict[str, Any]:
+    rows, refused = [], {}
+    for seed in range(count):
+        try:
+            rows.append(gaps(draw(seed)[0], path))
+        except nago.ConfigError as error:
+            refused[seed] = str(error)
     columns = {key: [row[key] for row in rows] for key in rows[0]}
-    return {
-        "samples": count,
-        **{key: {"median": statistics.median(column), "worst": max(column)} for key, column in columns.items()},
-        "over 1e-4": {seed: row for seed, row in enumerate(rows) if not row["onnxruntime"] <= 1e-4},
-    }
+    found = {key: {"median": statistics.median(column), "worst": max(column)} for key, column in columns.items()}
+    return {"samples": count, "refused": refused} | found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=60)
     with tempfile.TemporaryDirectory() as folder:
-        given = parser.parse_args().count, Path(folder, "model.onnx")
-        record("export_agreement", {"as measured": run(*given, False), "damped": run(*given, True)})
+        record("export_agreement", run(parser.parse_args().count, Path(folder, "model.onnx")))

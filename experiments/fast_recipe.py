@@ -1,8 +1,7 @@
 """Measure the recipe `fast`, with its defaults, on one thread.
 
 epochs: train with `paper`, and with `fast` for a third as many epochs. long: validate both after long runs, at 16 px.
-optimizer: time the optimizer's share of a step. speedrun: train that baseline beside a stand-alone script. full: train
-on all of CIFAR-10.
+speedrun: train that baseline beside a stand-alone script. full: train on all of CIFAR-10.
 
 DATA has the folders cifar10 and fashion, each with the first 800 training images of every class in train/<class>/ and
 all test images in test/<class>/. For `full` it is the whole of CIFAR-10. Finished runs are not repeated.
@@ -10,19 +9,14 @@ all test images in test/<class>/. For `full` it is the whole of CIFAR-10. Finish
 
 import argparse
 import runpy
-import statistics
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import torch
 from common import published, record, spread
 
 import nago
-from nago.train.step import Muon
 
 SEEDS = range(3)
 GENERATORS = {
@@ -66,32 +60,6 @@ def long(args: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
-def _optimizer_share(arch: nago.Architecture, data: nago.Dataset) -> float:
-    """The median time of the optimizer's step over that of the whole step, after two steps of warming up."""
-    ticks: list[float] = []
-    spent: list[float] = []
-    step = Muon.step
-
-    def timed(optimizer: Muon) -> None:
-        started = time.perf_counter()
-        step(optimizer)
-        spent.append(time.perf_counter() - started)
-
-    with mock.patch.object(Muon, "step", timed):
-        nago.fit(arch, data, epochs=1, compile=True, on_step=lambda *_: ticks.append(time.perf_counter()))
-    return statistics.median(spent[2:]) / statistics.median(np.diff(ticks[1:]).tolist())
-
-
-def optimizer(args: argparse.Namespace) -> dict[str, Any]:
-    images = np.random.default_rng(0).integers(256, size=(4 * 96, 32, 32, 3), dtype=np.uint8)
-    labels = np.arange(len(images)) % 10
-    data = nago.Dataset(nago.Split(images, labels), nago.Split(255 - images[:2], labels[:2]), list("0123456789"))
-    return {
-        name: spread([_optimizer_share(generator.sample(seed), data) for seed in SEEDS])
-        for name, generator in nago.BENCHMARK_GENERATORS.items()
-    }
-
-
 def speedrun(args: argparse.Namespace) -> dict[str, Any]:
     """The two take turns. Seconds are those of the training alone."""
     rival = runpy.run_path(args.rival)
@@ -116,7 +84,7 @@ def full(args: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    steps = {step.__name__: step for step in (epochs, long, optimizer, speedrun, full)}
+    steps = {step.__name__: step for step in (epochs, long, speedrun, full)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=list(steps))
     parser.add_argument("data", type=Path, nargs="?", metavar="DATA")

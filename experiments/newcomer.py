@@ -2,7 +2,8 @@
 
 The last commit is cloned into a temporary folder, and installed into a new virtual environment by the README's own
 command. For each --source, NAGO alone is then installed again, and the README's `nago` command runs in an empty folder
-with an empty cache. It needs git and a package index.
+with an empty cache. At last the extras are removed, and a short `auto` must still give a model. It needs git and a
+package index.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import re
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,13 +21,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime
 from common import HERE, record
-from PIL import Image
 
 DISTRIBUTION = "nago-nas"
 SOURCES = ["clone", "wheel", "git"]
+OF_EXTRAS = ["huggingface_hub", "onnx", "onnxruntime", "onnxscript", "soundfile", "timm"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Shell:
         variables = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "NAGO_"))}
         variables["PATH"] = f"{self.venv / 'bin'}{os.pathsep}{os.environ['PATH']}"
         variables["NAGO_CACHE"] = str(folder / "cache")
-        print(f"$ {command}", file=sys.stderr, flush=True)
+        print(f"$ {command[:200]}", file=sys.stderr, flush=True)
         done = subprocess.run(shlex.split(command), cwd=folder, env=variables, stdout=subprocess.PIPE, text=True)
         if done.returncode:
             raise SystemExit(f"{done.stdout}\n{command} exited with {done.returncode}.")
@@ -76,15 +76,13 @@ def reinstall(shell: Shell, source: str, clone: Path) -> None:
     shell.run(f"pip install {shlex.quote(requirement)}", clone.parent)
 
 
-def onnx_accuracy(model: Path, images: Path) -> float:
-    """From the file and its metadata alone. The images must have the network's own size."""
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    notes = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+def onnx_accuracy(shell: Shell, model: Path, images: Path) -> float:
+    """By the script beside the file."""
     paths = sorted(images.glob("*/*"))
-    pixels = np.stack([np.asarray(Image.open(path).convert("RGB")) for path in paths]) / 255
-    batch = ((pixels - notes["mean"]) / notes["std"]).transpose(0, 3, 1, 2).astype(np.float32)
-    predicted = session.run(None, {"images": batch})[0].argmax(1)
-    return float(np.mean(np.array(notes["class_names"])[predicted] == [path.parent.name for path in paths]))
+    lines = shell.run(shlex.join(["python", f"{model}.py", *map(str, paths)]), model.parent).splitlines()
+    return statistics.fmean(
+        line.rpartition(" ")[0] == path.parent.name for line, path in zip(lines, paths, strict=True)
+    )
 
 
 def first_model(shell: Shell, command: str, images: Path, folder: Path) -> dict[str, Any]:
@@ -96,20 +94,20 @@ def first_model(shell: Shell, command: str, images: Path, folder: Path) -> dict[
     output = folder / flag_value(command, "--output")
     if not (output / "report.html").is_file():
         raise SystemExit(f"{command} wrote no report.")
-    exported = onnx_accuracy(output / "model.onnx", images / "test")
+    exported = onnx_accuracy(shell, output / "model.onnx", images / "test")
     final = json.loads(shell.run(f"{command} --json", folder))  # The work is done, so this only gives its result.
     return {
         "minutes": minutes,
         "trials": len(list(output.glob("search/trials/*"))),
         "test_accuracy": final["test_accuracy"],
         "onnx_accuracy": exported,
-        "verdict": final["verdict"],
+        "family": final["family"],
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dataset", type=Path, required=True, help="Small images in train/<class>/ and test/<class>/.")
+    parser.add_argument("--dataset", type=Path, required=True, help="Images in train/<class>/ and test/<class>/.")
     parser.add_argument("--name", default="CIFAR-10", help="What the page of benchmarks calls them.")
     parser.add_argument("--per-class", type=int, default=500, help="Training images. A fifth as many are tested.")
     parser.add_argument("--source", choices=SOURCES, action="append", help="Default: wheel and git.")
@@ -138,6 +136,10 @@ def main() -> None:
         for source in args.source or ["wheel", "git"]:
             reinstall(shell, source, clone)
             result["sources"][source] = first_model(shell, command, images, root / f"from-{source}")
+
+        shell.run(f"pip uninstall --yes {' '.join(OF_EXTRAS)}", root)
+        bare = json.loads(shell.run(f"nago auto --dataset {images} --max-hours 0.01 --output bare --json", root))
+        result["without the extras"] = {key: bare[key] for key in ("family", "onnx", "test_accuracy")}
 
     if args.no_record:
         print(json.dumps(result, indent=2))

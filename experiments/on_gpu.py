@@ -1,7 +1,8 @@
-"""Check NAGO on this machine's GPU in under ten minutes: the doctor, the GPU tests, the benchmark and CIFAR-10.
+"""Check NAGO on a GPU in ten minutes: the doctor, the GPU tests, the benchmark, CIFAR-10, a trunk and auto.
 
 The results go to results/on_gpu.json. A step that fails or passes its share of the time is recorded as that, and the
 others still run. Download CIFAR-10 beforehand, as `nago data check cifar10` does.
+The pretrained weights take 200 MB more.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from common import HERE, NAGO, record
 import nago
 
 _SHOWN = 4_000
+_TRUNK = "timm/mobilenetv3_small_100.lamb_in1k"
 
 
 def run(command: list[object], seconds: float) -> dict[str, Any]:
@@ -44,15 +46,24 @@ def steps(dataset: str, baseline: Path | None, scratch: Path) -> dict[str, tuple
     """Each command, and the seconds that it may take. The doctor comes first, since its verdicts serve the others."""
     nago.PlusGenerator("ws:n=3,k=2,p=0.5", 2e6, residual=True).sample().save(arch := scratch / "arch.json")
     tests = [sys.executable, "-m", "pytest", "-q", "-n", 4, "-m", "(gpu or triton) and not slow", "--require", "gpu"]
-    training = "--dataset", dataset, "--epochs", 10, "--batch-size", 256, "--output", scratch / "run"
+    on_card = "--dataset", dataset, "--device", "cuda", "--json"
+    trunk = "--trunk", _TRUNK, "--limit", "flops=3.7e7", "--train-size", 5000, "--budgets", 2, "--trials", 4
+    tuning = "--train-size", 5000, "--epochs", 2, "--tune-epochs", 2
+    race = "--max-hours", 0.025, "--limit", "flops=3.7e7"  # Under that limit, the large probe can only teach.
     found = {
-        "doctor": ([*NAGO, "doctor", "--device", "cuda", "--json"], 100),
-        "tests": (tests, 170),
-        "bench": ([*NAGO, "bench", "--device", "cuda", "--path", "plain", "--path", "tuned", "--json"], 200),
-        "cifar10": ([*NAGO, "train", arch, "--device", "cuda", *training, "--json"], 80),
+        "doctor": ([*NAGO, "doctor", "--device", "cuda", "--json"], 75),
+        "tests": (tests, 125),
+        "bench": ([*NAGO, "bench", "--device", "cuda", "--path", "plain", "--path", "tuned", "--json"], 115),
+        "cifar10": (
+            [*NAGO, "train", arch, *on_card, "--epochs", 10, "--batch-size", 256, "--output", scratch / "run"],
+            50,
+        ),
+        "trunk": ([*NAGO, "search", *on_card, *trunk, "--output", scratch / "trunk"], 50),
+        "tuning": ([*NAGO, "train", scratch / "trunk", *on_card, *tuning, "--output", scratch / "tuned"], 35),
+        "auto": ([*NAGO, "auto", *on_card, *race, "--output", scratch / "auto"], 105),
     }
     if baseline:
-        found["baseline"] = [sys.executable, baseline.resolve(), "--batch", 96, "--device", "cuda"], 35
+        found["baseline"] = [sys.executable, baseline.resolve(), "--batch", 96, "--device", "cuda"], 30
     return found
 
 

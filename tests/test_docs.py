@@ -10,61 +10,85 @@ from pathlib import Path
 import make_benchmarks
 import numpy as np
 import pytest
+import soundfile
 import yaml
 from helpers import ROOT
 from PIL import Image
 from sklearn.datasets import load_digits
-from typer.main import get_command
 
 import nago
-from nago.cli import app
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"(?:Save this as\s`([^`]+)`:\n\n)?```(\w+)\n(.*?)```", re.S)
-QUICK = {"data.md", "exporting.md", "generator.md", "tables.md"}
+QUICK = {"data.md", "generator.md"}
 """The pages whose examples run without the slow tests."""
-
-
-def commands_in(text, prompt=""):
-    lines = re.findall(rf"^{prompt}(?:.* -m )?nago (.*)", text.replace("\\\n", ""), re.M)
-    return [shlex.split(line, comments=True) for line in lines]
+NEEDS = {"clusters.md": "slurm", "training.md": "pretrained", "trunks.md": "pretrained"}
+GENERATED = {"api.md", "commands.md", "settings.md"}
 
 
 def prose_of(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
 
 
+def lay_out_data():
+    """What the pages take the reader to have."""
+    digits = load_digits()
+    for index in range(200):
+        (folder := Path(f"my-images/{digits.target[index]}")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((15 * digits.images[index]).astype(np.uint8)).save(folder / f"{index}.png")
+    Path("calls").mkdir()
+    for index in range(48):
+        pitches = np.linspace(400, 1200, 2000 + index)[:: 1 - 2 * (index % 2)]
+        name = f"calls/{['up', 'down'][index % 2]}_speaker{index // 8}_{index}.wav"
+        soundfile.write(name, np.sin(2 * np.pi * pitches.cumsum() / 8000), 8000)
+    for name in "examples", "experiments":
+        Path(name).symlink_to(ROOT / name)
+
+
+def marks_of(page):
+    names = [*["slow"] * (page.name not in QUICK), *filter(None, [NEEDS.get(page.name)])]
+    return [getattr(pytest.mark, name) for name in names]
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=() if page.name in QUICK else pytest.mark.slow)
+        pytest.param(page, id=page.name, marks=marks_of(page))
         for page in PAGES
-        if re.search("```(sh|python)", page.read_text()) and page.name != "tutorial.md"
+        if re.search("```(sh|python|console)", page.read_text()) and page.name not in {"tutorial.md", *GENERATED}
     ],
 )
 def test_the_examples_run(page, cli):
-    for name, kind, text in BLOCK.findall(page.read_text()):
+    lay_out_data()
+    for name, kind, text in BLOCK.findall(re.sub(r"--max-hours [\d.]+", "--max-hours 0.003", page.read_text())):
         if name:
             Path(name).write_text(text)
         elif kind == "python":
             exec(text, {})
-        elif kind == "sh":
-            for words in commands_in(text):
-                cli(*words)
-            for arguments in re.findall(r"^python (.*)", text, re.M):
-                subprocess.run([sys.executable, *shlex.split(arguments)], check=True)
+        else:
+            for program, *words in (shlex.split(line.removeprefix("$ ")) for line in text.splitlines()):
+                if program == "nago":
+                    cli(*words)
+                elif program == "python":
+                    subprocess.run([sys.executable, *words], check=True)
+                else:
+                    assert "pip" in program or "venv" in words
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda one: one.name)
-def test_examples_that_need_a_cluster_or_data_have_flags_that_exist(page):
-    root = get_command(app)
-    for text in re.findall(r"```console\n(.*?)```", page.read_text(), re.S):
-        for words in commands_in(text, r"\$ " if "$ " in text else ""):
-            command = root.commands[words[0]]
-            command = command.commands[words[1]] if hasattr(command, "commands") else command
-            known = {flag for option in command.params for flag in [*option.opts, *option.secondary_opts]}
-            assert {word for word in words if word.startswith("-")} <= known
+def test_the_manual_stays_short():
+    words = {page.name: len(page.read_text().split()) for page in DOCS.glob("*.md") if page.name not in GENERATED}
+    assert sum(words.values()) < 16_000 and words["benchmarks.md"] < 2_800
+
+
+def test_a_page_cites_every_result_and_every_experiment(monkeypatch):
+    read, result = set(), make_benchmarks.result
+    monkeypatch.setattr(make_benchmarks, "result", lambda name: read.add(name) or result(name))
+    text = make_benchmarks.page() + "".join(page.read_text() for page in [*PAGES, ROOT / "experiments" / "README.md"])
+    assert {path.stem for path in make_benchmarks.RESULTS.iterdir()} - read <= {"on_gpu", "ranking_table"}
+    scripts = {path.stem: path.read_text() for path in (ROOT / "experiments").glob("*.py")}
+    imported = set(re.findall(r"^\s*(?:from|import) (\w+)", "".join(scripts.values()), re.M))
+    assert [name for name in scripts if name not in imported and f"{name}.py" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -77,7 +101,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], file
 
 
-@pytest.mark.parametrize("listing", ["README.md", "docs/index.md", "mkdocs.yml"])
+@pytest.mark.parametrize("listing", ["docs/index.md", "mkdocs.yml"])
 def test_every_page_is_listed(listing):
     assert set(re.findall(r"[\w-]+\.md", (ROOT / listing).read_text())) | {"index.md"} >= {
         page.name for page in DOCS.glob("*.md")
@@ -96,11 +120,10 @@ def test_the_figures_are_those_of_the_recorded_results(path):
 
 def test_a_changed_result_changes_the_benchmarks_and_the_readme(monkeypatch, tmp_path):
     results = shutil.copytree(make_benchmarks.RESULTS, tmp_path / "results")
-    speed = results / "speed_float32.json"
-    speed.write_text(re.sub(r'"mean": [\d.]+', '"mean": 77.7', speed.read_text()))
+    race = results / "race_eurosat.json"
+    race.write_text(re.sub(r'"test_accuracy": [\d.]+', '"test_accuracy": 0.777', race.read_text()))
     monkeypatch.setattr(make_benchmarks, "RESULTS", results)
-    assert re.search(r"77\.70 ± [\d.]+ times", make_benchmarks.page())
-    assert re.search(r"77\.7 ± [\d.]+ times", make_benchmarks.readme())
+    assert "77.7 ± 0.0" in make_benchmarks.page() and "77.7 ± 0.0" in make_benchmarks.readme()
 
 
 def test_only_the_generated_pages_give_means_and_spreads():

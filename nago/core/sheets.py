@@ -1,4 +1,8 @@
-"""Read a CSV file as text, within limits and with its decimal marks settled; and write one for spreadsheets."""
+"""Read a CSV file as text, within limits and with its decimal marks settled; and write one for spreadsheets.
+
+The header is the first of the top 50 rows that names the wanted columns. A number such as 1,300 is read by the decimal
+mark that its own or the other columns show, and is refused if none does.
+"""
 
 import csv
 import io

@@ -2,6 +2,11 @@
 
 Each input has a 64-bit key that follows from its content alone, so copies share one. The test split follows from those
 keys, or from groups. Validation splits and subsets are drawn by a seed, class by class.
+
+Stored work keeps the rules of its data version. Before version 3, the test split was exactly a fifth of each class, by
+the order of the files. Copies across a user's own splits were kept, images were cropped to their centre square, and
+those of mixed sizes or over 4,096 pixels trained at 224 px. Version 1 also split copies like any other image, knew no
+validation folder, read all files with 8 bits, and left out those with a damaged EXIF block.
 """
 
 import hashlib

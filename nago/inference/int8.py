@@ -2,6 +2,17 @@
 
 One scale for a whole feature map wipes out its faint channels, which is what ruins a plainly quantised MobileNet. So a
 wider layer computes in float32. Its weights still take 8 bits, or in the smallest layers 16.
+
+These forms are tried in turn:
+
+1. All layers but the last compute in int8.
+2. Only those do that bear it, as measured on twelve stretches of the network. The others compute in float32.
+3. All compute in float32, from weights of 8 bits. MobileNets and EfficientNets often end here: the file is as small,
+and as fast as the float32 one.
+4. The smallest layers, up to a fifth of all weights, get 16 bits.
+
+Up to 500 validation inputs judge a form, or else training inputs that did not calibrate it. It passes if it loses under
+a point or at most one input, and its rounding adds under 0.2% to the outputs' variance. The test split has no say.
 """
 
 import copy

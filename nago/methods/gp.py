@@ -1,6 +1,32 @@
 """Proposals from Gaussian processes: a pool of candidates, scored by their expected improvement at the largest budget.
 
 Metrics that need no training are counted and not modelled. They may also serve as proxies of quality.
+
+- Each objective is modelled as the logarithm of its distance from a floor below the best result. That gives the best
+  results the most room, and tames a diverged one.
+- The kernel is Matérn 5/2 with a lengthscale for each key, times a correlation between budgets. Each unordered choice
+  also has an effect of its own, so that one never tried stays uncertain.
+- Each result has its own noise, from the residuals of like configs: good generators vary little, and bad ones a lot.
+- Running trials are taken to end as expected, so parallel proposals differ.
+- A pool of random configs and of neighbours of the best is scored by expected hypervolume improvement, in closed form.
+  For a short budget, only what that trial would teach about the full budget counts.
+- Costs that need no training are not left to the trials. A model of 128 counted configs, and of each one proposed
+  since, draws up a shortlist, and the shortlist is counted exactly. So `known` is called about 30 times a proposal.
+- The kernel's settings are fitted again whenever a budget's results have grown by 40%, on at most 200 of them.
+  Predictions rest on at most 1,000: the best, and others at random.
+
+With proxies, which the settings call signals:
+
+- The start. Of the first five trials, every other one is the best by the signals among 256 random configs, within the
+  limits. The others are random, so that a wrong signal shows.
+- Short trials are cheap, so there the signals get more. With several budgets, a local search raises the signals
+  further. After the start, every other trial at the shortest budget is the model's choice among the configs with the
+  highest signals. That ends after 16 trials, or once six more of them are in the worse half than in the better one.
+- The model. The signals enter the Gaussian process as a linear trend. Its slope has a prior that favours higher
+  signals, and results can flatten or reverse it. Short trials understate what size is worth, so the slope counts double
+  at the full budget.
+- What is left out. `memory` and `peak_memory` are no signals. Nor are `params` or `flops` where random configs spread
+  by less than a tenth, as they do when widths are fitted to a limit. Timed latency is none either.
 """
 
 from collections import defaultdict

@@ -1,4 +1,19 @@
-"""Refine by moves, which are edits large enough to measure, and which start from their parent's weights."""
+"""Refine by moves, which are edits large enough to measure, and which start from their parent's weights.
+
+A parent and its children share their initial weights and their batches, so their differences are mostly the edits'.
+Their scores cannot be compared with those of full trials, and only a full trial can win. `--trials 42` runs four whole
+rounds. A parent that serves again keeps its control, and parallel workers try more children while they wait.
+
+- A move is one edit, or in a larger network a like edit at one node in 24. All stages are then made as wide as the
+  limits allow, so that what a move saves goes into width.
+- Costs. Networks keep `max_params` and any `--limit`. Without a limit on FLOPs, they have no more than the costliest of
+  the pool's first 32 networks.
+- Inheriting. Kernels are cropped or padded, and a narrower stage keeps its first channels. New channels start unread, a
+  new convolution as the identity, and a new edge with a small weight.
+- Evidence is pooled. A Bayesian linear regression explains all results by traits of the networks: counts of operations,
+  merges and edges, the lengths of paths, and the widths. It picks the children, the moves to keep and the next parent.
+  It expects each further operation to slow a training from scratch, which an inherited trial cannot feel.
+"""
 
 import bisect
 import functools

@@ -1,4 +1,8 @@
-"""What to try: by chance, by BOHB's ratio of two densities, or by evolution; with a model of costs."""
+"""What to try: by chance, by BOHB's ratio of two densities, or by evolution; with a model of costs.
+
+`bohb` fits its first model from d + 2 results on a budget, where HpBandSter needs 2d + 2. A third of its proposals are
+random. Running, failed and rejected configs count as bad, which keeps parallel proposals apart.
+"""
 
 import math
 from collections import defaultdict, deque

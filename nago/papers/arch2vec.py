@@ -1,4 +1,19 @@
-"""Search a pool by the embeddings of its networks (Yan et al., 2020): by Bayesian optimisation, ascent or REINFORCE."""
+"""Search a pool by the embeddings of its networks (Yan et al., 2020): by Bayesian optimisation, ascent or REINFORCE.
+
+A variational autoencoder with four GIN layers learns from the structure of a *pool* of networks alone, and is then
+frozen. A benchmark's pool is all its cells. A network's embedding is the mean of its nodes' 16 numbers. We depart from
+the authors' code in these ways:
+
+- The decoder has a softmax for labels, a bias for edges and no dropout. Above 16 nodes its loss samples the pairs.
+- A node's own weight in a layer starts at 3, not 1, and edges count eight times in the loss. Without that, many
+  NAS-Bench-101 cells do not come back whole.
+- Pre-training ends after at most 50,000 steps.
+- Searches start after five results, whiten the embeddings, and use the textbook expected improvement.
+- Of a pool above 4,096, DNGO scores that many: half near a good result, and half by chance.
+- REINFORCE learns every eight results, from their ranks.
+- The three supervised forms share one encoder design. It is narrower, and learns to predict the results, from scratch
+  each time that their number has doubled. The authors' supervised RL trains its encoder by the policy's loss instead.
+"""
 
 import logging
 import warnings

@@ -1,4 +1,22 @@
-"""Proposals from a Bayesian neural network with a noise head, as in the MOBO of Ru, Esperança and Carlucci (2020)."""
+"""Proposals from a Bayesian neural network with a noise head, as in the MOBO of Ru, Esperança and Carlucci (2020).
+
+Each objective that needs training has three layers of 10 tanh units, with one head for the mean and one for the
+variance. Stochastic gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin, 2014) draws 80 sets of weights from 8
+chains. Candidates are scored by expected hypervolume improvement, times a hard local penalty around each running trial
+(González et al., 2016; Alvi et al., 2019). A failed or pruned trial counts as the worst result.
+
+The network's size, the noise head and local penalisation follow a second-hand account of the paper. We had no
+implementation of its MOBO to compare with, so these choices are ours:
+
+- The activation, the priors, the sampler's settings and the penalty's radius.
+- The acquisition function, and the pool of candidates that it scores. Running trials join the Pareto front at their
+  predicted results, which spreads a batch too.
+- The network models the logarithm of a result's distance from a floor, as our Gaussian processes do. That alone gives
+  poor generators more noise than good ones.
+- Memory and the other costs that need no training are counted, and get no network.
+- There are no fixed batches: a free worker gets its next trial at once. For strict batches, call `study.ask()` eight
+  times before `study.tell()`. Those proposals share one fit.
+"""
 
 import itertools
 import math

@@ -281,7 +281,10 @@ class _EdgeTable(CellTable):
 
 
 class NasBench201(_EdgeTable):
-    """A CSV file with a row for each cell of NAS-Bench-201, and the columns e01, e02, e12, e03, e13 and e23."""
+    """A CSV file with a row for each cell of NAS-Bench-201, and the columns e01, e02, e12, e03, e13 and e23.
+
+    Each holds none, skip_connect, nor_conv_1x1, nor_conv_3x3 or avg_pool_3x3, or 0 to 4 for those.
+    """
 
     _space = Cells201
     _codes = _edge_codes(OPS_201)
@@ -300,7 +303,10 @@ class TransNasBench101(_EdgeTable):
 
 
 class NasBench101(CellTable):
-    """A CSV file with a row for each cell of NAS-Bench-101, and the columns `adjacency` and `ops`."""
+    """A CSV file with a row for each cell of NAS-Bench-101, and the columns `adjacency` and `ops`.
+
+    Those hold the upper triangle in 0 and 1, row by row, and 3, 1 or m for each inner vertex.
+    """
 
     _columns, _space = ("adjacency", "ops"), Cells101
     _rule = (

@@ -1,6 +1,10 @@
 """Regularised evolution with shortest-edit-path crossover (Qiu and Miikkulainen, 2023).
 
 A child lies on a shortest path of edits between its two parents.
+
+On NAS-Bench-101 and DARTS the path is the shortest under any numbering of the nodes. The population is the 50 latest
+results, so the first 50 trials are random. A parent is the best of 10. Crossover and mutation take turns, and mutation
+stands in when 50 tries give no new child.
 """
 
 import functools

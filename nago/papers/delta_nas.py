@@ -1,4 +1,17 @@
-"""Delta-NAS (Sridhar and Chen, 2024): evolution in which each member takes the edit with the best predicted gain."""
+"""Delta-NAS (Sridhar and Chen, 2024): evolution in which each member takes the edit with the best predicted gain.
+
+A network's encoding has an entry for each choice at each position, so an edit is a sparse difference. A `proxy` scores
+as many random `pairs` as you ask, each one edit apart. For each proposal, a population steps to its best predicted
+neighbours, and the best new network that it met is trained. On a network of your own, a neighbourhood is 48 random
+edits.
+
+- The published form predicts Zen-Score's difference from the sparse difference alone. So it learns one mean effect for
+  each edit, and every climb ends in the same place. We could read neither the paper's predictor nor its code: ours is a
+  ridge regression, and four members climb for each proposal.
+- The default is a Gaussian process that sees both networks: their encodings, and their counts of short paths of
+  operations. It learns from NASWOT. A second process learns how real results depart from that, and how far to trust the
+  proxy. Its population is the four best results and a newcomer, and it adds one deviation to each prediction.
+"""
 
 import copy
 import functools

@@ -1,4 +1,12 @@
-"""The sampler of HpBandSter, which the paper used. It runs without its Pyro server."""
+"""The sampler of HpBandSter, which the paper used. It runs without its Pyro server.
+
+It is not the default, since:
+
+- its dependency netifaces has no wheel for Python 3.11, so installing it takes a C compiler;
+- its categorical kernel can turn negative, and it knows nothing of running trials;
+- it turns any error during a proposal, even Ctrl-C, into a random pick;
+- it needs about 35 random configs before its first model of `hnag`.
+"""
 
 import logging
 import warnings

@@ -1,4 +1,14 @@
-"""Choose how the step runs: by the fastest back end that passes its self-test and does what the eager step does."""
+"""Choose how the step runs: by the fastest back end that passes its self-test and does what the eager step does.
+
+At the start of each run, the chosen back end is checked on that network:
+
+- Each Triton call must match its PyTorch form on the same inputs, within 1%.
+- The whole fused step must match the plain one. The limit is three times what one more rounding of the images does, and
+  at least 5%. A deep network magnifies rounding so much that this limit can exceed the update itself, which is why
+  single calls are compared too.
+- The replayed graph must match a step on one stream, on another batch and at another learning rate. The limit is three
+  times the difference of two such steps, within 5 to 50%.
+"""
 
 import functools
 import logging

@@ -59,5 +59,7 @@ def test_the_check_of_a_gpu_has_commands_that_parse_and_ends_in_ten_minutes(cli,
     words = [{"cuda": "cpu", 10: 1, 256: 32}.get(word, word) for word in steps["cifar10"][0][len(NAGO) :]]
     nago.PlusGenerator(max_params=1e4).sample(0, 8, 1).save(tmp_path / "arch.json")
     assert "test_accuracy" in json.loads(cli(*words).stdout)
+    for name in "trunk", "tuning", "auto":
+        cli(*steps[name][0][len(NAGO) :], "--help")
     assert on_gpu.run([sys.executable, "-c", "print([1])"], 60)["result"] == [1]
     assert "stopped after" in on_gpu.run([sys.executable, "-c", "import time; time.sleep(60)"], 0.1)["output"]

@@ -146,7 +146,10 @@ def test_studies_with_different_costs_share_each_plot_and_the_page_says_how_they
     shown = plots(report, "front")
     assert [plot["layout"]["xaxis"]["title"]["text"] for plot in shown] == ["mean FLOPs", "mean parameters"]
     assert all({trace["name"] for trace in plot["data"]} == {"flops", "params"} for plot in shown)
-    assert "These studies differ in their largest budget (flops: a budget of 1, params: a budget of 2), so" in report.notes[0]
+    assert (
+        "These studies differ in their largest budget (flops: a budget of 1, params: a budget of 2), so"
+        in report.notes[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -221,7 +224,9 @@ def test_two_studies_are_ranked_or_said_not_to_be_and_keep_their_names_and_colou
 def test_a_front_has_the_trained_networks_that_no_other_beats_at_their_own_costs():
     settings = SMALL_SEARCH | {"objectives": ["val_error", "flops"], "method": "random", "compile": False}
     study = nago.search(budgets=[1], trials=6, output="s", **settings)
-    points = {one.id: (one.metrics["val_error"], nago.count_costs(study.architecture(one.id)).flops) for one in study.trials}
+    points = {
+        one.id: (one.metrics["val_error"], nago.count_costs(study.architecture(one.id)).flops) for one in study.trials
+    }
     beaten = {id for id, a in points.items() for b in points.values() if b != a and b[0] <= a[0] and b[1] <= a[1]}
     assert any(flops != study.trial(id).metrics["flops"] for id, (_, flops) in points.items())
     front = nago.report(study).tables["front"]

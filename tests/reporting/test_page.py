@@ -236,7 +236,9 @@ def test_the_page_of_a_race_opens_with_the_model_its_limit_and_snippets_that_run
             first = page.locator("#answer")
             assert f"{result.metrics['export']['latency']:.3g} ms" in first.locator(".figures").text_content()
             assert first.locator(".shape-label-text").text_content().strip() == "limit 400k"
-            assert {*report.tables["contenders"].family, "winner"} == set(first.locator(".legendtext").all_text_contents())
+            assert {*report.tables["contenders"].family, "winner"} == set(
+                first.locator(".legendtext").all_text_contents()
+            )
             assert first.locator("code.command").first.bounding_box()["y"] < 800
             assert page.locator("b").count() == 0
     assert any("model.onnx" in command for command in run_all_commands(browser, report, 1280, cli))

@@ -1,12 +1,17 @@
 import os
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import DIGITS_ARCH, VARIED, python
 from properties import images_for
 
 import nago
+from nago.models.spec import SampledModel
+from nago.train import fit
+from nago.train.lesson import Lesson
 
 pytestmark = pytest.mark.gpu
 
@@ -97,3 +102,12 @@ def test_padded_pools_have_the_gradients_that_they_have_on_the_cpu():
         logits = model(images_for(arch, 4).to(device, torch.float64))
         found.append(torch.autograd.grad(logits.square().sum(), list(model.parameters())))
     torch.testing.assert_close(*found, check_device=False)
+
+
+def test_a_teachers_targets_train_a_replayed_step():
+    data = nago.load_dataset("digits")
+    lesson = Lesson("teacher", Path("lesson.npz").absolute(), None)
+    lesson.write(data.train.keys, np.eye(10, dtype=np.float32)[data.train.labels[data.train.rows]])
+    spec = fit.plan_training(SampledModel(DIGITS_ARCH), {"epochs": 8, "device": "cuda", "backend": "graph"})
+    result = fit.run_training(replace(spec, lesson=lesson))
+    assert result.metrics["cuda_graph"] and result.test_accuracy > 0.8
