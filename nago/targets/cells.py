@@ -37,7 +37,7 @@ def clean(text: str) -> str:
 
 def _spelling(name: str) -> str:
     """What two names share if they probably mean one thing. Single letters, as of an alphabet, differ by case."""
-    name = clean(name)
+    name = unicodedata.normalize("NFKC", clean(name))
     if whole := WHOLE.fullmatch(name):
         return str(int(whole[1]))
     return name.casefold() if len(name) > 1 else name

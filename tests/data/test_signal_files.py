@@ -141,3 +141,10 @@ def test_a_network_for_one_length_takes_no_other():
     nago.fit("speedrun", nago.Dataset.from_arrays(X, Y), epochs=1, output="run")
     with pytest.raises(nago.ConfigError, match=r"Row 1 of The input has the shape \(1, 13\)"):
         nago.predict("run", ramps([12, 13]))
+
+
+def test_a_line_break_within_a_quoted_cell_starts_no_row():
+    rows = [f'{index % 2},"a note\non two lines, {index}",{index},{index + 1},{index * 2},7' for index in range(20)]
+    Path("d.csv").write_text("\n".join(["label,note,t1,t2,t3,t4", *rows]))
+    data = nago.load_dataset("d.csv")
+    assert len(data.train) + len(data.test) == 20 and data.shape == (1, 4)

@@ -82,7 +82,7 @@ def test_noise_and_ties_are_not_sold_as_findings():
     nago.create_study(space=plane(), output="empty").close()
     written = nago.report(["noise", "ties", "empty", "ties/"])
     assert written.files == [Path("report.html")] and len(written.tables["studies"]) == 3
-    assert "ties has no ranks, since results at 1 or 2 epochs all tie." in written.notes
+    assert "ties has no ranks, since results at budget 1 or 2 all tie." in written.notes
 
 
 def test_a_plot_counts_the_results_that_it_leaves_out():

@@ -70,11 +70,16 @@ def table_lines(path: Path) -> Iterator[Line]:
     widest = max((text for _, text in head), key=len, default="")
     separator = next((mark for mark in "\t;|," if widest.count(mark) >= FEWEST_STEPS - 1), None)
 
-    def cells(text: str) -> list[str]:
-        parts = next(csv.reader([text], delimiter=separator, skipinitialspace=True)) if separator else text.split()
-        return [cell.strip() for cell in parts]
+    lines = itertools.chain(head, lines)
 
-    rows = ((number, cells(text)) for number, text in itertools.chain(head, lines))
+    def cells(text: str) -> list[str]:
+        """A quoted cell may go on in the next lines."""
+        if not separator:
+            return text.split()
+        record = (f"{line}\n" for line in itertools.chain([text], (more for _, more in lines)))
+        return [cell.strip() for cell in next(csv.reader(record, delimiter=separator, skipinitialspace=True))]
+
+    rows = ((number, cells(text)) for number, text in lines)
     filled = (row for row in rows if any(row[1]))
     return itertools.dropwhile(lambda row: sum(map(bool, row[1])) < FEWEST_STEPS, filled)
 
