@@ -32,7 +32,7 @@ TOPICS = {
         ),
     ),
     "Reports": ("reports.md", ("reporting",)),
-    "Tabular benchmarks": ("tables.md", ("study.tables", "papers.cells")),
+    "Tabular benchmarks": ("cells.md", ("study.tables", "papers.cells")),
     "Refining and cells": ("refining.md", ("papers", "study.refining", "generators.edits", "models.proxies")),
     "Errors": (None, ("core.errors",)),
 }

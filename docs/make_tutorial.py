@@ -22,7 +22,7 @@ BLOCK = re.compile(r"Save this as\s`(?P<name>[^`]+)`:\n\n```\w+\n(?P<code>.*?)``
 CLASSES, IMAGES_A_CLASS = 4, 1000
 _SET_UP = re.compile(r"Reading|Training:|Test:|Device|Probing|Heats|Teaching|Searching|Finalists|The final tr|\d+%\. ")
 _COLUMNS = 100
-_PICTURE_SIZE = {"width": 1100, "height": 640}
+_PICTURE_SIZE = {"width": 1280, "height": 660}
 
 
 def lay_out(images: Path, folder: Path) -> None:
@@ -78,7 +78,10 @@ def followed(page: str, folder: Path) -> str:
     return BLOCK.sub(follow, page)
 
 
-def photograph(report: Path, picture: Path) -> None:
+def photograph(folder: Path, picture: Path) -> None:
+    """Of the report in `folder`, with paths as they are from there."""
+    text = (folder / REPORT).read_text("utf-8").replace(f"{folder.resolve()}{os.sep}", "")
+    (report := folder / "shown.html").write_text(text, "utf-8")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport=_PICTURE_SIZE)
@@ -100,7 +103,7 @@ def main() -> None:
         folder.mkdir(exist_ok=True)
         lay_out(Path(args.images), folder)
         PAGE.write_text(followed(with_script(PAGE.read_text()), folder))
-        photograph(folder / REPORT, PICTURE)
+        photograph(folder, PICTURE)
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ class Bar:
             share = min(1, done / total)
             if int(_PIPED_LINES * share) > self._fifths:
                 self._fifths = int(_PIPED_LINES * share)
-                say(f"{share:.0%}. {note}")
+                say(f"{share:.0%}. {note[:1].upper()}{note[1:]}")
 
 
 def clock_time(seconds: float | None) -> str:

@@ -77,7 +77,7 @@ def train(lap: Lap, choice: Mapping[str, Any], winner: Contender) -> bool:
         epochs = entry.epochs + entry.tune_epochs
         test = lap.record.stored.result(MIRRORING)
         entry = replace(entry, augment=mirroring.augment_after(test, entry.augment or lap.augment, lap.info, epochs))
-        log.info("The final training: %s, for %d epochs.", entry.name, epochs)
+        log.info("The final training: %s. Epochs: %d.", entry.name, epochs)
         found = lap.rounds.run(entry.run, [entry], None, lap.lesson(winner))
     for one in found:
         lap.publish(replace(one, metrics=winner.metrics, val_size=winner.val_size))

@@ -20,6 +20,7 @@ Check = Callable[[str, Any], Any]
 """From a setting's name and a user's value, which may be text, to the checked value. It accepts its own results."""
 SWITCH = "switch"
 PYTHON_ONLY = "python only"
+_OF_OTHER_TUNERS = {"mode": "directions", "metric": "objectives", "num_samples": "trials", "lr": "learning_rate"}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 MAX_EPOCHS = 1_000_000
 
@@ -139,6 +140,9 @@ class Schema:
     def named(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given` under the settings' own names, less its Nones. A flag's singular name stands for the plural."""
         plurals = {one.singular: name for name, one in self.settings.items() if one.singular}
+        for word in given.keys() & _OF_OTHER_TUNERS.keys() - self.settings.keys():
+            if _OF_OTHER_TUNERS[word] in self.settings:
+                raise ConfigError(f"Unknown {self.kind} {word!r}. Did you mean {_OF_OTHER_TUNERS[word]!r}?")
         named = values.keywords(self.kind, given, [*self.settings, *plurals])
         for singular, plural in plurals.items():
             if singular in named and plural in named:

@@ -18,7 +18,7 @@ def test_each_command_prints_a_next_one_that_works(cli, tmp_path):
     images = image_folder(tmp_path / "my [red] $images;")
     flags = "--space", "hnag-small", "--pin", "mid_n=1", "--max-epochs", "2", "--trials", "3", "--no-compile"
     searched = cli("search", "--dataset", images, *flags, "--output", "it's [/bold]")
-    assert "time left" in searched.stderr
+    assert "time left" in searched.stderr.lower()
     assert "it's [/bold]" in searched.stdout
     trained = cli(*following(cli(*following(searched))), "--epochs", "12")
     scored = cli(*following(trained))

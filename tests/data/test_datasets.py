@@ -247,7 +247,7 @@ def test_a_large_folders_index_is_reused_until_a_file_comes_or_goes(monkeypatch)
 
 def test_processes_that_start_together_decode_once():
     classes(Path("d/train"), "abc", 20), classes(Path("d/test"), "abc", 1)
-    code = "import logging, nago; logging.basicConfig(level='INFO'); "
+    code = "import logging, nago; logging.basicConfig(); logging.getLogger('nago').setLevel('DEBUG'); "
     code += "print(nago.load_dataset('d', test=False).normalisation)"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(3)]
