@@ -5,6 +5,7 @@ loop. DATA has train/<class>/ and test/<class>/.
 """
 
 import argparse
+import importlib
 import multiprocessing
 import re
 import sys
@@ -18,12 +19,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from common import first_images, record, spread
+from common import first_images, record, recorded, spread
 
 import nago
 from nago.models import weights
 from nago.models.cut import CutModel
 from nago.models.trunk import create_trunk, measured_trunk
+from nago.train.device import prepared
 from nago.train.fit import plan_training, run_training
 from nago.train.maps import FrozenTrunk
 
@@ -93,24 +95,37 @@ def memory(data: Path, per_class: int, cache: str) -> float:
     return max(peaks)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("--scripts", type=Path, required=True)
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    sys.path.append(str(args.scripts))
-    import transfer
+def all_maps(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Both sides keep their freed memory. Page faults would else halve PyTorch's speed at some batch sizes."""
+    with first_images(args.data, 200) as folder, prepared(torch.device("cpu"), fused=True):
+        return [maps(folder, *trunk) for trunk in TRUNKS]
 
-    with first_images(args.data, 200) as folder:
-        result: dict[str, Any] = {"maps": [maps(folder, *trunk) for trunk in TRUNKS]}
+
+def all_tunings(args: argparse.Namespace) -> dict[str, Any]:
+    sys.path.append(str(args.scripts))
     with first_images(args.data, 100) as folder:
-        result["fine_tuning"] = compared([fine_tuning(folder, transfer) for _ in range(ROUNDS)])
-    result["memory_mib"] = {}
+        return compared([fine_tuning(folder, importlib.import_module("transfer")) for _ in range(ROUNDS)])
+
+
+def all_memory(args: argparse.Namespace) -> dict[int, float]:
+    found = {}
     for per_class in 300, 3_000:
         with (
             tempfile.TemporaryDirectory() as cache,
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as one,
         ):
-            result["memory_mib"][per_class] = one.submit(memory, args.data, per_class, cache).result()
-    record("trunk_speed", result)
+            found[per_class] = one.submit(memory, args.data, per_class, cache).result()
+    return found
+
+
+PARTS = {"maps": all_maps, "fine_tuning": all_tunings, "memory_mib": all_memory}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--scripts", type=Path, required=True)
+    parser.add_argument("--part", choices=list(PARTS), action="append", help="Default: all. Others keep their results.")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    for part in args.part or PARTS:
+        record("trunk_speed", recorded("trunk_speed") | {part: PARTS[part](args)})
