@@ -71,7 +71,7 @@ class Experiment:
         if arm != RANDOM:
             return study.sample(self._samples, seed=FRESH, max_params=self._train.get("max_params"), **shape)
         rng = np.random.default_rng(FRESH)
-        generators = (study.space.generator(study.space.sample(rng)) for _ in range(self._samples))
+        generators = (study.space.generator(study.space.domain.sample(rng)) for _ in range(self._samples))
         return [generator.sample(FRESH + index, **shape) for index, generator in enumerate(generators)]
 
     def accuracies(self, arm: str) -> list[float]:

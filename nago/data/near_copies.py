@@ -16,7 +16,8 @@ LENGTH = 3 * SIDE * SIDE
 _CORRELATION = 0.9
 _ORDERS, _BITS, _NEIGHBOURS = 16, 24, 8
 """Inputs are sorted by so many random hashes of so many bits, and each is compared with so many that follow it."""
-_MOST_OF_A_CLASS = 0.9
+_MOST_OF_A_CLASS, _MOST_OF_ALL = 0.9, 1 / 3
+"""A cluster with a larger share would leave a split too little to hold out, and is not kept together."""
 log = logging.getLogger(__name__)
 
 
@@ -79,10 +80,11 @@ def clusters(keys: np.ndarray, small: np.ndarray, classes: np.ndarray) -> np.nda
     links = sparse.coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(len(distinct),) * 2)
     numbers = sparse.csgraph.connected_components(links, directed=False)[1]
     sizes = np.bincount(numbers)[numbers]
-    is_all = (sizes > 1) & (sizes > _MOST_OF_A_CLASS * np.bincount(classes)[classes])
+    most = np.minimum(_MOST_OF_A_CLASS * np.bincount(classes)[classes], _MOST_OF_ALL * len(classes))
+    is_all = (sizes > 1) & (sizes > most)
     if is_all.any():
         log.warning(
-            f"{is_all.sum():,} images are near copies of all others of their class, so no split can keep them apart. "
+            f"{is_all.sum():,} images are near copies of too many others for a split to keep them apart. "
             "Scores on them say little about new images. Add other scenes, or give a test split of your own."
         )
     return np.asarray(np.where(is_all, distinct, representatives(distinct, numbers))[places])

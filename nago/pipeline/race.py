@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Any
 
+from nago.data.dataset import search_sizes
 from nago.pipeline import final, schedule
 from nago.pipeline.heats import conditions_of, run_heats
 from nago.pipeline.lap import SCORING_SHARE, Lap
@@ -118,7 +119,8 @@ def _search(lap: Lap, heats: list[Contender]) -> dict[str, Any] | None:
 
     def settings(family: str, share: float) -> dict[str, Any] | None:
         leader = next((one for one in ranked if one.family == family), ranked[0])
-        sized = lap.available(lap.rows), lap.info.classes, lap.asked.epochs
+        most, _ = search_sizes(lap.info.train_images, None, lap.rows.val_size, lap.info.val_images)
+        sized = min(most, lap.available(lap.rows)), lap.info.classes, lap.asked.epochs
         lengths = lap.shares.trials(seconds(share), leader, *sized)
         if not lengths or seconds(share) < _SEARCH_SECONDS * record.slowness:
             return None

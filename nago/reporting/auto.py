@@ -43,10 +43,12 @@ _WIDE = 5
 
 
 def _plots(said: Verdict) -> list[Plot]:
-    """Of the round with the most contenders: against each cost that has a limit, or else against FLOPs."""
+    """Of the round with the most families: against each cost that has a limit, or else against FLOPs."""
     if not said.rounds:
         return []
-    name, contenders = max(said.rounds.items(), key=lambda found: len(found[1]))
+    name, contenders = max(
+        said.rounds.items(), key=lambda found: (len({one.family for one in found[1]}), len(found[1]))
+    )
     limits = said.stored.settings["limits"]
     is_error = said.judge.metric == "val_error" and said.final.target.has_classes
     y_unit = said.final.unit("val_accuracy") if is_error else said.unit
@@ -65,9 +67,10 @@ def _plots(said: Verdict) -> list[Plot]:
         for colour, family in enumerate(dict.fromkeys(one.family for one in contenders)):
             own = [one for one in contenders if one.family == family]
             drawn.append(series(family, own, cost, "diamonds" if family == BASELINE else "points", colour))
-        if winners := [one for one in contenders if one.name == said.best.name]:
-            drawn.append(replace(series("winner", winners, cost, "star", BLACK), intervals=()))
         title = f"The {name}: each family after a short training, with 95% intervals"
+        if winners := [one for one in [*contenders, *said.rounds.get(FINALISTS, ())] if one.name == said.best.name]:
+            drawn.append(replace(series("winner", winners[:1], cost, "star", BLACK), intervals=()))
+            title += ". The winner is shown as a finalist" * (winners[0] not in contenders)
         spread = [x for one in drawn for x in one.x]
         is_wide = 0 < _WIDE * min(spread) < max(spread)
         plots.append(Plot(said.final.unit(cost), y_unit, drawn, title, limit=limits.get(cost), is_logarithmic=is_wide))

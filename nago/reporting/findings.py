@@ -36,6 +36,7 @@ def listed(names: Sequence[str]) -> str:
 def overview(subjects: Sequence[Subject]) -> Section:
     section = Section("studies", "Studies", "Each objective has its direction.")
     section.about += " Budgets are in epochs." * any(one.trains for one in subjects)
+    spent = "epochs" if all(one.trains for one in subjects) else "sum of budgets"
     for subject in subjects:
         study = subject.study
         states = Counter(trial.state for trial in study.trials)
@@ -52,7 +53,7 @@ def overview(subjects: Sequence[Subject]) -> Section:
                 "limits": ", ".join(limits) or None,
                 **{str(state): states[state] for state in (State.DONE, State.FAILED, State.RUNNING)},
                 "pruned": states[State.PRUNED] or None,
-                "epochs" if subject.trains else "sum of budgets": study.epochs,
+                spent: study.epochs,
                 "time of all trials": Cell(clock, units.duration(study.seconds)),
                 "data set": study.manifest.dataset_name,
                 "training images": study.manifest.settings.train_size,

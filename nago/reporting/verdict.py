@@ -252,12 +252,12 @@ def verdict(stored: StoredAuto, final: Trained) -> list[str]:
 
 
 def best_so_far(stored: StoredAuto, target: Target) -> str:
-    """Words for a progress bar, if there is one."""
+    """Words for a progress bar. The network of `start_from` has no validation figure."""
     if not stored.best or "goal" not in stored.steps:
         return ""
     judge = stored.judge(target)
-    unit = units.of_training(judge.metric, target)
-    return f"Best {unit.name} {unit.text(judge.value(Contender.of(stored.best)))}, "
+    best, unit = Contender.of(stored.best), units.of_training(judge.metric, target)
+    return f"Best {unit.name} {unit.text(judge.value(best))}, " if judge.metric in best.metrics else ""
 
 
 def summary(stored: StoredAuto, final: Trained, folder: Path) -> str:

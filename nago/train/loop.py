@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -187,7 +187,9 @@ def train(
     If a batch does not fit in memory, the epoch starts again with the batch in twice as many parts. When `pause`
     asks, it is given a checkpoint within the epoch.
     """
-    model, recipe, execution, trunk = phase.model, phase.recipe, phase.execution, phase.trunk
+    model, execution, trunk = phase.model, phase.execution, phase.trunk
+    # A study sets its recipe before whole groups decide how many inputs are left to train.
+    recipe = replace(phase.recipe, batch_size=min(phase.recipe.batch_size, len(data.train)))
     own = own or CustomCode()
     device = pick_device(execution.device)
     group = ProcessGroup.join(device)

@@ -174,6 +174,21 @@ def test_images_of_one_template_are_no_near_copies():
     assert (near_copies.clusters(keys, near_copies.thumbnails(x), np.zeros(200, int)) == keys).all()
 
 
+def test_a_continuum_of_images_still_leaves_a_test_split():
+    rng = np.random.default_rng(0)
+    slopes = rng.uniform(-1, 1, 120)
+    images = slopes[:, None, None] * np.arange(-3.5, 4) + rng.normal(0, 0.1, (120, 8, 8))
+    assert 15 <= len(nago.Dataset.from_arrays(images, slopes, target="number").test) <= 35
+
+
+def test_a_search_trains_where_whole_groups_leave_less_than_a_batch():
+    x = np.random.default_rng(0).normal(size=(40, 1, 16))
+    data = nago.Dataset.from_arrays(x, np.arange(40) % 2, groups=np.arange(40) // 10, layout="ncl")
+    study = nago.search(data, space="hnag-plus-small", method="random", budgets=[1], trials=1, output="s")
+    assert study.manifest.settings.recipe.batch_size > 20
+    assert [trial.state for trial in study.trials] == ["done"]
+
+
 def test_near_copies_are_found_among_many_whatever_their_order():
     rng = np.random.default_rng(0)
     scenes = rng.normal(0, 30, (10_000, near_copies.LENGTH))
