@@ -31,6 +31,7 @@ from nago.study.contenders import (
     BASELINE,
     COMPARING,
     EXPORTING,
+    FINALISTS,
     Contender,
     StoredAuto,
 )
