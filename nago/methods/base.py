@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import moocore
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from nago.core.trial import Config, Proposal, State, Trial, samples_of
 
@@ -240,8 +241,9 @@ def by_estimate(scores: Sequence[Trial], objective: str, noisy: bool) -> list[Tr
             rough += [np.exp(-r) + 1, kernels[-1]]
     if not kernels:
         return ranked
-    evidence, estimates = max((_smoothed(kernel, y, counts, noises) for kernel in kernels), key=lambda fit: fit[0])
-    if not noisy and any(_smoothed(k, y, counts, np.array([1e-8]))[0] > evidence - EVIDENCE for k in rough):
-        return ranked
+    with threadpool_limits(1, "blas"):  # Beside a running search, threads that wait for a core take many seconds.
+        evidence, estimates = max((_smoothed(kernel, y, counts, noises) for kernel in kernels), key=lambda fit: fit[0])
+        if not noisy and any(_smoothed(k, y, counts, np.array([1e-8]))[0] > evidence - EVIDENCE for k in rough):
+            return ranked
     first = [used[row] for row in np.argsort(estimates[:half].round(9), kind="stable")]
     return first + ranked[half:]

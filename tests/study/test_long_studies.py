@@ -5,6 +5,7 @@ import pytest
 from helpers import bowl, plane
 from hypothesis import given
 from hypothesis import strategies as st
+from threadpoolctl import ThreadpoolController
 
 import nago
 from nago.core.trial import config_identity, config_key
@@ -45,6 +46,17 @@ def test_a_gaussian_process_keeps_the_best_and_the_latest_results(monkeypatch):
             study.tell(trial, trial.id)
         assert sorted(study._optimizer._proposer.ended) == [0, 1, 2, *range(83, 100)]
         assert study.ask().source == "model"
+
+
+def test_ranking_takes_one_thread_and_so_waits_for_no_busy_core(monkeypatch):
+    nago.search(space=plane(), task=bowl, budgets=[1], method="random", trials=40, output="s")
+    blas, eigh, threads = ThreadpoolController().select(user_api="blas"), np.linalg.eigh, set()
+    monkeypatch.setattr(
+        np.linalg, "eigh", lambda x: threads.update(one["num_threads"] for one in blas.info()) or eigh(x)
+    )
+    with blas.limit(limits=2):
+        nago.load_study("s").ranking()
+    assert threads == {1}
 
 
 def test_a_reader_that_skips_replaced_lines_sees_what_the_writer_does():
