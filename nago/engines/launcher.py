@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nago.core.mps import terminate_client
 from nago.engines.base import GRACE_SECONDS, LOG, TICK, WARNINGS, Ticket
-from nago.engines.mps import terminate_client
 
 
 @dataclass

@@ -15,9 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from nago.core import machine
+from nago.core.mps import SharedGpu
 from nago.engines.base import GRACE_SECONDS, THREAD_SETTINGS, TICK, Job, Outcome, Ticket, pack
 from nago.engines.driver import Board
-from nago.engines.mps import SharedGpu
 
 
 class Processes:

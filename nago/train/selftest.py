@@ -19,7 +19,7 @@ import torch
 
 from nago.core import files
 from nago.core.errors import ConfigError, says_out_of_memory
-from nago.engines.mps import terminate_client
+from nago.core.mps import terminate_client
 from nago.settings.training import GRAPH, TRITON
 
 Outcomes = Mapping[str, Mapping[str, Any]]

@@ -10,7 +10,7 @@ import pytest
 from helpers import plane, wait_until
 
 import nago
-from nago.engines.mps import CONTROL, PIPES
+from nago.core.mps import CONTROL, PIPES
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ exit $STATUS
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{script.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setattr("nago.engines.mps.CLIENT", ["true"])
+    monkeypatch.setattr("nago.core.mps.CLIENT", ["true"])
     monkeypatch.delenv(PIPES, raising=False)
     (tmp_path / "calls").touch()
     return lambda: [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
@@ -59,13 +59,13 @@ def test_jobs_with_a_gpu_each_need_none(calls):
 @pytest.mark.parametrize(("status", "client"), [("1", "true"), ("0", "false")])
 def test_jobs_take_turns_if_the_service_fails_or_refuses_clients(calls, status, client, monkeypatch, caplog):
     monkeypatch.setenv("STATUS", status)
-    monkeypatch.setattr("nago.engines.mps.CLIENT", [client])
+    monkeypatch.setattr("nago.core.mps.CLIENT", [client])
     assert places(per_gpu=2) == {"3 None", "5 None"}
     assert caplog.text.count("take turns") == 2
 
 
 def test_the_service_ends_when_its_driver_is_killed(calls):
-    code = "import os, nago.engines.mps as s; s.CLIENT = ['true']; held = s.SharedGpu('3'); os.kill(os.getpid(), 9)"
+    code = "import os, nago.core.mps as s; s.CLIENT = ['true']; held = s.SharedGpu('3'); os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", code])
     wait_until(lambda: [command for *_, command in calls()] == ["-d", "quit"])
 
