@@ -1,5 +1,6 @@
-"""Test the claims of the NAGO paper on CIFAR-10. The same command again resumes, and claims share their trainings.
+"""Test the claims of the NAGO paper. The same command again resumes, and claims share their trainings.
 
+The scale `flowers` takes a folder of Flowers102 as --dataset, and the others CIFAR-10.
 Accuracies and their differences are in percentage points. `low` and `high` bound a 95% interval.
 """
 
@@ -99,6 +100,27 @@ def ratios(searches: Found, finals: Found) -> Found:
     return result
 
 
+def memory(searches: Found, finals: Found) -> Found:
+    """What does the most accurate point of MOBO's front give, in accuracy and in memory, beside BOHB's winner?"""
+    return {
+        "test accuracy": {name: spread(group) for name, group in finals.items()},
+        "mobo over hnag": difference(finals["mobo"], finals["hnag"]),
+        "memory": {name: study.best().metrics["memory"] for name, study in searches.items()},
+        "front": [
+            {key: one.metrics[key] for key in ("val_error", "memory")} for one in searches["mobo"].pareto_front()
+        ],
+    }
+
+
+def resnet(searches: Found, finals: Found) -> Found:
+    """Do searched generators beat a ResNet of equal FLOPs?"""
+    return {
+        "test accuracy": {name: spread(group) for name, group in finals.items()},
+        "over resnet": {name: difference(finals[name], finals["resnet"]) for name in searches},
+        "winners": {name: study.best().config for name, study in searches.items()},
+    }
+
+
 def regularisers(searches: Found, finals: Found) -> Found:
     """What do DropPath and the auxiliary tower add?"""
     gain = difference(finals["regularised"], finals["plain"], paired=True)
@@ -129,6 +151,8 @@ CLAIMS = {
     "budgets": Claim(budgets, ["short", "middle", "long"], []),
     "winner": Claim(winner, ["hnag", "rnag"], ["hnag", "rnag", "random"]),
     "ratios": Claim(ratios, ["hnag", "hnag-sc"], ["hnag", "hnag-sc"]),
+    "memory": Claim(memory, ["hnag", "mobo"], ["hnag", "mobo"]),
+    "resnet": Claim(resnet, ["hnag", "hnag-plus"], ["hnag", "hnag-plus", "resnet"]),
     "regularisers": Claim(regularisers, ["hnag"], ["plain", "regularised"]),
     "levels": Claim(levels, DESIGNS, []),
 }
@@ -161,7 +185,8 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Such as engine=slurm.")
     parser.add_argument("--dry-run", action="store_true", help="Check the settings, and count the trainings.")
     args = parser.parse_args(words)
-    shared = published(args.dataset) | {"recipe": args.recipe}
+    shared = {"dataset": args.dataset} if args.scale == "flowers" else published(args.dataset)
+    shared |= {"recipe": args.recipe}
     shared |= {key: value for key, _, value in (pair.partition("=") for pair in args.set)}
     if args.recipe == "fast" and args.scale == "paper":
         parser.error("The paper's scale sets the paper's learning rate. Leave --recipe out.")

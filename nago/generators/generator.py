@@ -74,12 +74,19 @@ class Wiring:
     """The `nodes` of one network, with its `output`, its `aux_input` and its number of `stages`."""
 
     def __init__(
-        self, levels: Sequence[Level], stage_ratios: Sequence[float], ops: Weights, separable: float, seed: int
+        self,
+        levels: Sequence[Level],
+        stage_ratios: Sequence[float],
+        ops: Weights,
+        separable: float,
+        residual: bool,
+        seed: int,
     ) -> None:
         self._levels = levels
         self._ops = ops
         self._output_ops = tuple(entry for entry in ops if not isinstance(operation(entry[0]), Pooling))
         self._separable = separable
+        self._residual = residual
         # Two streams, so that a change of probabilities leaves the graphs of a seed as they were.
         self._graphs, self._choices = seeds.stream(seed, "graphs"), seeds.stream(seed, "choices")
         self._edges = 0
@@ -125,7 +132,8 @@ class Wiring:
         op = self._pick((self._output_ops or (("conv3x3", 1.0),)) if is_output else self._ops)
         separable = bool(self._choices.random() < self._separable) and has_separable_form(op)
         merge = self._merge(self._levels[-1].merge, inputs)
-        return self._add(Node(len(self.nodes) + 1, op, tuple(inputs), 0, stage, cell, block, merge, separable))
+        node = Node(len(self.nodes) + 1, op, tuple(inputs), 0, stage, cell, block, merge, separable, self._residual)
+        return self._add(node)
 
     def _merge(self, weights: Weights, inputs: list[int]) -> str:
         return self._pick(weights) if len(inputs) > 1 else "sum"
@@ -311,7 +319,8 @@ class Generator:
     merges take one name, or weights such as `{"conv3x3": 3, "pool3x3": 1}`. `separable` is the probability
     that a convolution larger than 1x1 is depthwise-separable. `downsample` is "pool" or "conv". `limits`, such as
     `{"flops": 1e9}`, narrow each sample that would pass one. On signals, whose `image_size` is (1, length), a 3x3
-    convolution has the length `kernel_size` and the given `dilation`.
+    convolution has the length `kernel_size` and the given `dilation`. With `residual`, each operation adds its input to
+    its result.
     """
 
     top: GraphModel | str
@@ -329,6 +338,7 @@ class Generator:
     limits: LimitsLike = ()
     kernel_size: int = KERNEL_SIZE
     dilation: int = 1
+    residual: bool = False
 
     def __post_init__(self) -> None:
         stage_ratios = checked_ratios("stage_ratios", self.stage_ratios)
@@ -351,6 +361,7 @@ class Generator:
             separable=values.number("separable", separable, 0, 1),
             **{name: _weights(name, getattr(self, name), MERGES) for name in (f"{x}_merge" for x in LEVELS)},
             downsample=values.choice("downsample", self.downsample, PAPER_DOWNSAMPLES),
+            residual=values.boolean("residual", self.residual),
             limits=checked_limits(self.limits),
             **checked_taps(self.kernel_size, self.dilation),
         )
@@ -380,11 +391,12 @@ class Generator:
             if models is not None
         ]
         ops = operation_weights(self.ops)
-        return Wiring(levels, self.stage_ratios[:stages], ops, self.separable, seeds.derive(seed, "wiring"))
+        ratios = self.stage_ratios[:stages]
+        return Wiring(levels, ratios, ops, self.separable, self.residual, seeds.derive(seed, "wiring"))
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form, which `from_dict` reads."""
-        return generator_record(self)
+        """The JSON form, which `from_dict` reads. It names `residual` only if that is on."""
+        return {name: value for name, value in generator_record(self).items() if name != "residual" or value}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:

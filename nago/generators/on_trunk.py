@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from nago.architecture.network import Architecture, checked_shape
-from nago.architecture.plan import ACTIVATIONS, HEADS, JUNCTION, TRUNK_STEMS, WIDENING_DOWNSAMPLES, WIDTH_STEP, Frame
+from nago.architecture.plan import ACTIVATIONS, HEADS, TRUNK_STEMS, WIDENING_DOWNSAMPLES, WIDTH_STEP, Frame
 from nago.architecture.trunk import Trunk
 from nago.core import sizes, values
 from nago.core.errors import ConfigError
@@ -26,7 +26,7 @@ from nago.generators.plus import SMALLEST_MAP
 
 TOP_PARAMS = 1_000_000
 """The default for the most parameters beside the trunk's."""
-_OF_GENERATOR = ("top", "mid", "bottom", "channel_ratios", "ops", "separable")
+_OF_GENERATOR = ("top", "mid", "bottom", "channel_ratios", "ops", "separable", "residual")
 _MERGES = ("top_merge", "mid_merge", "bottom_merge")
 
 
@@ -64,7 +64,6 @@ class TrunkGenerator:
             self,
             **{name: getattr(checked, name) for name in (*_OF_GENERATOR, *_MERGES, "max_params")},
             trunk=Trunk.of(self.trunk),
-            residual=values.boolean("residual", self.residual),
             stem=values.choice("stem", self.stem, TRUNK_STEMS),
             stem_halvings=values.integer("stem_halvings", self.stem_halvings, 0, 1),
             downsample=values.choice("downsample", self.downsample, WIDENING_DOWNSAMPLES),
@@ -96,8 +95,7 @@ class TrunkGenerator:
         limit = int(self.max_params or trunk.params + TOP_PARAMS)
         frame, stages = self._frame(shape, limit - trunk.params)
         wiring = self._stages().wiring(seed, stages)
-        nodes = [replace(node, residual=self.residual and node.op != JUNCTION) for node in wiring.nodes]
-        skeleton = Skeleton(frame, wiring.output, wiring.aux_input, nodes)
+        skeleton = Skeleton(frame, wiring.output, wiring.aux_input, wiring.nodes)
         widths = skeleton.widest(self.channel_ratios[: wiring.stages], limit, WIDTH_STEP)
         arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
         return fit_to_limits(arch, dict(checked_limits(self.limits)), WIDTH_STEP)

@@ -8,7 +8,6 @@ from nago.architecture.network import Architecture, checked_shape, checked_taps
 from nago.architecture.plan import (
     ACTIVATIONS,
     HEADS,
-    JUNCTION,
     KERNEL_SIZE,
     MAX_STEM_HALVINGS,
     MEAN,
@@ -108,9 +107,9 @@ class PlusGenerator:
         frame, stages = self._frame(shape, limit)
         models: Any = self.bottom if isinstance(self.bottom, tuple) else (self.bottom,) * stages
         levels = [Level([Chain(stages)], _MEAN), Level(models, _MEAN)]
-        wiring = Wiring(levels, [1] * stages, operation_weights(self.ops), self.separable, seeds.derive(seed, "wiring"))
-        nodes = [replace(node, residual=self.residual and node.op != JUNCTION) for node in wiring.nodes]
-        skeleton = Skeleton(frame, wiring.output, wiring.aux_input, nodes)
+        ops = operation_weights(self.ops)
+        wiring = Wiring(levels, [1] * stages, ops, self.separable, self.residual, seeds.derive(seed, "wiring"))
+        skeleton = Skeleton(frame, wiring.output, wiring.aux_input, wiring.nodes)
         widths = skeleton.widest(self.channel_ratios[:stages], limit, WIDTH_STEP)
         arch = skeleton.architecture(widths, {"generator": self.to_dict(), "seed": seed})
         return fit_to_limits(arch, dict(checked_limits(self.limits)), WIDTH_STEP)

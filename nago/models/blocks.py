@@ -269,6 +269,12 @@ def _has_statistics(value: Pending) -> bool:
     return x.ndim == 4 and x.numel() > x.shape[1]
 
 
+def _is_slow_in_bfloat16(layer: nn.Module, x: Tensor) -> bool:
+    """The gradient of a strided depthwise convolution, as in the stem for photographs, takes 6 times as long."""
+    is_strided_depthwise = type(layer) is nn.Conv2d and layer.groups > 1 and layer.stride != (1, 1)
+    return is_strided_depthwise and x.is_cpu and x.dtype is torch.bfloat16
+
+
 class Fused:
     """Runs modules on pending maps. `dtype` is that of the feature maps."""
 
@@ -329,6 +335,9 @@ class Fused:
             return self.wrap(_Convolve.apply(_dense(x, self._dtype), layer.weight, self._kernels))
         if x.dtype == self._dtype and self._kernels.pools(layer, x):
             return self.wrap(_Pool.apply(_dense(x, self._dtype), type(layer) is BlurredMaxPool, self._kernels))
+        if _is_slow_in_bfloat16(layer, x):
+            with torch.autocast("cpu", enabled=False):
+                return self.wrap(layer(x.float()).to(x.dtype))
         return self.wrap(layer(x))
 
     def node(self, module: NodeModule, inputs: Sequence[Pending], keep: Tensor | None) -> Pending:

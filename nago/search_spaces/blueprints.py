@@ -145,7 +145,7 @@ class Blueprint:
             "channel_ratios": list(group("channel_ratio_").values()),
             "ops": group("op_"),
             **{f"{level}_merge": group(f"{level}_merge_") for level in LEVELS},
-            **{key: config.get(key) for key in ("separable", "downsample")},
+            **{key: config.get(key) for key in ("separable", "downsample", "residual")},
         }
         if stages := [model for slot, model in models.items() if slot not in LEVELS]:
             searched |= {"top": f"chain:n={len(stages)}", "bottom": stages}
@@ -466,6 +466,8 @@ def _hierarchical(
     for setting, group in _setting_ranges(family, list(places), stages).items():
         if setting not in settings:
             spans |= {key: changes.apply(span, key) for key, span in group.items()}
+    if changes.has("residual"):
+        spans["residual"] = changes.apply(_RANGES["residual"], "residual")
     return Blueprint(name, spans, slots, fixed)
 
 

@@ -89,7 +89,7 @@ class Recipe(Group):
         epochs = chosen.setdefault("epochs", FINETUNE_EPOCHS if is_finetune else default_epochs(augment))
         usual_batch = 32 if is_finetune else 64 if is_fast and epochs * images < SHORT_RUN_IMAGES else 96
         batch_size = chosen["batch_size"] = min(chosen.get("batch_size", usual_batch), images)
-        augment = chosen.setdefault("augment", _default_augment(augment, epochs, is_fast))
+        augment = chosen.setdefault("augment", _default_augment(augment, epochs, chosen["recipe"]))
         is_long = epochs >= 30
         optimizer = optimizer_of(chosen)
         defaults: dict[str, Any] = {
@@ -151,13 +151,15 @@ class Recipe(Group):
         return self.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
 
 
-def _default_augment(usual: str, epochs: int, is_fast: bool) -> str:
+def _default_augment(usual: str, epochs: int, recipe: str) -> str:
     """A short run has no time to profit from the data's usual augmentation."""
     if usual in ("none", "sound"):
         return usual
     if usual in ("shift", "mask", "warp"):  # These inputs must not be flipped.
         return "none" if epochs < 10 else usual
-    if is_fast and usual == "crop" and 5 <= epochs < 30:
+    if recipe != PAPER and usual == "crop" and 5 <= epochs < 30:
+        return "light"
+    if recipe == FAST and usual == "photo" and 5 <= epochs <= 60:
         return "light"
     return "flip" if epochs < 10 else usual
 

@@ -24,6 +24,7 @@ from nago.data.augment import mixed
 from nago.data.batches import Batches
 from nago.data.dataset import Dataset
 from nago.data.split import Split
+from nago.models.bfloat16 import safe_dtype
 from nago.models.modules import Units, costs_of, frozen_parts, memory_format, outputs_of, set_units
 from nago.models.network import Network
 from nago.settings import CustomCode, Execution, Recipe
@@ -173,6 +174,10 @@ class Phase:
     def last_epoch(self) -> int:
         return self.earlier + self.recipe.epochs
 
+    def dtype(self, data: Dataset, device: torch.device) -> torch.dtype:
+        """That of its feature maps."""
+        return safe_dtype(pick_dtype(self.execution, device), self.model, (self.trunk or data).shape, device)
+
 
 def train(
     phase: Phase,
@@ -205,7 +210,7 @@ def train(
     standardised = Units(*data.units).standardised(device) if data.units else None
     model.to(device).to(memory_format=layout)
     loss_of = criterion(recipe, data, own.loss, device)
-    step = Step(model, recipe, device, pick_dtype(execution, device), group.size, layout, execution.fused, loss_of)
+    step = Step(model, recipe, device, phase.dtype(data, device), group.size, layout, execution.fused, loss_of)
     step.mode = phase.mode or step.mode
     step.code += [own.loss, data.kind]
     if not checkpoint or checkpoint.keys() == {"history"}:
@@ -443,15 +448,16 @@ def outputs_for(
     numbered = split.numbered()
     cached = trunk and trunk.cached(numbered)
     batches = cached or Batches(numbered, data.image_size, *normalisation, device, execution.workers, group.share)
-    batch_size = inference_batch(model, trunk.shape if trunk else data.shape)
+    shape = trunk.shape if trunk else data.shape
+    batch_size = inference_batch(model, shape)
     is_fused = isinstance(model, Network) and model.tuned
     dtype = torch.float32 if data.units else pick_dtype(execution, device)  # 16 bits would round numbers.
-    model.to(device).eval()
+    dtype = safe_dtype(dtype, model.to(device).eval(), shape, device)
     for images, rows in batches.in_order(batch_size):
         images = trunk(images) if trunk and not cached else images
         with torch.no_grad(), autocast(device, dtype):
             outputs = outputs_of(model(images if is_fused else images.contiguous()))[0]
-        yield outputs, rows
+        yield outputs.to(torch.promote_types(outputs.dtype, torch.float32)), rows
 
 
 def score(

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from nago.core import seeds
 from nago.data.batches import Batches
+from nago.models.bfloat16 import safe_dtype
 from nago.models.heads import ProbeHead
 from nago.models.modules import Units
 from nago.train.device import autocast, pick_dtype
@@ -39,11 +40,12 @@ def _features(
         batches = source.shuffled(min(size, len(sample)), "none", 0, seed)
     features: list[Tensor] = []
     labels = []
+    dtype = safe_dtype(pick_dtype(spec.execution, device), model, trunk.shape if trunk else data.shape, device)
     model.train()
     with (
         head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].float())),
         torch.no_grad(),
-        autocast(device, pick_dtype(spec.execution, device)),
+        autocast(device, dtype),
     ):
         for images, targets in batches:
             model(trunk(images) if trunk and not cached else images)

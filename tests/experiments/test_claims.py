@@ -2,10 +2,15 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import ablations
 import claims
 import claims_lab
+import networkx as nx
 import numpy as np
 import pytest
+import resnet
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import nago
 
@@ -55,3 +60,30 @@ def test_the_regularisers_are_tried_on_the_same_networks_and_seeds(tmp_path):
     assert (plain / "architecture.json").read_text() == (regularised / "architecture.json").read_text()
     first, second = (json.loads((run / "run.json").read_text())["settings"] for run in (plain, regularised))
     assert {key for key in first if first[key] != second[key]} == {"drop_path", "aux_weight"}
+
+
+@pytest.mark.parametrize("name", ["three levels", "ws", "ba, residual", "chain"])
+def test_the_wirings_have_one_depth_and_one_cost(name):
+    arch = ablations.network(ablations.wiring()[name], 1, {"image_size": 48, "classes": 102})
+    graph = nx.DiGraph()
+    for node in arch.nodes:
+        graph.add_edges_from(((source, node.id) for source in node.inputs), weight=node in arch.operations)
+    assert nx.dag_longest_path_length(graph) == 18
+    assert 1.9e7 < nago.count_costs(arch).flops <= 2e7
+
+
+def test_the_resnet_is_the_widest_within_the_flops_by_pytorchs_count():
+    def flops(model):
+        with FlopCounterMode(display=False) as counter:
+            model.eval()(torch.zeros(1, 3, 16, 16))
+        return counter.get_total_flops()
+
+    widest = resnet.widest_resnet("2 a stage, from 1/4", 1e6, {"channels": 3, "image_size": 16, "classes": 5})
+    assert flops(widest) <= 1e6 < flops(resnet.resnet(2, 4, widest[0].out_channels + 1, 3, 5))
+
+
+@pytest.mark.slow
+def test_all_finals_keep_the_scales_flops(tmp_path):
+    lab = claims_lab.Lab(replace(TINY, flops=1e5), tmp_path, {"dataset": "digits"})
+    for name in "hnag", "random", "resnet":
+        assert all(5e4 < nago.count_costs(network).flops <= 1e5 for network in lab.networks(name))

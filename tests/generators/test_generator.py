@@ -6,6 +6,7 @@ from dataclasses import replace
 import networkx as nx
 import numpy as np
 import pytest
+import torch
 from helpers import TINY, VARIED, python
 from hypothesis import given
 from hypothesis import strategies as st
@@ -122,3 +123,13 @@ def test_memory_is_near_that_of_the_authors_code(name, published):
 def test_a_bad_generator_is_refused_by_name(change, named):
     with pytest.raises(nago.ConfigError, match=named):
         replace(TINY, **change).sample()
+
+
+def test_residual_operations_leave_a_seeds_wiring_and_pass_their_input_on():
+    generator = replace(TINY, residual=True)
+    arch = nago.Generator.from_dict(generator.to_dict()).sample(3)
+    assert [node.inputs for node in arch.nodes] == [node.inputs for node in TINY.sample(3).nodes]
+    module = nago.create_model(arch, tuned=False).nodes[str(arch.operations[0].id)]
+    module.body.register_forward_hook(lambda layer, given, result: 0 * result)
+    maps = torch.randn(2, arch.widths[0], 4, 4)
+    assert torch.equal(module([maps]), maps)

@@ -73,3 +73,14 @@ FULL = nago.SearchSpace.named("hnag-full")
 def test_encoding_loses_nothing(seed):
     config = FULL.sample(np.random.default_rng(seed))
     assert FULL.decode(np.nan_to_num(FULL.encode(config), nan=0.5)) == pytest.approx(config)
+
+
+@pytest.mark.parametrize("name", ["hnag-small", "rnag-small"])
+def test_the_papers_spaces_search_residual_operations_when_asked(name):
+    space = nago.SearchSpace.named(name, ranges={"residual": "false,true"})
+    found = {
+        (config["residual"], node.residual)
+        for config in configs(space, 8)
+        for node in space.generator(config).sample().operations
+    }
+    assert found == {(False, False), (True, True)}

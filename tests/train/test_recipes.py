@@ -242,6 +242,20 @@ def test_the_defaults_of_fast_follow_the_runs_length(epochs, batch_size, augment
     assert (recipe.learning_rate, recipe.warmup_epochs) == pytest.approx((rate, warmup))
 
 
+@pytest.mark.parametrize(
+    ("recipe", "epochs", "augment"),
+    [
+        ("fast", 15, "light"),
+        ("fast", 60, "light"),
+        ("fast", 61, "photo"),
+        ("paper", 15, "photo"),
+        ("finetune", 15, "photo"),
+    ],
+)
+def test_from_scratch_only_a_long_fast_run_gets_the_augmentation_of_photographs(recipe, epochs, augment):
+    assert nago.Recipe.suited({"recipe": recipe, "epochs": epochs}, "photo", 224, images=8000).augment == augment
+
+
 def test_muon_halves_its_steps_in_a_model_with_sixteen_times_as_many_layers():
     def first_step(layers):
         model = nn.Sequential(*(nn.Conv2d(4, 4, 1, bias=False) for _ in range(layers)))

@@ -46,6 +46,12 @@ def test_a_student_learns_the_labels_and_what_its_teacher_says_of_other_inputs(c
     assert {row["label"] for row in nago.predict("run", f"green-{target}")} == {target}
 
 
+def test_a_teacher_that_runs_in_16_bits_gives_float32_outputs(colours):
+    spec = planned(precision="bfloat16")
+    teacher = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 12 * 12, 2))
+    assert fit.outputs_on(teacher, spec, colours.train).dtype == torch.float32
+
+
 def test_an_epoch_has_each_input_once_with_a_target_half_way_from_its_label_to_the_teachers(colours):
     def batches_of(split):
         return nago.Batches(split, 12, (0, 0, 0), (1, 1, 1), torch.device("cpu"))
