@@ -9,13 +9,15 @@ import platform
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from nago.core import machine
 from nago.core.errors import ConfigError, NagoError, says_out_of_memory
@@ -23,6 +25,7 @@ from nago.models.kernels.native import recycling
 from nago.settings import Execution
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
+_LONGEST_DEPTHWISE = 13
 _Result = TypeVar("_Result")
 
 
@@ -102,6 +105,48 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+
+def _is_faulty(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> bool:
+    """Whether oneDNN 3 gets this convolution wrong in bfloat16.
+
+    A longer depthwise filter never returns. On a map narrower than its stride, the gradient holds garbage.
+    """
+    return (groups > 1 and weight.shape[-1] > _LONGEST_DEPTHWISE) or bool(input.shape[-1] < torch.tensor(stride).max())
+
+
+class _Convolutions(TorchFunctionMode):
+    has_fault = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.conv1d, F.conv2d):
+            self.has_fault |= _is_faulty(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def safe_dtype(dtype: torch.dtype, model: nn.Module, shape: Sequence[int], device: torch.device) -> torch.dtype:
+    """`dtype`, or float32 in place of a faulty bfloat16. `model` is on `device`, and is left as it was."""
+    if dtype is not torch.bfloat16 or device.type != "cpu":
+        return dtype
+    training = [part for part in model.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        with torch.random.fork_rng([]), torch.no_grad(), _Convolutions() as seen:
+            model(torch.zeros(2, *shape))
+    finally:
+        for part in training:
+            part.training = True
+    return torch.float32 if seen.has_fault else dtype
 
 
 def describe_execution(execution: Execution) -> str:

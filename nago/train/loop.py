@@ -24,7 +24,6 @@ from nago.data.augment import mixed
 from nago.data.batches import Batches
 from nago.data.dataset import Dataset
 from nago.data.split import Split
-from nago.models.bfloat16 import safe_dtype
 from nago.models.modules import Units, costs_of, frozen_parts, memory_format, outputs_of, set_units
 from nago.models.network import Network
 from nago.settings import CustomCode, Execution, Recipe
@@ -38,6 +37,7 @@ from nago.train.device import (
     out_of_memory_words,
     pick_device,
     pick_dtype,
+    safe_dtype,
     seed_torch,
 )
 from nago.train.lesson import Lesson, TaughtBatches

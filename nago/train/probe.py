@@ -9,10 +9,9 @@ from torch.nn import functional as F
 
 from nago.core import seeds
 from nago.data.batches import Batches
-from nago.models.bfloat16 import safe_dtype
 from nago.models.heads import ProbeHead
 from nago.models.modules import Units
-from nago.train.device import autocast, pick_dtype
+from nago.train.device import autocast, pick_dtype, safe_dtype
 from nago.train.maps import FrozenTrunk
 from nago.train.spec import TrainingSpec
 from nago.train.step import criterion

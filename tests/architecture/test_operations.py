@@ -196,6 +196,7 @@ def test_a_file_that_needs_an_unloaded_operation_names_it(arch):
         nago.Architecture.load("a.json")
 
 
+@pytest.mark.slow
 def test_a_worker_without_the_file_builds_the_network(monkeypatch):
     shutil.copy(EXAMPLE, "mine.py")
     nago.load_plugin("mine.py")

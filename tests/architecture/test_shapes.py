@@ -99,6 +99,7 @@ def test_inception_time_has_the_papers_layers():
             create_baseline(name, shape, 2)
 
 
+@pytest.mark.slow
 def test_signals_go_from_a_search_to_onnx(cli):
     given = waves()
     np.savez("data.npz", **given)

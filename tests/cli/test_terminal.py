@@ -14,6 +14,7 @@ import nago
 from nago.train import fit
 
 
+@pytest.mark.slow
 def test_auto_prints_a_few_lines_and_each_warning_once(cli, monkeypatch):
     counted_time(monkeypatch)
     train, log = fit.train, logging.getLogger("nago.train")

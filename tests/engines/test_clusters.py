@@ -177,6 +177,7 @@ def test_squeue_is_asked_ever_less_often_down_to_once_a_minute(monkeypatch):
     assert asked == pytest.approx([0, 5, 15, 35, 75, 135, 195, 255], abs=2)
 
 
+@pytest.mark.slow
 def test_a_gpu_that_keeps_losing_trials_is_left_out_and_costs_none(monkeypatch, cli):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
 
@@ -326,6 +327,7 @@ def test_an_adaptive_cluster_whose_workers_have_several_threads_grows_to_paralle
         wait_until(lambda: not cluster.scheduler.tasks)
 
 
+@pytest.mark.slow
 def test_a_detached_search_goes_on_in_the_background_and_is_cancelled_and_resumed(cli):
     def task(config, budget, seed):
         while not Path("go").exists():

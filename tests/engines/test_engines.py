@@ -156,6 +156,7 @@ def test_trials_are_spread_over_the_visible_gpus(monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ENGINES[:2], indirect=True)
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_driver(engine):
     with sleeper(engine) as driver:
         assert all(map(is_alive, started()))
@@ -164,6 +165,7 @@ def test_no_process_outlives_a_killed_driver(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES, indirect=True)
+@pytest.mark.slow
 def test_cancel_ends_the_driver_and_its_jobs_and_the_study_resumes(engine, cli):
     with sleeper(engine) as driver:
         assert [trial["state"] for trial in json.loads(cli("status", "s", "--json").stdout)["trials"]] == [

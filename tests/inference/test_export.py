@@ -92,7 +92,7 @@ def test_a_file_over_a_limit_is_not_written(run, cli):
 def test_eval_and_predict_take_the_file_wherever_it_is_copied(run, cli):
     Path("elsewhere").mkdir()
     copy = shutil.copy(nago.export(run, "m.onnx"), "elsewhere")
-    scored, expected = json.loads(cli("eval", copy, "--json").stdout), nago.evaluate(run)
+    scored, expected = json.loads(cli("eval", copy, "--json").stdout), nago.evaluate(run, precision="float32")
     assert scored["test_images"] == expected["test_images"]
     assert scored["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-4)
     rows = json.loads(cli("predict", copy, "data/red", "--json").stdout)

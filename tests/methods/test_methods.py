@@ -227,6 +227,7 @@ def test_snapping_many_points_equals_configspace_on_each(seed):
     np.testing.assert_allclose(space.snap(points), np.reshape(expected, (-1, 6)))
 
 
+@pytest.mark.slow
 def test_a_point_of_a_real_front_is_shown_sampled_and_trained(cli):
     flags = "--method", "mobo", "--objective", "val_error", "--objective", "memory", "--max-epochs", 1, "--trials", 6
     assert "Pareto front" in cli("search", *SMALL_FLAGS, *flags, "--no-compile", "--output", "s").stdout

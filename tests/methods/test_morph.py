@@ -124,6 +124,7 @@ def test_a_parent_whose_weights_are_missing_is_named(cli):
     assert "is missing" in cli("search", "s", "--trials", 3, status=2).output
 
 
+@pytest.mark.slow
 def test_children_start_from_the_weights_of_their_parent_also_after_the_study_has_moved(cli):
     nago.refine(DIGITS_ARCH, method="morph", trials=3, output="first", **TRAINING)
     Path("first").rename("moved")

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,13 +68,13 @@ def test_mixed_precision_gives_float32_logits_near_the_exact_ones(compile):
 
 
 def test_in_bfloat16_the_stem_for_photographs_has_its_slow_gradients_in_float32():
-    arch = TINY.sample(image_size=48)
+    arch = replace(TINY, max_params=30_000).sample(image_size=48)
     exact = step(arch, torch.float32, tuned=False)
     with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu", torch.bfloat16):
         found = distances(step(arch, torch.float32), exact)
     gradients = [event for event in profile.events() if event.name == "aten::convolution_backward"]
-    types = {(event.input_shapes[2][1] == 1, event.input_dtypes[1]) for event in gradients}
-    assert types == {(True, "float"), (False, "c10::BFloat16")}  # By whether a filter sees only one channel.
+    types = {(one.input_shapes[2][1] == 1, one.input_dtypes[1]) for one in gradients if one.input_shapes[1][1] > 3}
+    assert types == {(True, "float"), (False, "c10::BFloat16")}  # By whether it is depthwise.
     assert found["logits"] < 0.05
 
 

@@ -77,12 +77,14 @@ one_auto = pytest.mark.xdist_group("auto")
 
 
 @one_auto
+@pytest.mark.slow
 def test_it_ends_on_time_also_when_interrupted(finished):
     assert finished.seconds == pytest.approx(SECONDS, rel=0.05)
     assert finished.result.metrics["seconds"] == pytest.approx(finished.seconds)
 
 
 @one_auto
+@pytest.mark.slow
 def test_stopping_leaves_a_usable_best_network(finished):
     for stop in finished.stops:
         assert (stop.accuracy, stop.predicted, stop.onnx_shape) == (1, "red", [3, 8, 8])
@@ -91,6 +93,7 @@ def test_stopping_leaves_a_usable_best_network(finished):
 
 
 @one_auto
+@pytest.mark.slow
 def test_its_model_learns_keeps_the_limit_and_trains_on_all_images(result):
     assert result.test_accuracy == nago.evaluate("a")["test_accuracy"] == 1
     assert result.metrics["params"] == result.model.arch.params <= 30_000
@@ -100,6 +103,7 @@ def test_its_model_learns_keeps_the_limit_and_trains_on_all_images(result):
 
 
 @one_auto
+@pytest.mark.slow
 def test_its_verdict_names_the_baseline_and_says_at_what_length_it_compares(result):
     [baseline] = result.metrics["baselines"]
     assert f"{baseline['val_error']:.2%} for speedrun, which is over your limits" in result.verdict
@@ -107,12 +111,14 @@ def test_its_verdict_names_the_baseline_and_says_at_what_length_it_compares(resu
 
 
 @one_auto
+@pytest.mark.slow
 def test_plain_colours_are_found_safe_to_mirror_and_to_turn(result):
     assert "mirrored and turned, since a test showed that mirroring is safe" in result.verdict
     assert Run(Path("a/final")).manifest().settings.recipe.augment == result.metrics["augment"] == "turn"
 
 
 @one_auto
+@pytest.mark.slow
 def test_its_report_and_status_open_with_the_final_network(result, cli):
     opening = Path("a/report.html").read_text().partition("<nav>")[0]
     assert "The final network reaches 100.00% test accuracy." in opening
@@ -121,6 +127,7 @@ def test_its_report_and_status_open_with_the_final_network(result, cli):
 
 
 @one_auto
+@pytest.mark.slow
 def test_the_searchs_best_is_a_finalist_on_other_rows_with_another_seed(result):
     search = nago.load_study("a/search")
     heat, finalist = (Run(next(Path("a", name).glob("*-scratch"))) for name in ("heats", "finalists"))
@@ -133,12 +140,14 @@ def test_the_searchs_best_is_a_finalist_on_other_rows_with_another_seed(result):
 
 
 @one_auto
+@pytest.mark.slow
 def test_only_the_final_training_reads_the_test_split(result):
     tested = {path.parent.name for path in Path("a").rglob("metrics.json") if "test_images" in path.read_text()}
     assert tested == {"training", "final"}
 
 
 @one_auto
+@pytest.mark.slow
 def test_the_same_command_again_trains_nothing_and_other_limits_are_refused(result, cli, clock):
     flags = "--dataset", "colours", "--limit", "params=30k", "--device", "cpu", "--output", "a"
     again = json.loads(cli("auto", *flags, "--max-hours", SETTINGS["max_hours"], "--json").stdout)
@@ -148,6 +157,7 @@ def test_the_same_command_again_trains_nothing_and_other_limits_are_refused(resu
 
 
 @one_auto
+@pytest.mark.slow
 def test_with_a_little_more_time_its_network_trains_on(copied, clock):
     more = nago.auto("colours", **SETTINGS | {"max_hours": 0.09})
     assert more.metrics["seconds"] == pytest.approx(324, rel=0.03)
@@ -169,6 +179,7 @@ def test_with_much_more_time_it_races_again_and_keeps_the_earlier_work(copied, c
 
 
 @one_auto
+@pytest.mark.slow
 def test_a_kill_between_the_two_renames_loses_no_network(copied):
     Path("a/final").rename("a/.final-old")
     best.repair(Path("a"))

@@ -94,6 +94,7 @@ def test_a_probe_within_the_limits_can_be_the_result(networks, colours, monkeypa
 
 
 @pytest.mark.parametrize("why", ["asked", "imagenet"])
+@pytest.mark.slow
 def test_no_pretrained_network_is_touched_if_told_so_or_on_imagenets_classes(why, colours, monkeypatch):
     counted_time(monkeypatch, 0.015)
     monkeypatch.setattr(probing, "Prober", None)

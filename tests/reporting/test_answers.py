@@ -221,6 +221,7 @@ def test_two_studies_are_ranked_or_said_not_to_be_and_keep_their_names_and_colou
     assert [len(own) for own in colours.values()] == [1, 1] and colours["first"] != colours["second"]
 
 
+@pytest.mark.slow
 def test_a_front_has_the_trained_networks_that_no_other_beats_at_their_own_costs():
     settings = SMALL_SEARCH | {"objectives": ["val_error", "flops"], "method": "random", "compile": False}
     study = nago.search(budgets=[1], trials=6, output="s", **settings)

@@ -65,6 +65,7 @@ def test_an_encoder_reconstructs_cells_and_keeps_their_distances_through_its_fil
 
 
 @pytest.mark.parametrize("method", ["arch2vec-bo", "arch2vec-gd", "supervised-bo", "delta-nas"])
+@pytest.mark.slow
 def test_later_trials_beat_chance_and_none_repeats(method, cells, encoder):
     trials = nago.search(task=cells, method=method, trials=60, **options(method, encoder)).trials
     assert len({json.dumps(trial.config) for trial in trials}) == 60

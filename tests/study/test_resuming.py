@@ -103,6 +103,7 @@ def test_without_its_journal_a_study_starts_from_scratch_under_new_settings(chan
     assert Path("study/set-aside/1/trials/0000/metrics.json").exists()
 
 
+@pytest.mark.slow
 def test_a_trial_folder_from_a_search_on_other_images_is_not_trusted():
     other = write_marked("other", {"ant": range(100, 120), "bee": range(140, 160)})
     nago.search(other, **SEARCH | {"output": "foreign"})
@@ -112,6 +113,7 @@ def test_a_trial_folder_from_a_search_on_other_images_is_not_trusted():
     assert results(nago.resume("study", trials=2)) == results(clean)
 
 
+@pytest.mark.slow
 def test_a_result_that_another_config_left_in_a_trials_folder_is_not_collected(monkeypatch):
     """The driver dies before it clears its ticket. Its journal is lost, and the study begins anew with another seed."""
 

@@ -194,6 +194,7 @@ def test_a_limit_out_of_reach_ends_with_the_lowest_cost_seen():
         nago.search(space=plane(), task=bowl, known=lambda config: {"size": 2}, limits="size=1")
 
 
+@pytest.mark.slow
 def test_a_trial_out_of_memory_costs_only_itself_and_no_network_stays_alive(monkeypatch):
     models, train = [], fit.train
 

@@ -19,6 +19,7 @@ def settings_of(run):
     return json.loads(Path(run, "run.json").read_text())["settings"]
 
 
+@pytest.mark.slow
 def test_a_baseline_trains_as_a_trial_of_the_largest_budget_does_and_stays_out_of_the_history():
     settings = QUICK | {"method": "bohb", "trials": 3, "augment": "none", "optimizer": "adamw"}
     study = nago.search(plain_folder(), baselines=["SpeedRun", "resnet20"], output="study", **settings)

@@ -51,6 +51,7 @@ def test_the_figures_are_those_of_scikit_learn(seed, outputs):
 
 
 @pytest.mark.parametrize("target", ["number", "labels"])
+@pytest.mark.slow
 def test_a_target_goes_from_a_search_to_onnx(target, cli):
     given = arrays(target)
     np.savez("data.npz", **given)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import nago
-from nago.models.bfloat16 import safe_dtype
+from nago.train.device import safe_dtype
 
 
 def trained(convolution, length):

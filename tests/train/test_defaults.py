@@ -246,6 +246,7 @@ def milliseconds(model):
     return sum(weight.numel() for weight in model.parameters()) / 1000
 
 
+@pytest.mark.slow
 def test_a_limit_on_latency_holds_for_the_very_network_that_trains_and_for_larger_samples():
     """A latency that differs from sample to sample, so that the wrong one would show."""
 

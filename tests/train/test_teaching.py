@@ -41,7 +41,8 @@ def lesson_on_green(colours, target):
 
 @pytest.mark.parametrize("target", [0, 1])
 def test_a_student_learns_the_labels_and_what_its_teacher_says_of_other_inputs(colours, target):
-    result = fit.run_training(replace(planned(output=Path("run").absolute()), lesson=lesson_on_green(colours, target)))
+    spec = planned(epochs=20, output=Path("run").absolute())
+    result = fit.run_training(replace(spec, lesson=lesson_on_green(colours, target)))
     assert result.test_accuracy == 1
     assert {row["label"] for row in nago.predict("run", f"green-{target}")} == {target}
 
