@@ -61,11 +61,11 @@ def _rival(name: str, arm: str) -> dict[str, Any]:
     return {"best": max(means), "lengths": sorted(own)}
 
 
-def races() -> dict[str, Any]:
-    """For each set, the runs of `auto`, its two `rivals`, and the `gain`: the share of their error that it saves."""
+def races(seeds: int | None = None) -> dict[str, Any]:
+    """For each set, the first runs of `auto`, its two `rivals`, and the `gain`: the share of their error that it saves."""
     rows, useful = [], []
     for name, title in SETS.items():
-        runs, rivals = result(f"race_{name}")["runs"], [_rival(name, arm) for arm in ("finetune", "by-hand")]
+        runs, rivals = result(f"race_{name}")["runs"][:seeds], [_rival(name, arm) for arm in ("finetune", "by-hand")]
         own = spread([run["test_accuracy"] for run in runs])
         gain = 1 - (1 - own["mean"]) / (1 - max(rival["best"] for rival in rivals))
         families = sorted({run["family"] for run in runs})
