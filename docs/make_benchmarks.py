@@ -1,4 +1,4 @@
-"""Write the page of benchmarks from experiments/results, so that its figures cannot drift from what was measured."""
+"""Write the benchmarks and the claims from experiments/results, so that their figures cannot drift from what was measured."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from scipy import stats
 
 DOCS = Path(__file__).parent
 SECTIONS = DOCS / "benchmark_sections"
@@ -80,6 +81,19 @@ def leads(rows: Sequence[Mapping[str, Any]]) -> list[float]:
     return [row["fast"]["mean"] - row["paper"]["mean"] for row in rows]
 
 
+def contrast(ablation: str, first: Sequence[str], second: Sequence[str]) -> dict[str, float]:
+    """The mean accuracy of the `first` arms less that of the `second`, with Student's interval over the seeds."""
+    arms = result(f"ablations_{ablation}")
+
+    def by_seed(names: Sequence[str]) -> list[float]:
+        seeds = zip(*(arms[name] for name in names), strict=True)
+        return [statistics.fmean(run["accuracy"] for run in runs) for runs in seeds]
+
+    ours, theirs = by_seed(first), by_seed(second)
+    low, high = stats.ttest_rel(ours, theirs).confidence_interval()
+    return {"estimate": statistics.fmean(ours) - statistics.fmean(theirs), "low": low, "high": high}
+
+
 def scientific(number: float) -> str:
     mantissa, exponent = f"{number:.1e}".split("e")
     return f"{mantissa}e{int(exponent)}"
@@ -100,7 +114,11 @@ def section(name: str) -> str:
     templates.filters |= {"fixed": fixed, "sd": with_deviation, "se": with_standard_error, "interval": with_interval}
     templates.filters |= {"percent": in_percent, "spread": spread, "scientific": scientific, "hardware": hardware}
     templates.filters |= {"tested": tested, "result": result}
-    return templates.get_template(name).render(result=result, leads=leads, races=races, SETS=SETS).strip()
+    return (
+        templates.get_template(name)
+        .render(result=result, leads=leads, races=races, contrast=contrast, SETS=SETS)
+        .strip()
+    )
 
 
 def page() -> str:
@@ -113,7 +131,11 @@ def readme() -> str:
     return HEADLINE.sub(lambda _: f"\n{section('headline.md.j2')}\n\n", README.read_text())
 
 
-FILES = {DOCS / "benchmarks.md": page, README: readme}
+def claims() -> str:
+    return section("claims.md.j2") + "\n"
+
+
+FILES = {DOCS / "benchmarks.md": page, DOCS / "claims.md": claims, README: readme}
 
 if __name__ == "__main__":
     for path, content in FILES.items():

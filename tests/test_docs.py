@@ -84,7 +84,8 @@ def test_the_manual_stays_short():
 def test_a_page_cites_every_result_and_every_experiment(monkeypatch):
     read, result = set(), make_benchmarks.result
     monkeypatch.setattr(make_benchmarks, "result", lambda name: read.add(name) or result(name))
-    text = make_benchmarks.page() + "".join(page.read_text() for page in [*PAGES, ROOT / "experiments" / "README.md"])
+    text = make_benchmarks.page() + make_benchmarks.claims()
+    text += "".join(page.read_text() for page in [*PAGES, ROOT / "experiments" / "README.md"])
     assert {path.stem for path in make_benchmarks.RESULTS.iterdir()} - read <= {"on_gpu", "ranking_table"}
     scripts = {path.stem: path.read_text() for path in (ROOT / "experiments").glob("*.py")}
     imported = set(re.findall(r"^\s*(?:from|import) (\w+)", "".join(scripts.values()), re.M))
