@@ -1,4 +1,4 @@
-"""Write the benchmarks and the claims from experiments/results, so that their figures cannot drift from what was measured."""
+"""Write the benchmarks and the claims from experiments/results, so that their figures cannot drift."""
 
 import json
 import math
@@ -63,7 +63,7 @@ def _rival(name: str, arm: str) -> dict[str, Any]:
 
 
 def races(seeds: int | None = None) -> dict[str, Any]:
-    """For each set, the first runs of `auto`, its two `rivals`, and the `gain`: the share of their error that it saves."""
+    """For each set, the first runs of `auto`, its two `rivals`, and the `gain`: the share of error that it saves."""
     rows, useful = [], []
     for name, title in SETS.items():
         runs, rivals = result(f"race_{name}")["runs"][:seeds], [_rival(name, arm) for arm in ("finetune", "by-hand")]
