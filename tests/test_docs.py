@@ -129,7 +129,7 @@ def test_a_changed_result_changes_the_benchmarks_and_the_readme(monkeypatch, tmp
 
 def test_only_the_generated_pages_give_means_and_spreads():
     with_figures = {page.name for page in PAGES if re.search(r"\d ± \d", prose_of(page))}
-    assert with_figures == {"README.md", "benchmarks.md"}
+    assert with_figures == {path.name for path in make_benchmarks.FILES}
 
 
 def test_the_citation_and_the_upgrade_notes_name_this_version():
