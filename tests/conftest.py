@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
 from hypothesis import settings
 from typer.testing import CliRunner
 
@@ -14,11 +13,14 @@ from nago.core.registry import REGISTRIES, is_built_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test may depend on a hub. The library reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
 
 
 def has_weights():
+    from huggingface_hub import try_to_load_from_cache
+
     return isinstance(try_to_load_from_cache("timm/mobilenetv3_small_100.lamb_in1k", "model.safetensors"), str)
 
 

@@ -43,6 +43,7 @@ def hub(monkeypatch, weights):
         return str(Path(weights, file).absolute())
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return asked
 

@@ -105,16 +105,16 @@ def test_a_dry_run_of_auto_downloads_nothing_and_lists_what_fits(cli, colours, m
 def test_without_a_network_one_message_says_how_to_fetch_all_weights(colours, monkeypatch):
     asked = []
 
-    def offline(repository, _):
-        asked.append(repository)
+    def offline(url, **_):
+        asked.append(url)
         raise OSError("no route")
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", offline)
     names = ["timm/test_resnet.r160_in1k", "timm/test_efficientnet.r160_in1k"]
     with pytest.raises(nago.ConfigError, match=f"login node, run: hf download {names[0]} .*; hf download {names[1]} "):
         nago.search(colours, trunk=names, output="study", **ONE | {"max_params": None})
-    assert (asked, Path("study").exists()) == (names[:1], False)
+    assert (asked, Path("study").exists()) == ([huggingface_hub.hf_hub_url(names[0], "model.safetensors")], False)
 
 
 @pytest.mark.parametrize(
