@@ -31,10 +31,10 @@ _PHOTO_PIXELS = 224**2
 log = logging.getLogger(__name__)
 
 
-def _inputs(path: Path, data: Dataset) -> np.ndarray | list[images.File]:
+def _inputs(path: Path, path_column: str | None, data: Dataset) -> np.ndarray | list[images.File]:
     if not path.exists():
         raise ConfigError(printable(f"unlabelled is {path}, which does not exist. Give images or an array."))
-    found = format_of(path).inputs(path, path, FileSettings())
+    found = format_of(path).inputs(path, path, FileSettings(path_column=path_column))
     if len(found) > MAX_UNLABELLED:
         raise ConfigError(printable(f"{path} has more than {MAX_UNLABELLED:,} unlabelled inputs. Give fewer."))
     if isinstance(found, Signals):
@@ -86,15 +86,16 @@ class Unlabelled:
     """
 
     path: Path
+    path_column: str | None
     rows: np.ndarray
     keys: np.ndarray
     known: int
     _splits: dict[sizes.Size, Split] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def beside(cls, path: Path, data: Dataset, seed: int) -> Self:
+    def beside(cls, path: Path, data: Dataset, seed: int, path_column: str | None = None) -> Self:
         """`data` must have its test split."""
-        inputs = _inputs(path, data)
+        inputs = _inputs(path, path_column, data)
         if isinstance(inputs, np.ndarray):
             keys = splitting.of_array(inputs)
         else:
@@ -115,13 +116,13 @@ class Unlabelled:
         pixels = max(_PHOTO_PIXELS, sizes.area(data.image_size))
         most = _MOST_BYTES // (pixels * data.train.channels * (1 if data.train.is_eight_bit else 4))
         rows = seeds.stream(seed, "unlabelled").permutation(rows)[:most]
-        return cls(path, rows, keys[rows], int(is_known.sum()))
+        return cls(path, path_column, rows, keys[rows], int(is_known.sum()))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
-        return type(self), (self.path, self.rows, self.keys, self.known)
+        return type(self), (self.path, self.path_column, self.rows, self.keys, self.known)
 
     def first(self, count: int) -> Self:
         return replace(self, rows=self.rows[:count], keys=self.keys[:count])
@@ -130,7 +131,7 @@ class Unlabelled:
         """At the size of `data`, and shown as those are in evaluation. Each label is the number of its row."""
         size = data.image_size
         if size not in self._splits:
-            inputs = _inputs(self.path, data)
+            inputs = _inputs(self.path, self.path_column, data)
             window = images.window_for(size, data.centre_crop)
             shape = *sizes.sides(size), data.train.channels
             pixels = np.empty((len(self), *shape), np.uint8 if data.train.is_eight_bit else np.float32)

@@ -201,7 +201,8 @@ def _checked(given: Mapping[str, Any], folder: Path) -> tuple[Setup, dict[str, A
     device = describe_device(request.execution, request.engine)
     execution = request.execution
     here = replace(execution, device="cpu", backend="auto") if request.engine.is_remote else execution
-    unlabelled = Unlabelled.beside(asked.unlabelled, data.whole, common.seed) if asked.unlabelled else None
+    column = data.reading.path_column
+    unlabelled = Unlabelled.beside(asked.unlabelled, data.whole, common.seed, column) if asked.unlabelled else None
     setup = Setup(
         asked,
         data,

@@ -73,12 +73,18 @@ def test_every_family_races_and_a_pretrained_winner_needs_its_weights_no_more(fa
 
 
 @pytest.mark.slow
-def test_a_better_teacher_labels_only_inputs_that_the_data_lack(networks, colours, monkeypatch):
+@pytest.mark.parametrize("path_column", [None, "shot"])
+def test_a_better_teacher_labels_only_inputs_that_the_data_lack(path_column, networks, colours, monkeypatch):
     favouring(monkeypatch, "probe", "scratch")
     more = image_folder(Path("more"), ("yellow",), count=70, size=(20, 20))
     (more / "known").symlink_to(colours.resolve())
-    result = nago.auto(colours, unlabelled=more, **SETTINGS)
-    data = nago.load_dataset(colours)
+    if path_column:
+        rows = [f"{file},{file.parent.name}" for file in sorted(colours.glob("*/*"))]
+        (colours := Path("colours.csv")).write_text("\n".join(["shot,label", *rows]))
+        rows = [f"{file},shop" for file in [*more.glob("yellow/*"), *more.glob("known/*/*")]]
+        (more := Path("more.csv")).write_text("\n".join(["shot,source", *rows]))
+    result = nago.auto(colours, unlabelled=more, path_column=path_column, **SETTINGS)
+    data = nago.load_dataset(colours, path_column=path_column)
     trained = Seen.load(Path("a/final/seen.npz")).trained
     assert result.metrics["teacher"] == str(Path("large").resolve())
     assert "labelled 70 more inputs" in result.verdict
