@@ -100,7 +100,7 @@ class Recipe(Group):
             "average": 0.0,
             "cutout": _default_cutout(augment, image_size, is_long=epochs >= (100 if is_fast else 30)),
             "label_smoothing": 0.1 if augment == "photo" and is_long else 0.0,
-            "drop_path": 0.2 if epochs >= 100 else 0.0,
+            "drop_path": 0.2 if epochs >= (300 if is_fast else 100) else 0.0,
             "aux_weight": 0.4 if epochs >= 100 else 0.0,
         }
         if is_fast:

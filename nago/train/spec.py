@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 FINE_TUNING_RATE = 0.25
 """The share of the default learning rate that fine-tuning takes."""
 _OF_DATA_AND_LOSS = ("augment", "cutout", "label_smoothing", "mixup", "cutmix", "class_weights")
+_KEPT_ON_RESUMING = ("recipe", "augment", "drop_path")
 _SHARE_TO_VALIDATE, _MOST_TO_VALIDATE = 0.04, 1_000
 _OF_COLOURS = ("photo", "strong")
 
@@ -49,7 +50,7 @@ _OF_COLOURS = ("photo", "strong")
 class RecipeChoices:
     """The settings that were `given` for this training, and those `inherited` from its parent run.
 
-    Work that goes on keeps the name and the augmentation of its `stored` recipe, whatever the defaults are by then.
+    Work that goes on keeps the name, augmentation and DropPath of its `stored` recipe, whatever the defaults are now.
     """
 
     given: Mapping[str, Any]
@@ -72,9 +73,9 @@ def resolve_recipe(
     chosen = {  # Each line overrules those above it.
         **model_defaults,
         **choices.inherited,
+        **({key: getattr(choices.stored, key) for key in _KEPT_ON_RESUMING} if choices.stored else {}),
         **{key: model_defaults[key] for key in WITHOUT_REGULARIZERS if key in model_defaults},  # It lacks the parts.
         **({"label_smoothing": 0.0} if choices.has_custom_loss else {}),
-        **({"recipe": choices.stored.recipe, "augment": choices.stored.augment} if choices.stored else {}),
         **given,
     }
     target_defaults = info.kind.recipe_defaults(chosen.get("augment"))

@@ -57,6 +57,30 @@ def test_a_setting_changes_only_itself(settings, recipe, optimizer):
         assert (found["recipe"], found["optimizer"]) == (recipe, optimizer)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "epochs", "drop_path", "aux_weight"),
+    [
+        ("paper", 99, 0, 0),
+        ("paper", 100, 0.2, 0.4),
+        ("fast", 99, 0, 0),
+        ("fast", 299, 0, 0.4),
+        ("fast", 300, 0.2, 0.4),
+        ("finetune", 300, 0, 0),
+    ],
+)
+def test_only_a_long_run_gets_the_tower_and_drop_path(recipe, epochs, drop_path, aux_weight):
+    found = nago.Recipe.suited({"recipe": recipe, "epochs": epochs}, "crop", 32, images=8000)
+    assert (found.drop_path, found.aux_weight) == (drop_path, aux_weight)
+
+
+def test_a_run_that_began_with_drop_path_goes_on_with_it():
+    settings = QUICK | {"epochs": 100, "output": "run"}
+    for epoch, own in (1, {"drop_path": 0.2}), (2, {}):
+        with pytest.raises(KeyboardInterrupt):
+            nago.fit(DIGITS_ARCH, on_epoch=stop_after(epoch), **settings, **own)
+    assert stored("run")["drop_path"] == 0.2
+
+
 def test_a_range_to_search_keeps_the_fast_recipe():
     assert nago.plan_search(ranges={"learning_rate": "0.02..0.3"})["optimizer"] == "muon"
 
