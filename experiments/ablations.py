@@ -13,9 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from common import held_out_images, record, recorded
+from resnet import widest_resnet
 
 import nago
+from nago.generators.generator import Skeleton, fit_to_limits
 
 SIZES = {"flowers": 48, "cifar10": 16}
 """The paper's stems bring both to maps of about one size."""
@@ -27,9 +30,12 @@ DRAWS = 1_000
 
 
 class Arm(NamedTuple):
-    generator: nago.Generator
+    generator: nago.Generator | str
+    """Or a form of the ResNet."""
     settings: dict[str, Any]
     depth: int | None = None
+    frame: dict[str, Any] | None = None
+    """What takes the place of the paper's stem or head."""
 
 
 def two_levels(graph: str) -> nago.Generator:
@@ -45,13 +51,15 @@ def wiring() -> dict[str, Arm]:
         "chain": two_levels("chain:n=6"),
     }
     settings = {"train_size": 3_000, "epochs": 10, "augment": "light"}
-    plain = {name: Arm(generator, settings, DEPTH) for name, generator in graphs.items()}
-    plain["short chain"] = Arm(two_levels("chain:n=2"), settings)
-    residual = {
-        f"{name}, residual": arm._replace(generator=replace(arm.generator, residual=True))
-        for name, arm in plain.items()
+    arms: dict[str, tuple[nago.Generator, int | None]] = {
+        name: (generator, DEPTH) for name, generator in graphs.items()
     }
-    return plain | residual
+    arms["short chain"] = two_levels("chain:n=2"), None
+    return {
+        name + ", residual" * residual: Arm(replace(generator, residual=residual), settings, length)
+        for residual in (False, True)
+        for name, (generator, length) in arms.items()
+    }
 
 
 def regularisers() -> dict[str, Arm]:
@@ -65,6 +73,20 @@ def regularisers() -> dict[str, Arm]:
     }
 
 
+def lengthened(arms: dict[str, Arm], epochs: int, *names: str) -> dict[str, Arm]:
+    return {name: arms[name]._replace(settings=arms[name].settings | {"epochs": epochs}) for name in names}
+
+
+def wiring_longer() -> dict[str, Arm]:
+    """The deep graphs that learn best, and the short chain, for four times the epochs."""
+    return lengthened(wiring(), 40, "three levels, residual", "chain, residual", "short chain")
+
+
+def regularisers_longer() -> dict[str, Arm]:
+    """The tower without DropPath and with it, for three times the epochs."""
+    return lengthened(regularisers(), 300, "tower", "both")
+
+
 def augment() -> dict[str, Arm]:
     """The paper's augmentation of photographs against a small shift and a mirror, in a short and a longer run."""
     settings = {"image_size": 80, "train_size": 1_024}  # Above 64 px, images count as photographs.
@@ -75,7 +97,26 @@ def augment() -> dict[str, Arm]:
     }
 
 
-ABLATIONS: dict[str, Callable[[], dict[str, Arm]]] = {one.__name__: one for one in (wiring, regularisers, augment)}
+def parts() -> dict[str, Arm]:
+    """The smallest hnag with a dense stem, a plain head, shortcuts or all three. Also 3 operations, and a ResNet."""
+    generator = nago.Generator("ws:n=3,k=2,p=0.5", bottom="ws:n=3,k=2,p=0.5", max_params=MAX_PARAMS)
+    paper = Arm(generator, {"train_size": 3_000, "epochs": 15, "augment": "light"})
+    residual = paper._replace(generator=replace(generator, residual=True))
+    stem, head = {"stem": "conv", "stem_halvings": 2}, {"head": "average"}
+    return {
+        "paper": paper,
+        "stem": paper._replace(frame=stem),
+        "head": paper._replace(frame=head),
+        "shortcuts": residual,
+        "all": residual._replace(frame=stem | head),
+        "3 operations": paper._replace(generator=two_levels("chain:n=1")),
+        "ResNet": paper._replace(generator="1 a stage, from 1/4"),
+    }
+
+
+ABLATIONS: dict[str, Callable[[], dict[str, Arm]]] = {
+    one.__name__: one for one in (wiring, wiring_longer, regularisers, regularisers_longer, augment, parts)
+}
 
 
 def depth(arch: nago.Architecture) -> int:
@@ -87,17 +128,23 @@ def depth(arch: nago.Architecture) -> int:
     return depths[arch.output]
 
 
-def network(arm: Arm, seed: int, shape: dict[str, Any]) -> nago.Architecture:
+def network(arm: Arm, seed: int, shape: dict[str, Any]) -> nago.Architecture | torch.nn.Module:
     """The first of that seed's draws with the arm's depth."""
+    if isinstance(arm.generator, str):
+        torch.manual_seed(seed)
+        return widest_resnet(arm.generator, LIMITS["flops"], shape)
     seeds = itertools.count(seed * DRAWS)
     found = next(one for one in seeds if arm.depth in (None, depth(arm.generator.sample(one, **shape))))
-    return arm.generator.sample(found, **shape, limits=LIMITS)
+    arch = arm.generator.sample(found, **shape)
+    skeleton = replace(Skeleton.of(arch), frame=replace(arch.frame, **arm.frame or {}))
+    return fit_to_limits(skeleton.architecture(arch.widths, arch.origin), LIMITS)
 
 
 def run(arm: Arm, data: Path, size: int, seed: int) -> dict[str, float]:
-    arch = network(arm, seed, nago.describe_dataset(data, arm.settings.get("image_size", size)).shape)
+    settings = {"image_size": size} | arm.settings
+    arch = network(arm, seed, nago.describe_dataset(data, settings["image_size"]).shape)
     with tempfile.TemporaryDirectory() as folder:
-        metrics = nago.fit(arch, data, output=folder, seed=seed, compile=True, **arm.settings).metrics
+        metrics = nago.fit(arch, data, output=folder, seed=seed, compile=True, **settings).metrics
     return {"accuracy": 100 * metrics["test_accuracy"]} | {key: metrics[key] for key in ("train_loss", "flops")}
 
 

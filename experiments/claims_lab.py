@@ -60,7 +60,7 @@ SCALES = {
         per_design=12,
         nodes={"top_n": (3, 5), "mid_n": (2, 3), "bottom_n": (3, 4)},
         samples=5,
-        final={"image_size": 48, "epochs": 15, "augment": "light", "compile": True},
+        final={"image_size": 48, "epochs": 30, "augment": "light", "compile": True},
         long_epochs=100,
         flops=2e7,
     ),
@@ -111,6 +111,7 @@ class Lab:
         found["mobo"] = found["hnag"] | {"method": "mobo-bnn", "objectives": ["val_error", "memory"]}
         found["mobo"] |= {"budgets": scale.budgets[1:2]}
         found["hnag-plus"] = found["hnag"] | {"space": f"hnag-plus{scale.suffix}", "method": "mf-bo"}
+        found["hnag-plus"] |= {"trials": 3 * scale.trials}  # Most of its keys are choices, which must each be tried.
         chance = {"space": f"hnag{scale.suffix}", "method": "random"}
         surveyed = chance | {"start_from": self._random_configs(scale.generators, seed=0)}
         for seed, name in enumerate(["short", "middle", "long"]):  # Another seed draws other networks.

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import resnet
 import torch
+from helpers import image_folder
 from torch.utils.flop_counter import FlopCounterMode
 
 import nago
@@ -70,6 +71,14 @@ def test_the_wirings_have_one_depth_and_one_cost(name):
         graph.add_edges_from(((source, node.id) for source in node.inputs), weight=node in arch.operations)
     assert nx.dag_longest_path_length(graph) == 18
     assert 1.9e7 < nago.count_costs(arch).flops <= 2e7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["all", "ResNet"])
+def test_an_arm_trains_at_the_common_cost_whatever_the_size_of_the_files(name):
+    data = image_folder(Path("colours"), count=20, size=(80, 80))
+    arm = ablations.parts()[name]._replace(settings={"epochs": 1})
+    assert 1.8e7 < ablations.run(arm, data, 48, seed=0)["flops"] <= 2e7
 
 
 def test_the_resnet_is_the_widest_within_the_flops_by_pytorchs_count():
