@@ -42,6 +42,10 @@ def two_levels(graph: str) -> nago.Generator:
     return nago.Generator("chain:n=3", bottom=graph, max_params=MAX_PARAMS)
 
 
+def with_shortcuts(arm: Arm) -> Arm:
+    return arm._replace(generator=replace(arm.generator, residual=True))
+
+
 def wiring() -> dict[str, Arm]:
     """27 operations, 18 of them on the longest path, in four kinds of graphs. Beside them, chains of 18 and of 6."""
     graphs = {
@@ -51,19 +55,13 @@ def wiring() -> dict[str, Arm]:
         "chain": two_levels("chain:n=6"),
     }
     settings = {"train_size": 3_000, "epochs": 10, "augment": "light"}
-    arms: dict[str, tuple[nago.Generator, int | None]] = {
-        name: (generator, DEPTH) for name, generator in graphs.items()
-    }
-    arms["short chain"] = two_levels("chain:n=2"), None
-    return {
-        name + ", residual" * residual: Arm(replace(generator, residual=residual), settings, length)
-        for residual in (False, True)
-        for name, (generator, length) in arms.items()
-    }
+    plain = {name: Arm(generator, settings, DEPTH) for name, generator in graphs.items()}
+    plain["short chain"] = Arm(two_levels("chain:n=2"), settings)
+    return plain | {f"{name}, residual": with_shortcuts(arm) for name, arm in plain.items()}
 
 
 def regularisers() -> dict[str, Arm]:
-    """DropPath and the auxiliary tower on few images, at the least length at which they are a default."""
+    """DropPath and the auxiliary tower on few images, for long enough to overfit."""
     generator = nago.Generator("ws:n=3,k=2,p=0.5", bottom="ws:n=4,k=2,p=0.5", max_params=MAX_PARAMS)
     settings = {"train_size": 1_024, "epochs": 100, "augment": "light"}
     strengths = {"neither": (0, 0), "DropPath": (0.2, 0), "tower": (0, 0.4), "both": (0.2, 0.4)}
@@ -101,7 +99,7 @@ def parts() -> dict[str, Arm]:
     """The smallest hnag with a dense stem, a plain head, shortcuts or all three. Also 3 operations, and a ResNet."""
     generator = nago.Generator("ws:n=3,k=2,p=0.5", bottom="ws:n=3,k=2,p=0.5", max_params=MAX_PARAMS)
     paper = Arm(generator, {"train_size": 3_000, "epochs": 15, "augment": "light"})
-    residual = paper._replace(generator=replace(generator, residual=True))
+    residual = with_shortcuts(paper)
     stem, head = {"stem": "conv", "stem_halvings": 2}, {"head": "average"}
     return {
         "paper": paper,
@@ -133,9 +131,8 @@ def network(arm: Arm, seed: int, shape: dict[str, Any]) -> nago.Architecture | t
     if isinstance(arm.generator, str):
         torch.manual_seed(seed)
         return widest_resnet(arm.generator, LIMITS["flops"], shape)
-    seeds = itertools.count(seed * DRAWS)
-    found = next(one for one in seeds if arm.depth in (None, depth(arm.generator.sample(one, **shape))))
-    arch = arm.generator.sample(found, **shape)
+    draws = (arm.generator.sample(one, **shape) for one in itertools.count(seed * DRAWS))
+    arch = next(one for one in draws if arm.depth in (None, depth(one)))
     skeleton = replace(Skeleton.of(arch), frame=replace(arch.frame, **arm.frame or {}))
     return fit_to_limits(skeleton.architecture(arch.widths, arch.origin), LIMITS)
 
